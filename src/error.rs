@@ -1,0 +1,82 @@
+//! Faults: what is wrong with a recipe or an input, and what to do about it.
+
+use std::fmt::Display;
+use std::path::Path;
+
+use miette::SourceSpan;
+
+pub(crate) type Result<T, E = Fault> = std::result::Result<T, E>;
+
+/// One thing that is wrong, or worth a warning.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+pub(crate) struct Fault {
+    pub message: String,
+    pub hint: Option<String>,
+    /// JSON pointer to the key to blame, from the stage's table: `/rules/0/match`.
+    pub key: Option<String>,
+    /// Where that is in the recipe's text, once a layer that has the text has looked it up.
+    pub span: Option<SourceSpan>,
+}
+
+/// Builds a [`Fault`] from a format string.
+macro_rules! fault {
+    ($($format:tt)*) => { $crate::error::Fault::new(format!($($format)*)) };
+}
+pub(crate) use fault;
+
+impl Fault {
+    pub fn new(message: impl Into<String>) -> Self {
+        Self { message: message.into(), hint: None, key: None, span: None }
+    }
+
+    /// A failed file operation: `Fault::io("read", path, error)`.
+    pub fn io(verb: &str, path: &Path, cause: impl Display) -> Self {
+        fault!("cannot {verb} {}: {cause}", path.display())
+    }
+
+    pub fn hint(self, hint: impl Into<String>) -> Self {
+        Self { hint: Some(hint.into()), ..self }
+    }
+
+    /// Blames a key of the stage, unless a more exact one is already blamed.
+    pub fn at(self, key: impl Into<String>) -> Self {
+        Self { key: self.key.or_else(|| Some(key.into())), ..self }
+    }
+
+    /// Says what the fault is about: `"{subject}: {message}"`.
+    pub fn about(self, subject: impl Display) -> Self {
+        Self { message: format!("{subject}: {}", self.message), ..self }
+    }
+
+    /// Hints at the known name that `name` is probably a typo of, if there is one.
+    pub fn suggest<'a>(self, name: &str, known: impl IntoIterator<Item = &'a str>) -> Self {
+        match nearest(name, known) {
+            Some(near) => self.hint(format!("did you mean `{near}`?")),
+            None => self,
+        }
+    }
+}
+
+/// The first of the names most like `name`, unless none is much like it.
+pub(crate) fn nearest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let name = name.to_lowercase();
+    known
+        .into_iter()
+        .map(|known| {
+            (1.0 - strsim::normalized_damerau_levenshtein(&name, &known.to_lowercase()), known)
+        })
+        .filter(|(distance, _)| *distance <= 0.5)
+        .min_by(|a, b| a.0.total_cmp(&b.0))
+        .map(|(_, known)| known)
+}
+
+/// Lists the first few items, and counts the rest.
+pub(crate) fn some_of<T: Display>(items: &[T]) -> String {
+    const SHOWN: usize = 8;
+    let shown: Vec<_> = items.iter().take(SHOWN).map(T::to_string).collect();
+    match items.len().saturating_sub(SHOWN) {
+        0 => shown.join(", "),
+        rest => format!("{} and {rest} more", shown.join(", ")),
+    }
+}

@@ -1,0 +1,120 @@
+//! Small results that are known from the start, or once some jobs have run.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::{Arc, LazyLock, Mutex};
+
+use super::{GROUP_ROWS, Job, Node, Sink, Tile};
+use crate::error::Result;
+
+/// Reduces a tensor to a fact. Groups of rows are fixed and merge in order, so the result depends
+/// on neither the threads nor the tiles.
+pub(crate) trait Fold: Send + Sync + 'static {
+    type Part: Default + Send + Sync + 'static;
+
+    /// `values` holds `rows` of each input: [`GROUP_ROWS`] of them, or the last few.
+    fn group(&self, rows: Range<usize>, values: &[&[f32]]) -> Result<Self::Part>;
+
+    fn merge(&self, total: &mut Self::Part, next: Self::Part);
+
+    /// The jobs behind the facts that `group` uses.
+    fn needs(&self) -> Vec<Job> {
+        Vec::new()
+    }
+}
+
+type Deferred<T> = LazyLock<T, Box<dyn FnOnce() -> T + Send>>;
+
+pub(crate) struct Fact<T> {
+    needs: Arc<[Job]>,
+    value: Arc<Deferred<T>>,
+}
+
+impl<T> Clone for Fact<T> {
+    fn clone(&self) -> Self {
+        Self { needs: self.needs.clone(), value: self.value.clone() }
+    }
+}
+
+impl<T: Send + Sync + 'static> Fact<T> {
+    pub fn known(value: T) -> Self {
+        Self::after(Vec::new(), || value)
+    }
+
+    /// Computed once, when first asked for. `compute` may use the facts that `needs` stand behind.
+    pub fn after(needs: Vec<Job>, compute: impl FnOnce() -> T + Send + 'static) -> Self {
+        Self { needs: needs.into(), value: Arc::new(LazyLock::new(Box::new(compute))) }
+    }
+
+    pub fn fold<F: Fold<Part = T>>(tensor: &str, inputs: Vec<Node>, fold: F) -> Self
+    where
+        T: Default,
+    {
+        let state = Merging { total: T::default(), next_row: 0, early: BTreeMap::new() };
+        let folder = Arc::new(Folder { fold, state: Mutex::new(state) });
+        let job = Job::new(tensor, inputs, folder.clone());
+        Self::after(vec![job], move || std::mem::take(&mut folder.lock().total))
+    }
+
+    pub fn map<U: Send + Sync + 'static>(
+        &self,
+        map: impl FnOnce(&T) -> U + Send + 'static,
+    ) -> Fact<U> {
+        let this = self.clone();
+        Fact::after(self.needs(), move || map(this.get()))
+    }
+
+    /// Whoever calls [`get`](Self::get) declares these as its needs.
+    pub fn needs(&self) -> Vec<Job> {
+        self.needs.to_vec()
+    }
+
+    pub fn get(&self) -> &T {
+        &self.value
+    }
+}
+
+struct Folder<F: Fold> {
+    fold: F,
+    state: Mutex<Merging<F::Part>>,
+}
+
+struct Merging<Part> {
+    total: Part,
+    next_row: usize,
+    /// Groups that came before their turn, by first row.
+    early: BTreeMap<usize, Part>,
+}
+
+impl<F: Fold> Folder<F> {
+    fn lock(&self) -> std::sync::MutexGuard<'_, Merging<F::Part>> {
+        self.state.lock().expect("merging does not panic")
+    }
+}
+
+impl<F: Fold> Sink for Folder<F> {
+    fn take(&self, rows: Range<usize>, tiles: &[&Tile<'_>]) -> Result<()> {
+        for first in rows.clone().step_by(GROUP_ROWS) {
+            let group = first..rows.end.min(first + GROUP_ROWS);
+            let values: Vec<_> = tiles
+                .iter()
+                .map(|tile| {
+                    &tile.values()[(first - rows.start) * tile.width()..]
+                        [..group.len() * tile.width()]
+                })
+                .collect();
+            let part = self.fold.group(group, &values)?;
+            let state = &mut *self.lock();
+            state.early.insert(first, part);
+            while let Some(part) = state.early.remove(&state.next_row) {
+                self.fold.merge(&mut state.total, part);
+                state.next_row += GROUP_ROWS;
+            }
+        }
+        Ok(())
+    }
+
+    fn needs(&self) -> Vec<Job> {
+        self.fold.needs()
+    }
+}

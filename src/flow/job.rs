@@ -1,0 +1,71 @@
+//! A consumer of every row of a tensor.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::{Node, Tile, Tiles};
+use crate::error::Result;
+
+/// Takes each row once, in tiles that come in any order and on any thread.
+pub(crate) trait Sink: Send + Sync {
+    /// `tiles` holds `rows` of each of the job's inputs.
+    fn take(&self, rows: Range<usize>, tiles: &[&Tile<'_>]) -> Result<()>;
+
+    /// The jobs behind the facts that `take` uses. They finish in an earlier pass.
+    fn needs(&self) -> Vec<Job> {
+        Vec::new()
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Job(Arc<Inner>);
+
+struct Inner {
+    tensor: String,
+    inputs: Vec<Node>,
+    sink: Arc<dyn Sink>,
+}
+
+impl Job {
+    /// The inputs, of which there is at least one, have the same number of rows.
+    pub fn new(tensor: &str, inputs: Vec<Node>, sink: Arc<dyn Sink>) -> Self {
+        Self(Arc::new(Inner { tensor: tensor.to_owned(), inputs, sink }))
+    }
+
+    pub fn tensor(&self) -> &str {
+        &self.0.tensor
+    }
+
+    pub fn inputs(&self) -> &[Node] {
+        &self.0.inputs
+    }
+
+    /// Equal for clones of one job. Never let its order reach a result.
+    pub fn id(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
+    }
+
+    /// The jobs that must finish before this one starts.
+    pub fn needs(&self) -> Vec<Self> {
+        let maps = self.inputs().iter().flat_map(Node::maps);
+        maps.flat_map(|(_, map)| map.needs()).chain(self.0.sink.needs()).collect()
+    }
+
+    /// Feeds the sink `rows`, which are the rows of `tiles`. A fault names the tensor.
+    pub fn feed<'a>(&'a self, rows: Range<usize>, tiles: &mut Tiles<'a>) -> Result<()> {
+        let inputs: Result<Vec<_>> = self.inputs().iter().map(|node| tiles.get(node)).collect();
+        inputs
+            .and_then(|inputs| {
+                self.0.sink.take(rows, &inputs.iter().map(|tile| &**tile).collect::<Vec<_>>())
+            })
+            .map_err(|fault| fault.about(format_args!("tensor `{}`", self.tensor())))
+    }
+
+    /// Runs the job and what it needs, on this thread.
+    #[cfg(test)]
+    pub fn run_alone(&self) -> Result<()> {
+        self.needs().iter().try_for_each(Self::run_alone)?;
+        let rows = 0..self.inputs()[0].shape().rows();
+        self.feed(rows.clone(), &mut Tiles::new(rows))
+    }
+}

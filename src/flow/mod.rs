@@ -1,0 +1,28 @@
+//! Deferred work on rows of tensors: what stages build, and the executor runs.
+//!
+//! A [`Node`] says how to compute any rows of a tensor. A [`Job`] consumes all rows of its nodes,
+//! tile by tile. A [`Fact`] is a small result that a job leaves for the nodes of a later pass. An
+//! [`Output`] is a file and the jobs that fill it. Only what an output needs is ever computed.
+
+mod fact;
+mod job;
+mod node;
+mod output;
+mod tile;
+
+pub(crate) use fact::{Fact, Fold};
+pub(crate) use job::{Job, Sink};
+pub(crate) use node::{Extent, Map, Node, Read, Tiles};
+pub(crate) use output::{Content, Destination, Listed, Output, Size};
+pub(crate) use tile::Tile;
+
+/// Every tile starts at a multiple of this many rows, and folds merge groups of this many.
+pub(crate) const GROUP_ROWS: usize = crate::numeric::simd::LANES;
+
+pub(crate) fn least_common_multiple(a: usize, b: usize) -> usize {
+    let (mut divisor, mut rest) = (a, b);
+    while rest != 0 {
+        (divisor, rest) = (rest, divisor % rest);
+    }
+    a / divisor * b
+}

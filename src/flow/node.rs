@@ -1,0 +1,191 @@
+//! How to compute any rows of a tensor: a read from an input, then a chain of maps.
+
+use std::ops::Range;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use super::{GROUP_ROWS, Job, Tile, least_common_multiple};
+use crate::error::Result;
+use crate::format::InputFile;
+use crate::quant::Encoding;
+use crate::tensor::Shape;
+
+/// A range of an input file.
+#[derive(Clone, Debug)]
+pub(crate) struct Extent {
+    pub file: Arc<InputFile>,
+    pub range: Range<usize>,
+}
+
+/// Produces rows from input files.
+pub(crate) trait Read: Send + Sync {
+    fn tile(&self, rows: Range<usize>) -> Result<Tile<'_>>;
+
+    /// What `tile` touches. The executor orders, hashes and releases the input by it.
+    fn extents(&self, rows: Range<usize>) -> Vec<Extent>;
+}
+
+/// Turns rows into the same rows of another tensor of the same shape.
+pub(crate) trait Map: Send + Sync {
+    fn apply(&self, rows: Range<usize>, input: &Tile<'_>) -> Result<Tile<'static>>;
+
+    /// Tiles start at a multiple of this, for a map that mixes rows.
+    fn row_multiple(&self) -> usize {
+        1
+    }
+
+    /// The jobs behind the facts that `apply` uses. They finish in an earlier pass.
+    fn needs(&self) -> Vec<Job> {
+        Vec::new()
+    }
+
+    /// Rough nanoseconds a value, for the time estimate and for sharing out work.
+    fn cost(&self) -> f32 {
+        0.2
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Node(Arc<Inner>);
+
+struct Inner {
+    shape: Shape,
+    encoding: Encoding,
+    origin: Origin,
+}
+
+enum Origin {
+    Read(Box<dyn Read>),
+    Map(Node, Box<dyn Map>),
+}
+
+impl Node {
+    pub fn read(shape: Shape, encoding: Encoding, read: impl Read + 'static) -> Self {
+        Self(Arc::new(Inner { shape, encoding, origin: Origin::Read(Box::new(read)) }))
+    }
+
+    /// Rows that lie back to back from `offset`. The caller has checked that the file holds them.
+    pub fn stored(shape: Shape, encoding: Encoding, file: Arc<InputFile>, offset: usize) -> Self {
+        let width = shape.width();
+        Self::read(shape, encoding, Stored { file, offset, encoding, width })
+    }
+
+    /// A small F32 tensor that no file holds.
+    pub fn constant(shape: Shape, values: Vec<f32>) -> Self {
+        let width = shape.width();
+        Self::read(shape, Encoding::F32, Constant { values, width })
+    }
+
+    pub fn map(&self, encoding: Encoding, map: impl Map + 'static) -> Self {
+        let origin = Origin::Map(self.clone(), Box::new(map));
+        Self(Arc::new(Inner { shape: self.shape().clone(), encoding, origin }))
+    }
+
+    pub fn shape(&self) -> &Shape {
+        &self.0.shape
+    }
+
+    pub fn encoding(&self) -> Encoding {
+        self.0.encoding
+    }
+
+    pub fn row_bytes(&self) -> usize {
+        self.encoding().row_bytes(self.shape().width())
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.shape().rows() * self.row_bytes()
+    }
+
+    /// Equal for clones of one node. Never let its order reach a result.
+    pub fn id(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
+    }
+
+    /// This node's map and those before it, last first, each with the node that it makes.
+    pub fn maps(&self) -> impl Iterator<Item = (&Self, &dyn Map)> {
+        let mut next = self;
+        std::iter::from_fn(move || match &next.0.origin {
+            Origin::Read(_) => None,
+            Origin::Map(input, map) => Some((std::mem::replace(&mut next, input), &**map)),
+        })
+    }
+
+    /// The node at the start of the chain, and how it is read.
+    pub fn root(&self) -> (&Self, &dyn Read) {
+        match &self.0.origin {
+            Origin::Read(read) => (self, &**read),
+            Origin::Map(input, _) => input.root(),
+        }
+    }
+
+    pub fn row_multiple(&self) -> usize {
+        self.maps().map(|(_, map)| map.row_multiple()).fold(GROUP_ROWS, least_common_multiple)
+    }
+}
+
+/// One range of rows of any number of nodes. Each is computed once, however many branches use it.
+pub(crate) struct Tiles<'a> {
+    rows: Range<usize>,
+    made: Vec<(usize, Rc<Tile<'a>>)>,
+}
+
+impl<'a> Tiles<'a> {
+    pub fn new(rows: Range<usize>) -> Self {
+        Self { rows, made: Vec::new() }
+    }
+
+    pub fn get(&mut self, node: &'a Node) -> Result<Rc<Tile<'a>>> {
+        if let Some((_, tile)) = self.made.iter().find(|(id, _)| *id == node.id()) {
+            return Ok(tile.clone());
+        }
+        let tile = Rc::new(match &node.0.origin {
+            Origin::Read(read) => read.tile(self.rows.clone())?,
+            Origin::Map(input, map) => map.apply(self.rows.clone(), &*self.get(input)?)?,
+        });
+        self.made.push((node.id(), tile.clone()));
+        Ok(tile)
+    }
+}
+
+struct Stored {
+    file: Arc<InputFile>,
+    offset: usize,
+    encoding: Encoding,
+    width: usize,
+}
+
+impl Stored {
+    fn range(&self, rows: Range<usize>) -> Range<usize> {
+        let row_bytes = self.encoding.row_bytes(self.width);
+        self.offset + rows.start * row_bytes..self.offset + rows.end * row_bytes
+    }
+}
+
+impl Read for Stored {
+    fn tile(&self, rows: Range<usize>) -> Result<Tile<'_>> {
+        Ok(Tile::encoded(self.encoding, self.width, &self.file.bytes()[self.range(rows)]))
+    }
+
+    fn extents(&self, rows: Range<usize>) -> Vec<Extent> {
+        vec![Extent { file: self.file.clone(), range: self.range(rows) }]
+    }
+}
+
+struct Constant {
+    values: Vec<f32>,
+    width: usize,
+}
+
+impl Read for Constant {
+    fn tile(&self, rows: Range<usize>) -> Result<Tile<'_>> {
+        Ok(Tile::computed(
+            self.width,
+            self.values[rows.start * self.width..rows.end * self.width].to_vec(),
+        ))
+    }
+
+    fn extents(&self, _: Range<usize>) -> Vec<Extent> {
+        Vec::new()
+    }
+}

@@ -1,0 +1,5 @@
+//! GGUF.
+
+mod metadata;
+
+pub(crate) use metadata::{Array, Metadata, Value};

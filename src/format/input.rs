@@ -1,0 +1,62 @@
+//! An input file, mapped into memory.
+
+use std::fs::File;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+
+use memmap2::Mmap;
+
+use crate::error::{Fault, Result, fault};
+
+#[derive(Debug)]
+pub(crate) struct InputFile {
+    path: PathBuf,
+    map: Mmap,
+    /// Set by the executor, which hashes the file as the tiles read it.
+    pub sha256: OnceLock<[u8; 32]>,
+}
+
+impl InputFile {
+    pub fn open(path: &Path) -> Result<Arc<Self>> {
+        let unreadable = |cause| Fault::io("read", path, cause);
+        // Checked first, because opening a named pipe blocks.
+        if !path.metadata().map_err(unreadable)?.is_file() {
+            return Err(fault!("{} is not a file", path.display()));
+        }
+        let file = File::open(path).map_err(unreadable)?;
+        #[allow(unsafe_code)]
+        // SAFETY: the map is read-only, and pipe refuses an output that is one of its inputs. Like
+        // every reader of mapped files, it relies on others not to change them during a run.
+        let map = unsafe { Mmap::map(&file) }.map_err(unreadable)?;
+        if map.starts_with(b"version https://git-lfs") {
+            let fault = fault!("{} is a Git LFS pointer, not the file itself", path.display());
+            return Err(fault.hint("run `git lfs pull` in its repository"));
+        }
+        Ok(Arc::new(Self { path: path.to_owned(), map, sha256: OnceLock::new() }))
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        &self.map
+    }
+
+    /// Stops counting a range against this process's memory. It can still be read.
+    #[cfg_attr(not(unix), allow(unused_variables))]
+    pub fn release(&self, range: Range<usize>) {
+        #[cfg(unix)]
+        #[allow(unsafe_code)]
+        // SAFETY: the mapping is shared and read-only, so a dropped page reads back the same. The
+        // advice can fail only to save memory.
+        let _ = unsafe {
+            self.map.unchecked_advise_range(
+                memmap2::UncheckedAdvice::DontNeed,
+                range.start,
+                range.len(),
+            )
+        };
+    }
+}

@@ -1,0 +1,6 @@
+//! File formats: bytes in and out, with no policy.
+
+pub(crate) mod gguf;
+mod input;
+
+pub(crate) use input::InputFile;

@@ -1,0 +1,30 @@
+//! Models: what flows along a recipe's edges, and how one is opened.
+
+mod tensor;
+
+pub(crate) use tensor::{Change, Rounding, Tensor};
+
+use crate::format::gguf::Metadata;
+
+/// A model as some stage has it. It holds no weights, so a stage clones its input and edits that.
+#[derive(Clone, Default)]
+pub(crate) struct Model {
+    /// GGUF's keys, whatever the source.
+    pub metadata: Metadata,
+    pub tensors: Vec<Tensor>,
+}
+
+impl Model {
+    pub fn tensor(&self, name: &str) -> Option<&Tensor> {
+        self.tensors.iter().find(|tensor| tensor.name == name)
+    }
+
+    pub fn architecture_name(&self) -> Option<&str> {
+        self.metadata.get("general.architecture")?.as_str()
+    }
+
+    /// An integer key under the architecture's name, such as `attention.head_count`.
+    pub fn hyperparameter(&self, key: &str) -> Option<usize> {
+        self.metadata.get(&format!("{}.{key}", self.architecture_name()?))?.as_usize()
+    }
+}

@@ -1,0 +1,59 @@
+//! A tensor as some stage has it: its names, how to compute it, and what was done to it.
+
+use std::sync::Arc;
+
+use crate::flow::{Fact, Node};
+use crate::quant::{Encoding, Importance, Loss};
+use crate::tensor::Shape;
+
+#[derive(Clone)]
+pub(crate) struct Tensor {
+    /// The GGUF name, where the architecture has one; otherwise the source's.
+    pub name: String,
+    /// Its name in the checkpoint that it came from.
+    pub checkpoint_name: Option<String>,
+    pub node: Node,
+    pub importance: Option<Fact<Importance>>,
+    /// The changes of basis since `load`, first first.
+    pub changes: Vec<Arc<dyn Change>>,
+    pub rounding: Option<Rounding>,
+    /// Why it has its type.
+    pub reason: String,
+}
+
+/// An invertible change to a tensor that the model as a whole makes up for.
+pub(crate) trait Change: Send + Sync {
+    fn apply(&self, node: &Node) -> Node;
+    fn undo(&self, node: &Node) -> Node;
+}
+
+/// What `quantize` did to a tensor.
+#[derive(Clone)]
+pub(crate) struct Rounding {
+    pub exact: Node,
+    pub loss: Fact<Loss>,
+    pub fell_back_from: Option<Encoding>,
+}
+
+impl Tensor {
+    pub fn new(name: impl Into<String>, node: Node) -> Self {
+        Self {
+            name: name.into(),
+            checkpoint_name: None,
+            node,
+            importance: None,
+            changes: Vec::new(),
+            rounding: None,
+            reason: "as in the source".into(),
+        }
+    }
+
+    pub fn shape(&self) -> &Shape {
+        self.node.shape()
+    }
+
+    /// The names that a `match` is tried on.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        std::iter::once(self.name.as_str()).chain(self.checkpoint_name.as_deref())
+    }
+}

@@ -1,0 +1,3 @@
+//! Arithmetic that gives the same bits on every machine.
+
+pub(crate) mod simd;

@@ -1,0 +1,105 @@
+//! Picks the instruction set at run time. Kernels are written once, over 16 lanes.
+
+use std::cell::Cell;
+use std::sync::LazyLock;
+
+use fearless_simd::Level;
+
+use crate::error::{Result, fault};
+
+/// The logical vector width. It is the same everywhere, so that sums are taken in one order.
+pub(crate) const LANES: usize = 16;
+
+pub(crate) type F32s<S> = fearless_simd::f32x16<S>;
+pub(crate) type U32s<S> = fearless_simd::u32x16<S>;
+
+/// Runs `$body` compiled for the chosen instruction set. What it calls must be `#[inline(always)]`
+/// or enter `simd.vectorize` itself. This has fewer arms than `fearless_simd::dispatch`, which
+/// saves a copy of every kernel.
+macro_rules! dispatch {
+    ($simd:ident => $body:expr) => {
+        match $crate::numeric::simd::level() {
+            #[cfg(target_arch = "x86_64")]
+            fearless_simd::Level::Avx512(token) => $crate::numeric::simd::dispatch!(@enter token, $simd, $body),
+            #[cfg(target_arch = "x86_64")]
+            fearless_simd::Level::Avx2(token) => $crate::numeric::simd::dispatch!(@enter token, $simd, $body),
+            _ => $crate::numeric::simd::dispatch!(@enter $crate::numeric::simd::baseline(), $simd, $body),
+        }
+    };
+    (@enter $token:expr, $simd:ident, $body:expr) => {{
+        let $simd = $token;
+        fearless_simd::Simd::vectorize($simd, #[inline(always)] || $body)
+    }};
+}
+pub(crate) use dispatch;
+
+#[cfg(target_arch = "x86_64")]
+pub(crate) fn baseline() -> fearless_simd::Sse2 {
+    Level::baseline().as_sse2().expect("x86-64 has SSE2")
+}
+
+#[cfg(target_arch = "aarch64")]
+pub(crate) fn baseline() -> fearless_simd::Neon {
+    Level::baseline().as_neon().expect("AArch64 has NEON")
+}
+
+#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+pub(crate) fn baseline() -> fearless_simd::Fallback {
+    fearless_simd::Fallback::new()
+}
+
+/// The instruction sets that this processor has, best first.
+fn available() -> Vec<(&'static str, Level)> {
+    let best = Level::new();
+    #[cfg(target_arch = "x86_64")]
+    let found = [
+        best.as_avx512().map(|token| ("avx512", Level::Avx512(token))),
+        best.as_avx2().map(|token| ("avx2", Level::Avx2(token))),
+        Some(("baseline", Level::Sse2(baseline()))),
+    ];
+    #[cfg(not(target_arch = "x86_64"))]
+    let found = [Some((if cfg!(target_arch = "aarch64") { "neon" } else { "baseline" }, best))];
+    found.into_iter().flatten().collect()
+}
+
+static CHOSEN: LazyLock<Result<(&'static str, Level)>> = LazyLock::new(|| {
+    let cap = std::env::var("PIPE_SIMD").unwrap_or_default().to_lowercase();
+    let allowed: &[&str] = match cap.as_str() {
+        "" | "avx512" => &["avx512", "avx2"],
+        "avx2" => &["avx2"],
+        "baseline" | "neon" => &[],
+        _ => {
+            let fault = fault!("PIPE_SIMD is `{cap}`, which is no instruction set");
+            return Err(fault.hint("use baseline, avx2, avx512 or neon, or unset it"));
+        }
+    };
+    let levels = available();
+    Ok(*levels.iter().find(|(name, _)| allowed.contains(name)).unwrap_or(&levels[levels.len() - 1]))
+});
+
+thread_local! {
+    static FORCED: Cell<Option<Level>> = const { Cell::new(None) };
+}
+
+/// The name of the instruction set in use, or what is wrong with `PIPE_SIMD`.
+pub(crate) fn chosen() -> Result<&'static str> {
+    CHOSEN.clone().map(|(name, _)| name)
+}
+
+pub(crate) fn level() -> Level {
+    let forced = if cfg!(test) { FORCED.get() } else { None };
+    forced.unwrap_or_else(|| CHOSEN.as_ref().map_or(Level::baseline(), |(_, level)| *level))
+}
+
+/// Runs `work` on this thread once for each instruction set, and asserts that the results agree.
+#[cfg(test)]
+pub(crate) fn same_at_every_level<T: PartialEq>(mut work: impl FnMut() -> T) -> T {
+    let expected = work();
+    for (name, level) in available() {
+        FORCED.set(Some(level));
+        let found = work();
+        FORCED.set(None);
+        assert!(found == expected, "{name} gives another result");
+    }
+    expected
+}

@@ -1,0 +1,68 @@
+//! How a tensor's rows are stored, and what an encoder is asked to do.
+
+use std::fmt;
+
+use super::{GgmlType, Weights};
+
+/// Every row of a tensor takes the same number of bytes, so any range of rows stands alone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Encoding {
+    Ggml(GgmlType),
+}
+
+/// How long the search for scales goes on.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Deserialize, schemars::JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Effort {
+    /// Quicker, with a little more error.
+    Fast,
+    /// No more error than llama.cpp.
+    #[default]
+    Default,
+    /// Slower, with the least error.
+    Max,
+}
+
+/// Whole rows of one matrix, all finite, to be encoded.
+#[derive(Clone, Copy)]
+pub(crate) struct Request<'a> {
+    pub values: &'a [f32],
+    pub width: usize,
+    pub weights: Option<Weights<'a>>,
+    pub effort: Effort,
+}
+
+/// The value at this index of the request is too large for the type.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Overflow(pub usize);
+
+impl Encoding {
+    pub const F32: Self = Self::Ggml(GgmlType::F32);
+
+    /// The bytes of a row whose width the block divides.
+    pub fn row_bytes(self, width: usize) -> usize {
+        match self {
+            Self::Ggml(kind) => kind.bytes(width),
+        }
+    }
+
+    pub fn decode(self, bytes: &[u8], _width: usize, values: &mut [f32]) {
+        match self {
+            Self::Ggml(kind) => kind.decode(bytes, values),
+        }
+    }
+
+    pub fn encode(self, request: Request<'_>, bytes: &mut [u8]) -> Result<(), Overflow> {
+        match self {
+            Self::Ggml(kind) => kind.encode(request, bytes),
+        }
+    }
+}
+
+impl fmt::Display for Encoding {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Ggml(kind) => kind.fmt(f),
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! The table of ggml's tensor types.
+
+use std::fmt;
+
+use super::{Overflow, Request, float};
+
+type Encoder = fn(Request<'_>, &mut [u8]) -> Result<(), Overflow>;
+
+/// What a family's file supplies for a type.
+pub(super) struct Codec {
+    /// Whole blocks to values.
+    pub decode: fn(&[u8], &mut [f32]),
+    /// Absent for types that can only be a source.
+    pub encode: Option<Encoder>,
+}
+
+const PENDING: Codec = Codec { decode: |_, _| todo!(), encode: None };
+
+macro_rules! ggml_types {
+    ($($name:ident = $id:literal, $block:literal in $bytes:literal, $codec:expr;)*) => {
+        #[allow(non_camel_case_types, clippy::upper_case_acronyms, reason = "these are ggml's names")]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+        pub(crate) enum GgmlType {
+            $($name = $id,)*
+        }
+
+        impl GgmlType {
+            pub const ALL: &[Self] = &[$(Self::$name,)*];
+
+            pub const fn name(self) -> &'static str {
+                match self { $(Self::$name => stringify!($name),)* }
+            }
+
+            /// Values in a block.
+            pub const fn block(self) -> usize {
+                match self { $(Self::$name => $block,)* }
+            }
+
+            pub const fn block_bytes(self) -> usize {
+                match self { $(Self::$name => $bytes,)* }
+            }
+
+            fn codec(self) -> Codec {
+                match self { $(Self::$name => $codec,)* }
+            }
+        }
+    };
+}
+
+// name = id, values in bytes, codec
+ggml_types! {
+    F32 = 0, 1 in 4, float::F32;
+    F16 = 1, 1 in 2, float::F16;
+    BF16 = 30, 1 in 2, float::BF16;
+
+    Q4_0 = 2, 32 in 18, PENDING;
+    Q4_1 = 3, 32 in 20, PENDING;
+    Q5_0 = 6, 32 in 22, PENDING;
+    Q5_1 = 7, 32 in 24, PENDING;
+    Q8_0 = 8, 32 in 34, PENDING;
+    Q2_K = 10, 256 in 84, PENDING;
+    Q3_K = 11, 256 in 110, PENDING;
+    Q4_K = 12, 256 in 144, PENDING;
+    Q5_K = 13, 256 in 176, PENDING;
+    Q6_K = 14, 256 in 210, PENDING;
+    IQ4_NL = 20, 32 in 18, PENDING;
+    IQ4_XS = 23, 256 in 136, PENDING;
+
+    IQ1_S = 19, 256 in 50, PENDING;
+    IQ1_M = 29, 256 in 56, PENDING;
+    IQ2_XXS = 16, 256 in 66, PENDING;
+    IQ2_XS = 17, 256 in 74, PENDING;
+    IQ2_S = 22, 256 in 82, PENDING;
+    IQ3_XXS = 18, 256 in 98, PENDING;
+    IQ3_S = 21, 256 in 110, PENDING;
+    TQ1_0 = 34, 256 in 54, PENDING;
+    TQ2_0 = 35, 256 in 66, PENDING;
+    MXFP4 = 39, 32 in 17, PENDING;
+    NVFP4 = 40, 64 in 36, PENDING;
+    Q1_0 = 41, 128 in 18, PENDING;
+
+    Q2_0 = 42, 64 in 18, PENDING;
+    Q8_1 = 9, 32 in 36, PENDING;
+    Q8_K = 15, 256 in 292, PENDING;
+    F8_E4M3 = 43, 1 in 1, PENDING;
+    F64 = 28, 1 in 8, PENDING;
+    I8 = 24, 1 in 1, PENDING;
+    I16 = 25, 1 in 2, PENDING;
+    I32 = 26, 1 in 4, PENDING;
+    I64 = 27, 1 in 8, PENDING;
+}
+
+impl GgmlType {
+    pub fn from_id(id: u32) -> Option<Self> {
+        Self::ALL.iter().copied().find(|kind| kind.id() == id)
+    }
+
+    pub fn from_name(name: &str) -> Option<Self> {
+        Self::ALL.iter().copied().find(|kind| kind.name().eq_ignore_ascii_case(name))
+    }
+
+    pub const fn id(self) -> u32 {
+        self as u32
+    }
+
+    pub const fn is_quantized(self) -> bool {
+        self.block() > 1
+    }
+
+    /// The bytes of a number of values that the block divides.
+    pub const fn bytes(self, values: usize) -> usize {
+        values / self.block() * self.block_bytes()
+    }
+
+    pub fn can_encode(self) -> bool {
+        self.codec().encode.is_some()
+    }
+
+    pub fn decode(self, bytes: &[u8], values: &mut [f32]) {
+        assert_eq!(bytes.len(), self.bytes(values.len()));
+        (self.codec().decode)(bytes, values);
+    }
+
+    pub fn encode(self, request: Request<'_>, bytes: &mut [u8]) -> Result<(), Overflow> {
+        assert_eq!(bytes.len(), self.bytes(request.values.len()));
+        self.codec().encode.expect("recipes admit only types with an encoder")(request, bytes)
+    }
+}
+
+impl fmt::Display for GgmlType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}

@@ -1,0 +1,75 @@
+//! The kinds of stage. Each file holds one: its typed config, its check and its work.
+
+mod binder;
+mod encode;
+mod load;
+
+use schemars::{JsonSchema, Schema, SchemaGenerator};
+use serde::de::DeserializeOwned;
+
+pub(crate) use binder::Binder;
+
+use crate::error::{Fault, Result};
+use crate::model::Model;
+
+pub(crate) const KINDS: &[Kind] =
+    &[Kind::source::<load::Load>("load"), Kind::step::<encode::Encode>("encode")];
+
+/// A stage's own keys, parsed. `kind`, `input` and `for_each` belong to the recipe.
+pub(crate) trait Stage: std::fmt::Debug + Send + Sync {
+    /// Finds the faults that need no file, and says what the stage hands on.
+    fn check(&self, input: Edge, faults: &mut Vec<Fault>) -> Edge;
+
+    /// Reads headers only, builds the work and returns the model that the stage hands on. A source
+    /// is given an empty model. Faults after the first go to the binder.
+    fn bind(&self, input: &Model, binder: &mut Binder<'_>) -> Result<Model>;
+
+    /// The stage named by its `reference` key.
+    fn reference(&self) -> Option<&str> {
+        None
+    }
+
+    /// The files that it writes, each as the key's JSON pointer and its path.
+    fn writes(&self) -> Vec<(&'static str, &str)> {
+        Vec::new()
+    }
+
+    /// Whether it writes, prints or gates, and so may feed nothing.
+    fn has_effect(&self) -> bool {
+        !self.writes().is_empty()
+    }
+}
+
+/// What the recipe alone says of the model on an edge.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Edge {
+    pub weighted: bool,
+    /// Equalized or rotated, so that the original's importance no longer fits.
+    pub transformed: bool,
+    pub rotated_online: bool,
+    pub quantized: bool,
+}
+
+pub(crate) struct Kind {
+    pub name: &'static str,
+    pub takes_input: bool,
+    pub schema: fn(&mut SchemaGenerator) -> Schema,
+    pub parse: fn(serde_json::Value) -> serde_json::Result<Box<dyn Stage>>,
+}
+
+impl Kind {
+    const fn step<T: Stage + DeserializeOwned + JsonSchema + 'static>(name: &'static str) -> Self {
+        Self {
+            name,
+            takes_input: true,
+            schema: T::json_schema,
+            parse: |keys| Ok(Box::new(serde_json::from_value::<T>(keys)?)),
+        }
+    }
+
+    const fn source<T: Stage + DeserializeOwned + JsonSchema + 'static>(
+        name: &'static str,
+    ) -> Self {
+        Self { takes_input: false, ..Self::step::<T>(name) }
+    }
+}

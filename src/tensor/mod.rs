@@ -1,0 +1,56 @@
+//! Shapes.
+
+use std::fmt;
+
+use crate::error::{Result, fault};
+
+/// A tensor's extents, outermost axis first. Rows run along the last axis.
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
+pub(crate) struct Shape(Vec<usize>);
+
+impl Shape {
+    /// Far above any real tensor, and low enough that no size in bits overflows.
+    const MOST_ELEMENTS: usize = 1 << 48;
+
+    pub fn new(extents: Vec<usize>) -> Result<Self> {
+        let elements =
+            extents.iter().try_fold(1usize, |product, &extent| product.checked_mul(extent.max(1)));
+        match elements {
+            Some(..=Self::MOST_ELEMENTS) => Ok(Self(extents)),
+            _ => Err(fault!("the shape {extents:?} has more than 2^48 elements")),
+        }
+    }
+
+    pub fn extents(&self) -> &[usize] {
+        &self.0
+    }
+
+    pub fn elements(&self) -> usize {
+        self.0.iter().product()
+    }
+
+    pub fn width(&self) -> usize {
+        self.0.last().copied().unwrap_or(1)
+    }
+
+    /// All rows, those of every expert included.
+    pub fn rows(&self) -> usize {
+        self.0.iter().rev().skip(1).product()
+    }
+
+    /// The rows of one matrix, that is of one expert.
+    pub fn matrix_rows(&self) -> usize {
+        self.0.iter().rev().nth(1).copied().unwrap_or(1)
+    }
+
+    /// How many matrices are stacked: the number of experts, or 1.
+    pub fn matrices(&self) -> usize {
+        self.0.iter().rev().skip(2).product()
+    }
+}
+
+impl fmt::Display for Shape {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}", self.0)
+    }
+}
