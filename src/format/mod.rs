@@ -1,5 +1,6 @@
 //! File formats: bytes in and out, with no policy.
 
+mod cursor;
 pub(crate) mod gguf;
 mod input;
 

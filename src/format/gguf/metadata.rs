@@ -24,6 +24,7 @@ pub(crate) enum Value {
 }
 
 #[derive(Clone, Debug, PartialEq)]
+#[allow(clippy::enum_variant_names, reason = "these are GGUF's names")]
 pub(crate) enum Array {
     U8(Vec<u8>),
     I8(Vec<i8>),
