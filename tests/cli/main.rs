@@ -1,0 +1,4 @@
+//! End-to-end tests: each runs the binary in a temporary folder. One file per behaviour.
+
+#[allow(dead_code, unused_imports)]
+mod support;

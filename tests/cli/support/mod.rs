@@ -1,0 +1,18 @@
+//! What every end-to-end test needs. It shares no code with the product, so it can check it.
+
+mod gguf;
+mod llama;
+mod project;
+mod random;
+
+pub use gguf::{Gguf, Tensor, Value, kind};
+pub use llama::{Llama, imatrix_for};
+pub use project::{Outcome, Project, chain};
+pub use random::Random;
+
+/// √(Σ(found − exact)² / Σexact²).
+pub fn relative_error(exact: &[f32], found: &[f32]) -> f64 {
+    assert_eq!(exact.len(), found.len());
+    let error: f64 = exact.iter().zip(found).map(|(a, b)| f64::from(a - b).powi(2)).sum();
+    (error / exact.iter().map(|&a| f64::from(a).powi(2)).sum::<f64>()).sqrt()
+}
