@@ -3,6 +3,8 @@
 mod binder;
 mod encode;
 mod load;
+mod matching;
+mod quantize;
 
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::de::DeserializeOwned;
@@ -12,8 +14,11 @@ pub(crate) use binder::Binder;
 use crate::error::{Fault, Result};
 use crate::model::Model;
 
-pub(crate) const KINDS: &[Kind] =
-    &[Kind::source::<load::Load>("load"), Kind::step::<encode::Encode>("encode")];
+pub(crate) const KINDS: &[Kind] = &[
+    Kind::source::<load::Load>("load"),
+    Kind::step::<quantize::Quantize>("quantize"),
+    Kind::step::<encode::Encode>("encode"),
+];
 
 /// A stage's own keys, parsed. `kind`, `input` and `for_each` belong to the recipe.
 pub(crate) trait Stage: std::fmt::Debug + Send + Sync {

@@ -1,0 +1,188 @@
+//! Decides each tensor's type: exemptions, then rules, then the type or preset, then the fallback.
+
+use super::Quantize;
+use super::eligible::{exemption, fitting};
+use super::mix::{Mix, Role, is_tied};
+use super::presets::Preset;
+use crate::error::{Fault, Result, fault};
+use crate::model::{Model, Tensor};
+use crate::quant::Encoding;
+use crate::stage::matching::Matcher;
+
+/// The stage's keys, checked.
+pub(super) struct Policy {
+    rules: Vec<Rule>,
+    otherwise: Otherwise,
+}
+
+struct Rule {
+    matcher: Matcher,
+    /// `None` keeps the tensor as it is.
+    encoding: Option<Encoding>,
+    optional: bool,
+}
+
+/// What decides a tensor that no rule matches.
+enum Otherwise {
+    Type(Option<Encoding>),
+    Preset(&'static Preset),
+}
+
+pub(super) struct Choice<'a> {
+    pub tensor: &'a Tensor,
+    pub encoding: Encoding,
+    /// The type that was asked for, when the rows do not fit it.
+    pub fell_back_from: Option<Encoding>,
+    pub reason: String,
+    pub by: Decider,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Decider {
+    Exemption,
+    Rule(usize),
+    Type,
+    Preset,
+}
+
+impl Choice<'_> {
+    pub fn is_copy(&self) -> bool {
+        self.encoding == self.tensor.node.encoding()
+    }
+
+    /// The key to blame for it.
+    pub fn key(&self) -> String {
+        match self.by {
+            Decider::Rule(index) => format!("/rules/{index}/type"),
+            Decider::Preset => "/preset".into(),
+            Decider::Type | Decider::Exemption => "/type".into(),
+        }
+    }
+}
+
+impl Policy {
+    /// Fails with at least one fault.
+    pub fn new(stage: &Quantize) -> Result<Self, Vec<Fault>> {
+        let mut faults = Vec::new();
+        let otherwise = Otherwise::new(stage).map_err(|fault| faults.push(fault));
+        let mut rules = Vec::new();
+        for (index, rule) in stage.rules.iter().enumerate() {
+            let table = format!("/rules/{index}");
+            let matcher = Matcher::new(&rule.r#match, rule.layers.as_ref(), &table);
+            match (matcher, rule.r#type.encoding().map_err(|fault| fault.at(table + "/type"))) {
+                (Ok(matcher), Ok(encoding)) => {
+                    rules.push(Rule { matcher, encoding, optional: rule.optional });
+                }
+                (matcher, encoding) => {
+                    faults.extend(matcher.err().into_iter().chain(encoding.err()))
+                }
+            }
+        }
+        match otherwise {
+            Ok(otherwise) if faults.is_empty() => Ok(Self { rules, otherwise }),
+            _ => Err(faults),
+        }
+    }
+
+    pub fn preset(&self) -> Option<&'static Preset> {
+        match self.otherwise {
+            Otherwise::Preset(preset) => Some(preset),
+            Otherwise::Type(_) => None,
+        }
+    }
+
+    /// One choice for each tensor, in order.
+    pub fn choose<'a>(&self, model: &'a Model) -> Vec<Choice<'a>> {
+        let tied = is_tied(model);
+        let otherwise: Box<dyn Fn(&Tensor) -> _> = match self.otherwise {
+            Otherwise::Type(encoding) => {
+                Box::new(move |_| (encoding, "the stage's type".into(), Decider::Type))
+            }
+            Otherwise::Preset(preset) => {
+                let mix = Mix::new(preset, model);
+                Box::new(move |tensor| {
+                    let (kind, reason) = mix.type_of(tensor);
+                    (kind.map(Encoding::Ggml), reason, Decider::Preset)
+                })
+            }
+        };
+        let choose = |tensor| {
+            let rule = self.rules.iter().enumerate().find(|(_, rule)| rule.covers(tensor, tied));
+            let (asked, reason, by) = match (exemption(tensor), rule) {
+                (Some(what), _) => (None, format!("never quantized: {what}"), Decider::Exemption),
+                (None, Some((index, rule))) => {
+                    let reason = format!("rule {}: {}", index + 1, rule.matcher);
+                    (rule.encoding, reason, Decider::Rule(index))
+                }
+                (None, None) => otherwise(tensor),
+            };
+            settle(tensor, asked, reason, by)
+        };
+        model.tensors.iter().map(choose).collect()
+    }
+
+    /// A fault for each rule that should decide a tensor and does not.
+    pub fn idle_rules(&self, model: &Model, choices: &[Choice<'_>]) -> Vec<Fault> {
+        let tied = is_tied(model);
+        let idle = self.rules.iter().enumerate().filter(|(index, rule)| {
+            !rule.optional && !choices.iter().any(|choice| choice.by == Decider::Rule(*index))
+        });
+        let explain = |(index, rule): (usize, &Rule)| {
+            let covered = choices.iter().filter(|choice| rule.covers(choice.tensor, tied));
+            let Some(example) = covered.min_by_key(|choice| choice.by == Decider::Exemption) else {
+                return rule.matcher.nothing_in(&model.tensors);
+            };
+            let (name, matcher) = (&example.tensor.name, &rule.matcher);
+            let fault = match example.by {
+                Decider::Rule(earlier) => fault!(
+                    "{matcher} decides no tensor: rule {} comes first for `{name}`",
+                    earlier + 1
+                )
+                .hint("put the narrower rule first, or add `optional = true`"),
+                _ => fault!("{matcher} decides no tensor: `{name}` is {}", example.reason)
+                    .hint("remove the rule, or add `optional = true`"),
+            };
+            fault.at(format!("/rules/{index}/match"))
+        };
+        idle.map(explain).collect()
+    }
+}
+
+impl Otherwise {
+    fn new(stage: &Quantize) -> Result<Self> {
+        match (&stage.r#type, &stage.preset) {
+            (Some(kind), None) => {
+                kind.encoding().map(Self::Type).map_err(|fault| fault.at("/type"))
+            }
+            (None, Some(name)) => {
+                name.parse().map(Self::Preset).map_err(|fault| fault.at("/preset"))
+            }
+            (Some(_), Some(_)) => Err(fault!("`type` and `preset` exclude each other")
+                .hint("keep one, and give other tensors their types in `rules`")
+                .at("/type")),
+            (None, None) => Err(fault!("a `quantize` stage needs `type` or `preset`")
+                .hint("for example, `preset = \"Q4_K_M\"`")),
+        }
+    }
+}
+
+impl Rule {
+    fn covers(&self, tensor: &Tensor, tied: bool) -> bool {
+        let is_head_too = tied && Role::of(&tensor.name) == Role::Embedding;
+        let as_head = |name| is_head_too && self.matcher.matches_name(name);
+        self.matcher.matches(tensor) || as_head("output.weight") || as_head("lm_head.weight")
+    }
+}
+
+fn settle(tensor: &Tensor, asked: Option<Encoding>, mut reason: String, by: Decider) -> Choice<'_> {
+    let (held, width) = (tensor.node.encoding(), tensor.shape().width());
+    let encoding = asked.map_or(held, |asked| fitting(asked, width));
+    let fell_back_from = asked.filter(|asked| *asked != encoding);
+    if let Some(asked) = fell_back_from {
+        reason += &format!("; rows of {width} do not fit {asked}, so it falls back to {encoding}");
+    }
+    if encoding == held && by != Decider::Exemption {
+        reason += if asked.is_some() { "; already in that type" } else { "; kept" };
+    }
+    Choice { tensor, encoding, fell_back_from, reason, by }
+}

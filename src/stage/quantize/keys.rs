@@ -1,0 +1,137 @@
+//! The values of the stage's keys, as a recipe writes them.
+
+use std::borrow::Cow;
+
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+
+use super::presets::Preset;
+use crate::error::{Fault, Result, fault, nearest};
+use crate::quant::{Encoding, GgmlType};
+use crate::stage::matching::{Layers, Match};
+
+/// Gives some tensors a type of their own.
+#[derive(Debug, serde::Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Rule {
+    pub r#match: Match,
+    pub layers: Option<Layers>,
+    /// A type, or `"keep"` to leave the tensors as they are.
+    pub r#type: Type<true>,
+    /// Lets the rule decide no tensor, which is otherwise an error.
+    #[serde(default)]
+    pub optional: bool,
+}
+
+/// What happens when a type's block does not divide a tensor's rows.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Fallback {
+    /// The tensor takes llama.cpp's fallback type.
+    #[default]
+    Auto,
+    /// Planning fails.
+    Error,
+}
+
+/// A type in any of its forms. `KEEP` says whether `"keep"` is one.
+#[derive(Debug, serde::Deserialize, JsonSchema)]
+#[serde(untagged)]
+#[schemars(inline)]
+pub(super) enum Type<const KEEP: bool = false> {
+    Ggml(TypeName<KEEP>),
+}
+
+impl<const KEEP: bool> Type<KEEP> {
+    /// `None` is `"keep"`.
+    pub fn encoding(&self) -> Result<Option<Encoding>> {
+        match self {
+            Self::Ggml(name) => Ok(name.parse()?.map(Encoding::Ggml)),
+        }
+    }
+}
+
+#[derive(Debug, serde::Deserialize)]
+pub(super) struct TypeName<const KEEP: bool>(String);
+
+impl<const KEEP: bool> TypeName<KEEP> {
+    fn known() -> impl Iterator<Item = &'static str> {
+        let types = GgmlType::ALL.iter().filter(|kind| kind.can_encode());
+        types.map(|kind| kind.name()).chain(KEEP.then_some("keep"))
+    }
+
+    fn parse(&self) -> Result<Option<GgmlType>> {
+        let name = self.0.as_str();
+        match GgmlType::from_name(name) {
+            Some(kind) if kind.can_encode() => Ok(Some(kind)),
+            Some(kind) => {
+                Err(choose(fault!("{kind} can be read but not written"), "", Self::known()))
+            }
+            None if KEEP && name.eq_ignore_ascii_case("keep") => Ok(None),
+            None => Err(match Preset::from_name(name).and_then(|preset| preset.base) {
+                Some(base) => fault!("`{name}` is a preset, not a type")
+                    .hint(format!("give it to `preset`, or use its main type, `{base}`")),
+                None => choose(fault!("unknown type `{name}`"), name, Self::known()),
+            }),
+        }
+    }
+}
+
+#[derive(Debug, serde::Deserialize)]
+pub(super) struct PresetName(String);
+
+impl PresetName {
+    pub fn parse(&self) -> Result<&'static Preset> {
+        let name = self.0.as_str();
+        Preset::from_name(name).ok_or_else(|| match GgmlType::from_name(name) {
+            Some(kind) => fault!("`{name}` is a type, not a preset")
+                .hint(format!("write `type = \"{kind}\"`")),
+            None => choose(fault!("unknown preset `{name}`"), name, Preset::names()),
+        })
+    }
+}
+
+/// Hints at the nearest known name, or else lists them all.
+fn choose(fault: Fault, name: &str, known: impl Iterator<Item = &'static str>) -> Fault {
+    let known: Vec<_> = known.collect();
+    fault.hint(match nearest(name, known.iter().copied()) {
+        Some(near) => format!("did you mean `{near}`?"),
+        None => format!("use one of {}", known.join(", ")),
+    })
+}
+
+impl<const KEEP: bool> JsonSchema for TypeName<KEEP> {
+    fn schema_name() -> Cow<'static, str> {
+        if KEEP { "TypeNameOrKeep" } else { "TypeName" }.into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        names_in_any_case("A ggml tensor type, in any letter case.", Self::known())
+    }
+}
+
+impl JsonSchema for PresetName {
+    fn schema_name() -> Cow<'static, str> {
+        "PresetName".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        names_in_any_case("A preset of llama-quantize, in any letter case.", Preset::names())
+    }
+}
+
+/// An `enum` cannot ignore case, so a pattern validates, and editors complete from the examples.
+fn names_in_any_case(description: &str, names: impl Iterator<Item = &'static str>) -> Schema {
+    let names: Vec<_> = names.collect();
+    let either_case = |letter: char| match letter.is_ascii_alphabetic() {
+        true => format!("[{}{}]", letter.to_ascii_uppercase(), letter.to_ascii_lowercase()),
+        false => letter.to_string(),
+    };
+    let choices: Vec<String> =
+        names.iter().map(|name| name.chars().map(either_case).collect()).collect();
+    json_schema!({
+        "description": description,
+        "type": "string",
+        "pattern": format!("^({})$", choices.join("|")),
+        "examples": names,
+    })
+}

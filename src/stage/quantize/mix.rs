@@ -1,0 +1,244 @@
+//! Applies a preset's exceptions to the tensors of a model.
+
+use std::collections::BTreeMap;
+
+use super::eligible::exemption;
+use super::presets::{Family, Preset};
+use crate::format::gguf::{Array, Value};
+use crate::model::{Model, Tensor};
+use crate::quant::GgmlType;
+use crate::stage::matching::layer_of;
+
+/// What a preset tells tensors apart by. It goes by GGUF names, so it serves any architecture.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Role {
+    Head,
+    Embedding,
+    Query,
+    Key,
+    /// Also a fused matrix that holds the values.
+    Value,
+    Output,
+    Gate,
+    Up,
+    Down,
+    /// Of a tensor, none of the above. In an exception, every role.
+    Any,
+}
+
+impl Role {
+    pub fn of(name: &str) -> Self {
+        const PARTS: &[(&str, Role)] = &[
+            ("attn_qkv.weight", Role::Value),
+            ("attn_kv_b.weight", Role::Value),
+            ("attn_v.weight", Role::Value),
+            ("attn_k.weight", Role::Key),
+            ("attn_q.weight", Role::Query),
+            ("attn_output.weight", Role::Output),
+            ("ffn_up", Role::Up),
+            ("ffn_gate", Role::Gate),
+            ("ffn_down", Role::Down),
+        ];
+        match name {
+            "output.weight" | "lm_head.weight" => Self::Head,
+            "token_embd.weight" | "per_layer_token_embd.weight" => Self::Embedding,
+            _ if name.ends_with("embed_tokens.weight") => Self::Embedding,
+            _ => {
+                PARTS.iter().find(|(part, _)| name.contains(part)).map_or(Self::Any, |part| part.1)
+            }
+        }
+    }
+
+    fn noun(self) -> &'static str {
+        match self {
+            Self::Head => "the output head",
+            Self::Embedding => "the embedding",
+            Self::Query => "attention queries",
+            Self::Key => "attention keys",
+            Self::Value => "attention values",
+            Self::Output => "attention outputs",
+            Self::Gate => "feed-forward gates",
+            Self::Up => "up projections",
+            Self::Down => "down projections",
+            Self::Any => "tensors",
+        }
+    }
+}
+
+/// A condition on a tensor or its model.
+#[derive(Clone, Copy)]
+pub(super) enum When {
+    First(usize),
+    FirstSixteenth,
+    FirstEighth,
+    /// In neither the first nor the last eighth of the layers.
+    Middle,
+    /// In the first or last eighth, or every third layer between.
+    Spread,
+    /// The preset's main block does not divide the rows.
+    Misfit,
+    Stacked,
+    /// Four or more query heads share a key-value head.
+    SharedHeads,
+    FourOrMoreExperts,
+    EightExperts,
+    Falcon,
+    NotFalcon,
+    Weighted,
+    Unweighted,
+}
+
+impl When {
+    fn phrase(self) -> String {
+        match self {
+            Self::First(count) => return format!(" in the first {count} layers"),
+            Self::FirstSixteenth => " in the first sixteenth of the layers",
+            Self::FirstEighth => " in the first eighth of the layers",
+            Self::Middle => " in the middle layers",
+            Self::Spread => " in the outer and every third layer",
+            Self::Misfit => " at an odd width",
+            Self::Stacked => " of experts",
+            Self::SharedHeads => " shared by 4 or more heads",
+            Self::FourOrMoreExperts => " with 4 or more experts",
+            Self::EightExperts => " with 8 experts",
+            Self::Falcon => " of Falcon",
+            Self::NotFalcon => "",
+            Self::Weighted => " with importance",
+            Self::Unweighted => " without importance",
+        }
+        .into()
+    }
+}
+
+/// Whether the embedding is the output head too.
+pub(super) fn is_tied(model: &Model) -> bool {
+    !model.tensors.iter().any(|tensor| Role::of(&tensor.name) == Role::Head)
+}
+
+pub(super) struct Mix<'a> {
+    preset: &'a Preset,
+    architecture: &'a str,
+    tied: bool,
+    weighted: bool,
+    layers: usize,
+    experts: usize,
+    heads_per_value: usize,
+    /// How many tensors have the role of values.
+    values: usize,
+    /// Each quantizable tensor's place among those of its role, by layer and then by name.
+    places: BTreeMap<&'a str, usize>,
+}
+
+impl<'a> Mix<'a> {
+    pub fn new(preset: &'a Preset, model: &'a Model) -> Self {
+        let names = || model.tensors.iter().map(|tensor| tensor.name.as_str());
+        let named_layers =
+            || names().filter_map(layer_of).max().map_or(0, |last| last.saturating_add(1));
+        let heads = first_layers(model, "attention.head_count").unwrap_or(0);
+        let value_heads = first_layers(model, "attention.head_count_kv").unwrap_or(heads);
+        Self {
+            preset,
+            architecture: model.architecture_name().unwrap_or_default(),
+            tied: is_tied(model),
+            weighted: model.tensors.iter().any(|tensor| tensor.importance.is_some()),
+            layers: model.hyperparameter("block_count").unwrap_or_else(named_layers),
+            experts: model.hyperparameter("expert_count").unwrap_or(0),
+            heads_per_value: heads.checked_div(value_heads).unwrap_or(0),
+            values: names().filter(|name| Role::of(name) == Role::Value).count(),
+            places: places(model),
+        }
+    }
+
+    /// The type of a quantizable tensor, and why. `None` keeps it as it is.
+    pub fn type_of(&self, tensor: &Tensor) -> (Option<GgmlType>, String) {
+        let role = match Role::of(&tensor.name) {
+            Role::Embedding if self.tied => Role::Head,
+            role => role,
+        };
+        let exception = self.preset.exceptions().find(|(covered, conditions, _)| {
+            [role, Role::Any].contains(covered)
+                && conditions.iter().all(|when| self.holds(*when, tensor, role))
+        });
+        let (kind, which) = match exception {
+            Some((role, conditions, kind)) => {
+                let phrases: String = conditions.iter().map(|when| when.phrase()).collect();
+                (Some(*kind), format!(": {}{phrases}", role.noun()))
+            }
+            None => (self.preset.base, String::new()),
+        };
+        let name = self.preset.name;
+        let raisable = role == Role::Value && matches!(kind, Some(GgmlType::Q3_K | GgmlType::Q4_K));
+        if raisable && self.preset.family == Family::Usual && self.is_70b() {
+            return (
+                Some(GgmlType::Q5_K),
+                format!("preset {name}: attention values of a 70B model"),
+            );
+        }
+        (kind, format!("preset {name}{which}"))
+    }
+
+    fn is_70b(&self) -> bool {
+        match (self.architecture, self.layers) {
+            ("llama" | "llama-embed", 80) => self.experts != 8 && self.heads_per_value != 1,
+            ("qwen2" | "qwen2vl" | "deci" | "olmo", 80) | ("jais2", 68) => true,
+            _ => false,
+        }
+    }
+
+    fn holds(&self, when: When, tensor: &Tensor, role: Role) -> bool {
+        let (place, count) = self.position(tensor, role);
+        let middle = || (count / 8..count.saturating_mul(7) / 8).contains(&place);
+        match when {
+            When::First(first) => place < first,
+            When::FirstSixteenth => place < count / 16,
+            When::FirstEighth => place < count / 8,
+            When::Middle => middle(),
+            When::Spread => !middle() || (place - count / 8) % 3 == 2,
+            When::Misfit => self
+                .preset
+                .base
+                .is_some_and(|base| !tensor.shape().width().is_multiple_of(base.block())),
+            When::Stacked => tensor.shape().matrices() > 1,
+            When::SharedHeads => self.heads_per_value >= 4,
+            When::FourOrMoreExperts => self.experts >= 4,
+            When::EightExperts => self.experts == 8,
+            When::Falcon => self.architecture == "falcon",
+            When::NotFalcon => self.architecture != "falcon",
+            When::Weighted => self.weighted,
+            When::Unweighted => !self.weighted,
+        }
+    }
+
+    /// Which of how many layers the tensor counts as. Mostly llama.cpp counts tensors instead of
+    /// reading the name, which differs where a layer has none or several in a role.
+    fn position(&self, tensor: &Tensor, role: Role) -> (usize, usize) {
+        let place = self.places[tensor.name.as_str()];
+        match role {
+            Role::Value => (place, self.values),
+            _ if self.experts > 1 && self.preset.family == Family::Usual => {
+                (layer_of(&tensor.name).unwrap_or(place), self.layers)
+            }
+            _ => (place, self.layers),
+        }
+    }
+}
+
+fn places(model: &Model) -> BTreeMap<&str, usize> {
+    let quantizable = model.tensors.iter().filter(|tensor| exemption(tensor).is_none());
+    let mut names: Vec<_> = quantizable.map(|tensor| tensor.name.as_str()).collect();
+    names.sort_by_key(|name| (name.strip_prefix("blk.").and_then(layer_of), *name));
+    let mut seen = BTreeMap::new();
+    let place =
+        |name| (name, *seen.entry(Role::of(name)).and_modify(|last| *last += 1).or_insert(0));
+    names.into_iter().map(place).collect()
+}
+
+/// A hyperparameter that may be given per layer.
+fn first_layers(model: &Model, key: &str) -> Option<usize> {
+    let value = model.metadata.get(&format!("{}.{key}", model.architecture_name()?))?;
+    match value.as_array() {
+        Some(Array::I32(each)) => Value::I32(*each.first()?).as_usize(),
+        Some(Array::U32(each)) => Value::U32(*each.first()?).as_usize(),
+        _ => value.as_usize(),
+    }
+}

@@ -1,0 +1,81 @@
+//! `quantize`: picks a type for each tensor and rounds to it.
+
+mod choice;
+mod eligible;
+mod findings;
+mod keys;
+mod mix;
+mod presets;
+mod rounding;
+#[cfg(test)]
+mod tests;
+
+use choice::{Choice, Policy};
+use keys::{Fallback, PresetName, Rule, Type};
+use presets::Preset;
+
+use super::{Binder, Edge, Stage};
+use crate::error::{Fault, Result, fault};
+use crate::format::gguf::{Metadata, Value};
+use crate::model::Model;
+use crate::quant::Effort;
+
+/// The version of ggml's block layouts.
+const QUANTIZATION_VERSION: u32 = 2;
+
+/// Picks a type for each tensor and rounds to it. It takes one of `type` and `preset`.
+#[derive(Debug, serde::Deserialize, schemars::JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Quantize {
+    /// One type for every quantizable matrix.
+    r#type: Option<Type>,
+    /// llama.cpp's mix of this name.
+    preset: Option<PresetName>,
+    /// Exceptions to `type` or `preset`. The first rule that matches a tensor decides it.
+    #[serde(default)]
+    rules: Vec<Rule>,
+    #[serde(default)]
+    fallback: Fallback,
+    #[serde(default)]
+    effort: Effort,
+}
+
+impl Stage for Quantize {
+    fn check(&self, input: Edge, faults: &mut Vec<Fault>) -> Edge {
+        if input.quantized {
+            let fault = fault!("the input is already quantized, so it would be rounded twice");
+            faults.push(fault.at("/input").hint("use one `quantize` stage, with `rules`"));
+        }
+        faults.extend(Policy::new(self).err().into_iter().flatten());
+        Edge { quantized: true, ..input }
+    }
+
+    fn bind(&self, input: &Model, binder: &mut Binder<'_>) -> Result<Model> {
+        let policy = Policy::new(self).map_err(|mut faults| faults.swap_remove(0))?;
+        let choices = policy.choose(input);
+        binder.faults.extend(policy.idle_rules(input, &choices));
+        binder.faults.extend(findings::faults(&choices, policy.preset(), self.fallback));
+        binder.warnings.extend(findings::warnings(&choices, policy.preset(), self.fallback));
+
+        let mut model = input.clone();
+        model.tensors = choices.iter().map(|choice| rounding::apply(choice, self.effort)).collect();
+        label(&mut model.metadata, &choices, policy.preset());
+        Ok(model)
+    }
+}
+
+fn label(metadata: &mut Metadata, choices: &[Choice<'_>], preset: Option<&Preset>) {
+    let only_copies = preset.is_some_and(|preset| preset.base.is_none());
+    if only_copies && choices.iter().all(Choice::is_copy) {
+        return;
+    }
+    let file_type = preset.and_then(|preset| preset.file_type).or_else(|| {
+        let (most, _) = *findings::bytes_by_type(choices).first()?;
+        presets::file_type_of(most)
+    });
+    metadata.insert("general.quantization_version".into(), Value::U32(QUANTIZATION_VERSION));
+    match file_type {
+        Some(file_type) => metadata.insert("general.file_type".into(), Value::U32(file_type)),
+        None => metadata.shift_remove("general.file_type"),
+    };
+}

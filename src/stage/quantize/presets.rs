@@ -1,0 +1,214 @@
+//! The presets of llama-quantize build 9222, as data. Version 1 recipes depend on every line.
+
+use super::mix::Role::{self, *};
+use super::mix::When::{self, *};
+use crate::quant::Encoding;
+use crate::quant::GgmlType::{self, *};
+
+pub(super) struct Preset {
+    pub name: &'static str,
+    /// Its `general.file_type`.
+    pub file_type: Option<u32>,
+    /// The type of a tensor that no exception covers. Absent for a plain copy.
+    pub base: Option<GgmlType>,
+    /// Its own exceptions, which come between those of its family.
+    own: &'static [Exception],
+    pub family: Family,
+}
+
+/// Tensors in this role take this type when all the conditions hold. The first that applies wins.
+pub(super) type Exception = (Role, &'static [When], GgmlType);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Family {
+    /// No exceptions but its own.
+    Plain,
+    Usual,
+    /// The IQ1 and IQ2 presets.
+    Tiny,
+}
+
+impl Family {
+    /// The exceptions before and after a preset's own.
+    fn exceptions(self) -> [&'static [Exception]; 2] {
+        match self {
+            Self::Plain => [&[], &[]],
+            Self::Usual => [
+                &[
+                    (Head, &[Falcon], Q8_0),
+                    (Head, &[Misfit], Q8_0),
+                    (Value, &[EightExperts], Q8_0),
+                    (Key, &[EightExperts], Q8_0),
+                ],
+                &[(Head, &[], Q6_K)],
+            ],
+            Self::Tiny => [
+                &[
+                    (Head, &[Falcon], Q8_0),
+                    (Head, &[Misfit], Q8_0),
+                    (Head, &[], Q5_K),
+                    (Value, &[SharedHeads], Q4_K),
+                    (Value, &[FourOrMoreExperts], Q4_K),
+                    (Key, &[EightExperts], Q4_K),
+                    (Output, &[EightExperts], Q5_K),
+                ],
+                &[(Embedding, &[], Q2_K), (Value, &[], Q2_K), (Down, &[FirstEighth], Q2_K)],
+            ],
+        }
+    }
+}
+
+const fn preset(
+    name: &'static str,
+    file_type: u32,
+    base: GgmlType,
+    family: Family,
+    own: &'static [Exception],
+) -> Preset {
+    Preset { name, file_type: Some(file_type), base: Some(base), own, family }
+}
+
+const MIXTRAL_OUTPUT: Exception = (Output, &[EightExperts, NotFalcon], Q5_K);
+const IQ1: &[Exception] = &[(Output, &[], IQ2_XXS)];
+const LARGER_IQ2: &[Exception] = &[
+    (Embedding, &[], IQ3_S),
+    (Value, &[], IQ3_S),
+    (Output, &[], IQ3_S),
+    (Down, &[FirstEighth], IQ3_S),
+];
+const IQ4: &[Exception] =
+    &[(Value, &[SharedHeads], Q5_K), MIXTRAL_OUTPUT, (Down, &[FirstEighth, Unweighted], Q5_K)];
+
+#[rustfmt::skip]
+const PRESETS: &[Preset] = {
+    use Family::*;
+    &[
+        preset("F32", 0, F32, Plain, &[]),
+        preset("F16", 1, F16, Plain, &[]),
+        preset("BF16", 32, BF16, Plain, &[]),
+        preset("Q8_0", 7, Q8_0, Plain, &[]),
+        preset("Q6_K", 18, Q6_K, Usual, &[]),
+        preset("Q5_1", 9, Q5_1, Usual, &[]),
+        preset("Q5_0", 8, Q5_0, Usual, &[(Down, &[FirstEighth, Weighted], Q5_1)]),
+        preset("Q4_1", 3, Q4_1, Usual, &[]),
+        preset("Q4_0", 2, Q4_0, Usual, &[(Down, &[FirstEighth, Weighted], Q4_1)]),
+        preset("Q5_K_M", 17, Q5_K, Usual, &[(Value, &[Spread], Q6_K), (Down, &[Spread], Q6_K)]),
+        preset("Q5_K_S", 16, Q5_K, Usual, &[]),
+        preset("Q4_K_M", 15, Q4_K, Usual, &[
+            (Value, &[Spread], Q6_K),
+            MIXTRAL_OUTPUT,
+            (Down, &[Falcon, FirstSixteenth], Q6_K),
+            (Down, &[Falcon, Spread], Q5_K),
+            (Down, &[Spread], Q6_K),
+        ]),
+        preset("Q4_K_S", 14, Q4_K, Usual, &[
+            (Value, &[First(4)], Q5_K),
+            MIXTRAL_OUTPUT,
+            (Down, &[FirstEighth, NotFalcon], Q5_K),
+        ]),
+        preset("Q3_K_L", 13, Q3_K, Usual, &[
+            (Value, &[], Q5_K),
+            (Output, &[Falcon], Q4_K),
+            (Output, &[EightExperts], Q3_K),
+            (Output, &[], Q5_K),
+            (Down, &[Falcon], Q4_K),
+            (Down, &[], Q5_K),
+        ]),
+        preset("Q3_K_M", 12, Q3_K, Usual, &[
+            (Value, &[First(2)], Q5_K),
+            (Value, &[], Q4_K),
+            MIXTRAL_OUTPUT,
+            (Output, &[NotFalcon], Q4_K),
+            (Down, &[FirstSixteenth], Q5_K),
+            (Down, &[NotFalcon], Q4_K),
+            (Down, &[Spread], Q4_K),
+        ]),
+        preset("Q3_K_S", 11, Q3_K, Usual, &[MIXTRAL_OUTPUT]),
+        preset("Q2_K", 10, Q2_K, Usual, &[
+            (Value, &[SharedHeads], Q4_K),
+            (Value, &[], Q3_K),
+            MIXTRAL_OUTPUT,
+            (Output, &[NotFalcon], Q3_K),
+            (Down, &[], Q3_K),
+        ]),
+        preset("Q2_K_S", 21, Q2_K, Usual, &[(Value, &[SharedHeads], Q4_K), (Down, &[FirstEighth], Q4_K)]),
+        preset("IQ4_NL", 25, IQ4_NL, Usual, IQ4),
+        preset("IQ4_XS", 30, IQ4_XS, Usual, IQ4),
+        preset("IQ3_M", 27, IQ3_S, Usual, &[
+            (Value, &[], Q4_K),
+            MIXTRAL_OUTPUT,
+            (Output, &[NotFalcon], Q4_K),
+            (Down, &[FirstEighth], Q4_K),
+            (Down, &[EightExperts, Spread], Q4_K),
+        ]),
+        preset("IQ3_S", 26, IQ3_S, Usual, &[(Value, &[SharedHeads], Q4_K), MIXTRAL_OUTPUT]),
+        preset("IQ3_XS", 22, IQ3_S, Usual, &[
+            (Query, &[], IQ3_XXS),
+            (Key, &[], IQ3_XXS),
+            (Value, &[SharedHeads], Q4_K),
+            MIXTRAL_OUTPUT,
+            (Gate, &[Middle], IQ3_XXS),
+            (Up, &[Middle], IQ3_XXS),
+        ]),
+        preset("IQ3_XXS", 23, IQ3_XXS, Usual, &[
+            (Head, &[], Q5_K),
+            (Embedding, &[], IQ3_S),
+            (Query, &[], IQ2_S),
+            (Key, &[], IQ2_S),
+            (Value, &[SharedHeads], Q4_K),
+            (Value, &[Unweighted], IQ3_S),
+            MIXTRAL_OUTPUT,
+            (Output, &[NotFalcon], IQ3_S),
+            (Down, &[FirstEighth, Unweighted], Q4_K),
+            (Down, &[Unweighted], Q3_K),
+        ]),
+        preset("IQ2_M", 29, IQ2_S, Tiny, LARGER_IQ2),
+        preset("IQ2_S", 28, IQ2_XS, Tiny, LARGER_IQ2),
+        preset("IQ2_XS", 20, IQ2_XS, Tiny, &[]),
+        preset("IQ2_XXS", 19, IQ2_XXS, Tiny, &[]),
+        preset("IQ1_M", 31, IQ1_M, Tiny, IQ1),
+        preset("IQ1_S", 24, IQ1_S, Tiny, IQ1),
+        preset("TQ2_0", 37, TQ2_0, Usual, &[(Embedding, &[], Q4_K)]),
+        preset("TQ1_0", 36, TQ1_0, Usual, &[(Embedding, &[], Q4_K)]),
+        preset("Q1_0", 40, Q1_0, Usual, &[]),
+        preset("MXFP4_MOE", 38, Q8_0, Plain, &[(Any, &[Stacked], MXFP4)]),
+        Preset { name: "COPY", file_type: None, base: None, own: &[], family: Plain },
+    ]
+};
+
+const ALIASES: &[(&str, &str)] = &[("Q3_K", "Q3_K_M"), ("Q4_K", "Q4_K_M"), ("Q5_K", "Q5_K_M")];
+
+impl Preset {
+    pub fn names() -> impl Iterator<Item = &'static str> {
+        PRESETS.iter().map(|preset| preset.name).chain(ALIASES.iter().map(|(alias, _)| *alias))
+    }
+
+    pub fn from_name(name: &str) -> Option<&'static Self> {
+        let alias = ALIASES.iter().find(|(alias, _)| alias.eq_ignore_ascii_case(name));
+        let name = alias.map_or(name, |(_, name)| name);
+        PRESETS.iter().find(|preset| preset.name.eq_ignore_ascii_case(name))
+    }
+
+    pub fn exceptions(&self) -> impl Iterator<Item = &'static Exception> {
+        let [before, after] = self.family.exceptions();
+        [before, self.own, after].into_iter().flatten()
+    }
+}
+
+/// The `general.file_type` of a file that is mostly of one type.
+pub(super) fn file_type_of(encoding: Encoding) -> Option<u32> {
+    match encoding {
+        Encoding::Ggml(MXFP4) => Some(38),
+        Encoding::Ggml(NVFP4) => Some(39),
+        other => Preset::from_name(&other.to_string())?.file_type,
+    }
+}
+
+/// Whether the type loses too much without importance to be worth writing.
+pub(super) fn demands_importance(encoding: Encoding, preset: Option<&Preset>) -> bool {
+    match encoding {
+        Encoding::Ggml(IQ1_S | IQ1_M | IQ2_XXS | IQ2_XS | IQ2_S | IQ3_XXS) => true,
+        Encoding::Ggml(Q2_K) => preset.is_some_and(|preset| preset.name == "Q2_K_S"),
+        Encoding::Ggml(_) => false,
+    }
+}

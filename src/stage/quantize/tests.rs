@@ -1,0 +1,1 @@
+//! The stage on small models in memory.
