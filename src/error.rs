@@ -63,6 +63,8 @@ pub(crate) fn nearest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) 
     let name = name.to_lowercase();
     known
         .into_iter()
+        // Too far apart by length alone, and comparing a very long text is slow.
+        .filter(|known| name.len() <= 8 * known.len())
         .map(|known| {
             (1.0 - strsim::normalized_damerau_levenshtein(&name, &known.to_lowercase()), known)
         })

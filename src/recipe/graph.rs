@@ -1,8 +1,10 @@
 //! The checked DAG. Only validation builds one.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Path, PathBuf};
 
+use super::document::Spans;
+use super::faults::in_stage;
+use super::repeats;
 use crate::error::Fault;
 use crate::stage::Stage;
 
@@ -22,13 +24,39 @@ pub(crate) struct Instance {
     pub from_command_line: BTreeSet<String>,
 }
 
+impl Instance {
+    /// `name`, or `name[preset=Q4_K_M]` for a repeat.
+    pub fn label(&self) -> String {
+        if self.repeat.is_empty() {
+            return self.name.clone();
+        }
+        format!("{}[{}]", self.name, repeats::show(self.repeat.iter()))
+    }
+}
+
 pub(crate) struct Graph {
     instances: Vec<Instance>,
+    resolved: serde_json::Value,
+    spans: Spans,
 }
 
 impl Graph {
+    pub(super) fn new(instances: Vec<Instance>, resolved: serde_json::Value, spans: Spans) -> Self {
+        Self { instances, resolved, spans }
+    }
+
     /// Every instance after those that feed it, in an order that the file's order does not affect.
     pub fn instances(&self) -> &[Instance] {
         &self.instances
+    }
+
+    /// Gives a stage's fault the span of the key that it blames, or else of the stage's header.
+    pub fn locate(&self, instance: &Instance, fault: Fault) -> Fault {
+        self.spans.locate(in_stage(&instance.name, fault))
+    }
+
+    /// The recipe after `--set`, with its keys sorted. It compiles to the same instances.
+    pub fn resolved(&self) -> serde_json::Value {
+        self.resolved.clone()
     }
 }

@@ -29,11 +29,6 @@ pub(crate) trait Stage: std::fmt::Debug + Send + Sync {
     /// is given an empty model. Faults after the first go to the binder.
     fn bind(&self, input: &Model, binder: &mut Binder<'_>) -> Result<Model>;
 
-    /// The stage named by its `reference` key.
-    fn reference(&self) -> Option<&str> {
-        None
-    }
-
     /// The files that it writes, each as the key's JSON pointer and its path.
     fn writes(&self) -> Vec<(&'static str, &str)> {
         Vec::new()
@@ -59,7 +54,7 @@ pub(crate) struct Kind {
     pub name: &'static str,
     pub takes_input: bool,
     pub schema: fn(&mut SchemaGenerator) -> Schema,
-    pub parse: fn(serde_json::Value) -> serde_json::Result<Box<dyn Stage>>,
+    pub parse: fn(serde_json::Value) -> Result<Box<dyn Stage>>,
 }
 
 impl Kind {
@@ -68,7 +63,9 @@ impl Kind {
             name,
             takes_input: true,
             schema: T::json_schema,
-            parse: |keys| Ok(Box::new(serde_json::from_value::<T>(keys)?)),
+            parse: |keys| {
+                Ok(Box::new(serde_path_to_error::deserialize::<_, T>(keys).map_err(unparsed)?))
+            },
         }
     }
 
@@ -77,4 +74,16 @@ impl Kind {
     ) -> Self {
         Self { takes_input: false, ..Self::step::<T>(name) }
     }
+}
+
+/// Blames the key whose value the schema admits and its type does not.
+fn unparsed(error: serde_path_to_error::Error<serde_json::Error>) -> Fault {
+    use serde_path_to_error::Segment;
+    let pointer = error.path().iter().map(|segment| match segment {
+        Segment::Seq { index } => format!("/{index}"),
+        other => format!("/{}", other.to_string().replace('~', "~0").replace('/', "~1")),
+    });
+    Fault::new(error.inner().to_string())
+        .hint("`pipe schema` describes every key")
+        .at(pointer.collect::<String>())
 }

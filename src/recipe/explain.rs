@@ -1,0 +1,272 @@
+//! Says in a recipe's terms what the schema's validator found.
+
+use jsonschema::ValidationError;
+use jsonschema::error::ValidationErrorKind as Broken;
+use serde_json::Value;
+
+use super::document::{child, key_of};
+use super::schema::KINDS_POINTER;
+use crate::error::{Fault, fault, nearest};
+use crate::stage::KINDS;
+
+/// More faults than are ever shown.
+const MOST: usize = 200;
+
+const FIRST_STAGE: &str = r#"begin with `[stages.model]`, `kind = "load"` and a `source`"#;
+
+pub(super) fn explain(schema: &Value, errors: &[ValidationError<'_>]) -> Vec<Fault> {
+    let mut faults = Vec::new();
+    for error in errors {
+        if faults.len() < MOST {
+            faults.extend(Site::of(schema, error).explain(error.kind()));
+        }
+    }
+    faults
+}
+
+/// The alternatives that a schema offers, without those that admit a variable.
+pub(super) fn forms(schema: &Value) -> Vec<&Value> {
+    match schema.get("anyOf").or_else(|| schema.get("oneOf")) {
+        Some(Value::Array(branches)) if schema["type"] != "object" => {
+            branches.iter().flat_map(forms).collect()
+        }
+        _ if schema.get("$ref").is_some() => Vec::new(),
+        _ => vec![schema],
+    }
+}
+
+pub(super) fn has_type(form: &Value, name: &str) -> bool {
+    let implied = form.get("pattern").is_some() || choices(form).any(Value::is_string);
+    form["type"] == name
+        || items(&form["type"]).any(|listed| listed == name)
+        || (name == "string" && implied)
+}
+
+fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}
+
+fn choices(form: &Value) -> impl Iterator<Item = &Value> {
+    items(&form["enum"]).chain(form.get("const"))
+}
+
+fn keys(table: &Value) -> impl Iterator<Item = &str> {
+    table.as_object().into_iter().flat_map(|table| table.keys().map(String::as_str))
+}
+
+/// A value of the recipe, and the part of the schema that it breaks.
+struct Site<'a> {
+    root: &'a Value,
+    schema: &'a Value,
+    schema_path: &'a str,
+    value: &'a Value,
+    pointer: &'a str,
+}
+
+impl<'a> Site<'a> {
+    fn of(root: &'a Value, error: &'a ValidationError<'_>) -> Self {
+        let schema_path = error.schema_path().as_str();
+        let parent = schema_path.rsplit_once('/').map_or("", |(parent, _)| parent);
+        let schema = root.pointer(parent).unwrap_or(&Value::Null);
+        let (value, pointer) = (&**error.instance(), error.instance_path().as_str());
+        Self { root, schema, schema_path, value, pointer }
+    }
+
+    fn explain(&self, broken: &Broken) -> Vec<Fault> {
+        match broken {
+            Broken::AdditionalProperties { unexpected } => {
+                let known: Vec<_> = keys(&self.schema["properties"]).collect();
+                unexpected.iter().take(MOST).map(|key| self.unknown_key(key, &known)).collect()
+            }
+            Broken::Required { property } => {
+                self.missing_key(property.as_str().unwrap_or_default()).into_iter().collect()
+            }
+            // A kind that is absent or unknown has its own error.
+            Broken::AnyOf { context } if self.schema_path == KINDS_POINTER => (KINDS.iter())
+                .position(|kind| self.value["kind"] == kind.name)
+                .map_or_else(Vec::new, |kind| explain(self.root, &context[kind])),
+            Broken::AnyOf { context } | Broken::OneOfNotValid { context } => self.no_form(context),
+            Broken::OneOfMultipleValid { .. } if self.value.is_object() => vec![self.one_of_keys()],
+            Broken::MinProperties { .. } if self.pointer == "/stages" => {
+                vec![fault!("the recipe has no stages").hint(FIRST_STAGE).at(self.pointer)]
+            }
+            _ => vec![self.wrong_value()],
+        }
+    }
+
+    /// What a person calls the value.
+    fn subject(&self) -> String {
+        let unescape = |part: &str| part.replace("~1", "/").replace("~0", "~");
+        let parts: Vec<_> = self.pointer.split('/').skip(1).map(unescape).collect();
+        match &parts[..] {
+            [] => "the recipe".into(),
+            [table, name] if table == "stages" => format!("stage `{name}`"),
+            [table, name] if table == "vars" => format!("variable `{name}`"),
+            [.., list, index] if index.parse::<usize>().is_ok() => format!("an item of `{list}`"),
+            [.., key] => format!("`{key}`"),
+        }
+    }
+
+    fn unknown_key(&self, key: &str, known: &[&str]) -> Fault {
+        fault!("unknown key `{key}` in {}", self.subject())
+            .hint(format!("the keys are {}", join(known.iter().map(ticked), "and")))
+            .suggest(key, known.iter().copied())
+            .at(key_of(&child(self.pointer, key)))
+    }
+
+    /// Nothing, when the key is there but misspelt: that is one mistake, not two.
+    fn missing_key(&self, key: &str) -> Option<Fault> {
+        let known = &self.schema["properties"];
+        let misspelt = self.schema["additionalProperties"] == false
+            && keys(self.value)
+                .filter(|given| known.get(given).is_none())
+                .any(|given| nearest(given, keys(known)) == Some(key));
+        let hint = match known[key]["description"].as_str() {
+            _ if key == "version" => format!("begin it with `version = {}`", super::VERSION),
+            _ if key == "stages" => FIRST_STAGE.into(),
+            Some(about) if key != "kind" => format!("add `{key}`. {}", about.replace('\n', " ")),
+            _ => format!("add `{key}`, which is {}", describe(&known[key])),
+        };
+        (!misspelt).then(|| fault!("{} has no `{key}`", self.subject()).hint(hint).at(self.pointer))
+    }
+
+    /// Explains a table or a list by the form that it comes closest to.
+    fn no_form(&self, context: &[Vec<ValidationError<'static>>]) -> Vec<Fault> {
+        let branches: Vec<_> = self.branches().zip(context).collect();
+        if self.value.is_object() && self.schema["type"] == "object" {
+            return vec![self.one_of_keys()];
+        }
+        let shape = match self.value {
+            Value::Object(_) => "object",
+            Value::Array(_) => "array",
+            _ => return vec![self.wrong_value()],
+        };
+        let alike = |branch| forms(branch).into_iter().filter(|form| has_type(form, shape));
+        let known: Vec<_> = alike(self.schema).flat_map(|form| keys(&form["properties"])).collect();
+        let shared = |branch| {
+            let count = |form: &Value| {
+                keys(self.value).filter(|key| form["properties"].get(key).is_some()).count()
+            };
+            alike(branch).map(count).max()
+        };
+        let closest = (branches.iter())
+            .filter_map(|&(branch, errors)| Some((shared(branch)?, errors)))
+            .min_by_key(|(shared, errors)| (std::cmp::Reverse(*shared), errors.len()));
+        match closest {
+            Some((0, _)) if shape == "object" && alike(self.schema).count() > 1 => {
+                let unknown = keys(self.value).take(MOST).map(|key| self.unknown_key(key, &known));
+                let unknown: Vec<_> = unknown.collect();
+                if unknown.is_empty() { vec![self.wrong_value()] } else { unknown }
+            }
+            Some((_, errors)) => explain(self.root, errors),
+            None => vec![self.wrong_value()],
+        }
+    }
+
+    fn branches(&self) -> impl Iterator<Item = &'a Value> {
+        items(self.root.pointer(self.schema_path).unwrap_or(&Value::Null))
+    }
+
+    fn one_of_keys(&self) -> Fault {
+        let required = self.branches().flat_map(|branch| items(&branch["required"]));
+        let names = join(required.filter_map(Value::as_str).map(ticked), "or");
+        fault!("{} needs exactly one of {names}", self.subject())
+            .hint("give one of these keys and leave out the others")
+            .at(self.pointer)
+    }
+
+    fn wrong_value(&self) -> Fault {
+        let forms = forms(self.schema);
+        let named = forms.iter().flat_map(|form| choices(form).chain(items(&form["examples"])));
+        let message = match self.value {
+            Value::String(_) if self.pointer.ends_with("/kind") => {
+                format!("unknown kind of stage {}", show(self.value))
+            }
+            _ => format!("{} cannot be {}", self.subject(), show(self.value)),
+        };
+        let fault = Fault::new(message).hint(format!("use {}", describe(self.schema)));
+        match self.value.as_str() {
+            Some(text) => fault.suggest(text, named.filter_map(Value::as_str)),
+            None => fault,
+        }
+        .at(self.pointer)
+    }
+}
+
+fn ticked(name: impl std::fmt::Display) -> String {
+    format!("`{name}`")
+}
+
+/// `a, b or c`.
+fn join(words: impl Iterator<Item = String>, conjunction: &str) -> String {
+    let words: Vec<_> = words.collect::<indexmap::IndexSet<_>>().into_iter().collect();
+    match &words[..] {
+        [most @ .., last] if !most.is_empty() => {
+            format!("{} {conjunction} {last}", most.join(", "))
+        }
+        _ => words.concat(),
+    }
+}
+
+fn show(value: &Value) -> String {
+    match value {
+        Value::Array(items) if items.is_empty() => "an empty list".into(),
+        Value::Array(_) => "this list".into(),
+        Value::Object(keys) if keys.is_empty() => "an empty table".into(),
+        Value::Object(_) => "this table".into(),
+        Value::String(text) if text.len() > 80 => "this text".into(),
+        _ => value.to_string(),
+    }
+}
+
+/// What a schema admits, in words.
+fn describe(schema: &Value) -> String {
+    let forms = forms(schema);
+    let listed = forms.iter().any(|form| choices(form).next().is_some());
+    // Beside a list of names, a pattern only admits their other spellings.
+    let forms = forms.into_iter().filter(|form| !listed || form.get("pattern").is_none());
+    join(forms.flat_map(describe_form), "or")
+}
+
+fn describe_form(form: &Value) -> Vec<String> {
+    if choices(form).next().is_some() {
+        return choices(form).map(Value::to_string).collect();
+    }
+    let examples = join(items(&form["examples"]).map(Value::to_string), "or");
+    let text = match form["pattern"].as_str() {
+        _ if !examples.is_empty() => format!("text such as {examples}"),
+        Some(pattern) => format!("text that matches `{pattern}`"),
+        None => "text in quotes".into(),
+    };
+    let list = match (form["minItems"].as_u64(), form["uniqueItems"] == true) {
+        (_, true) => "a list without repeats".into(),
+        (Some(least @ 1..), _) => format!("a list of {least} or more items"),
+        _ => "a list".into(),
+    };
+    let required: Vec<_> = items(&form["required"]).filter_map(Value::as_str).collect();
+    let table = match &required[..] {
+        [] => "a table".into(),
+        keys => format!("`{{ {} = … }}`", keys.join(" = …, ")),
+    };
+    let words = [
+        ("string", text),
+        ("integer", format!("an integer{}", describe_range(form))),
+        ("number", format!("a number{}", describe_range(form))),
+        ("boolean", "true".into()),
+        ("boolean", "false".into()),
+        ("array", list),
+        ("object", table),
+    ];
+    words.into_iter().filter(|(name, _)| has_type(form, name)).map(|(_, words)| words).collect()
+}
+
+fn describe_range(form: &Value) -> String {
+    let bounds = [
+        ("minimum", "from"),
+        ("exclusiveMinimum", "above"),
+        ("maximum", "up to"),
+        ("exclusiveMaximum", "below"),
+    ];
+    let bound = |&(keyword, words)| Some(format!(" {words} {}", form.get(keyword)?.as_f64()?));
+    bounds.iter().filter_map(bound).collect()
+}
