@@ -15,6 +15,12 @@ pub(crate) trait Sink: Send + Sync {
     fn needs(&self) -> Vec<Job> {
         Vec::new()
     }
+
+    /// The bytes of its output that it fills, if it does nothing else. Such a job can be left to a
+    /// shard, and is not done again when a run resumes.
+    fn region(&self) -> Option<Range<u64>> {
+        None
+    }
 }
 
 #[derive(Clone)]
@@ -38,6 +44,10 @@ impl Job {
 
     pub fn inputs(&self) -> &[Node] {
         &self.0.inputs
+    }
+
+    pub fn region(&self) -> Option<Range<u64>> {
+        self.0.sink.region()
     }
 
     /// Equal for clones of one job. Never let its order reach a result.

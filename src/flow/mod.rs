@@ -4,16 +4,18 @@
 //! tile by tile. A [`Fact`] is a small result that a job leaves for the nodes of a later pass. An
 //! [`Output`] is a file and the jobs that fill it. Only what an output needs is ever computed.
 
+mod destination;
 mod fact;
 mod job;
 mod node;
 mod output;
 mod tile;
 
+pub(crate) use destination::Destination;
 pub(crate) use fact::{Fact, Fold};
 pub(crate) use job::{Job, Sink};
 pub(crate) use node::{Extent, Map, Node, Read, Tiles};
-pub(crate) use output::{Content, Destination, Listed, Output, Size};
+pub(crate) use output::{Content, Listed, Output, Size};
 pub(crate) use tile::Tile;
 
 /// Every tile starts at a multiple of this many rows, and folds merge groups of this many.

@@ -146,6 +146,11 @@ impl<'a> Tiles<'a> {
         self.made.push((node.id(), tile.clone()));
         Ok(tile)
     }
+
+    /// Frees the tiles of the nodes with these ids.
+    pub fn forget(&mut self, nodes: &[usize]) {
+        self.made.retain(|(id, _)| !nodes.contains(id));
+    }
 }
 
 struct Stored {

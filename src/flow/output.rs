@@ -1,9 +1,6 @@
 //! A file that a run makes, and the jobs that fill it.
 
-use std::fs::File;
-use std::sync::{Arc, OnceLock};
-
-use super::{Fact, Job};
+use super::{Destination, Fact, Job};
 use crate::error::Result;
 use crate::quant::{Encoding, Loss};
 use crate::tensor::Shape;
@@ -40,19 +37,37 @@ pub(crate) struct Listed {
     pub name: String,
     pub shape: Shape,
     pub encoding: Encoding,
+    /// Where its bytes start in the file, if they lie together and the plan knows where.
+    pub offset: Option<u64>,
     pub bytes: u64,
     pub reason: String,
     /// The type that was asked for, when the tensor fell back to another.
     pub fell_back_from: Option<Encoding>,
+    /// The planner adds the jobs behind it: they need not be among the output's.
     pub loss: Option<Fact<Loss>>,
 }
 
-/// Where an output's bytes go. Sinks hold it from planning on; the executor opens it.
-#[derive(Clone, Default)]
-pub(crate) struct Destination(Arc<OnceLock<File>>);
+impl Output {
+    pub fn tensors(&self) -> &[Listed] {
+        match &self.content {
+            Content::Model { tensors, .. } => tensors,
+            Content::Report => &[],
+        }
+    }
 
-impl Destination {
-    pub fn write_at(&self, offset: u64, bytes: &[u8]) -> Result<()> {
-        todo!("{offset} {bytes:?}")
+    /// Absent for a report.
+    pub fn size(&self) -> Option<Size> {
+        match self.content {
+            Content::Model { size, .. } => Some(size),
+            Content::Report => None,
+        }
+    }
+}
+
+impl Size {
+    pub fn bytes(self) -> u64 {
+        match self {
+            Self::Exact(bytes) | Self::AtMost(bytes) => bytes,
+        }
     }
 }

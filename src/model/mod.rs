@@ -4,6 +4,7 @@ mod tensor;
 
 pub(crate) use tensor::{Change, Rounding, Tensor};
 
+use crate::error::Fault;
 use crate::format::gguf::Metadata;
 
 /// A model as some stage has it. It holds no weights, so a stage clones its input and edits that.
@@ -12,6 +13,8 @@ pub(crate) struct Model {
     /// GGUF's keys, whatever the source.
     pub metadata: Metadata,
     pub tensors: Vec<Tensor>,
+    /// GGUF keys that the source leaves open, each with the fault to raise unless `metadata` sets it.
+    pub unsettled: Vec<(String, Fault)>,
 }
 
 impl Model {

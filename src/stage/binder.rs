@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::Provenance;
 use crate::error::{Fault, Result};
 use crate::flow::Output;
 use crate::format::InputFile;
@@ -16,6 +17,8 @@ pub(crate) struct Binder<'a> {
     pub from_command_line: &'a BTreeSet<String>,
     /// The model of the `reference` stage.
     pub reference: Option<&'a Model>,
+    /// The stages that made the input model.
+    pub ancestors: Provenance,
     pub inputs: Vec<Input>,
     pub outputs: Vec<Output>,
     pub faults: Vec<Fault>,

@@ -5,11 +5,13 @@ mod encode;
 mod load;
 mod matching;
 mod quantize;
+mod provenance;
 
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::de::DeserializeOwned;
 
-pub(crate) use binder::Binder;
+pub(crate) use binder::{Binder, Input};
+pub(crate) use provenance::Provenance;
 
 use crate::error::{Fault, Result};
 use crate::model::Model;

@@ -1,7 +1,17 @@
-//! `encode`: writes a model.
+//! `encode`: writes a model. Each format is one file here, whose `bind` lays out the output and
+//! pushes it to the binder; `write` has what they share.
+
+mod gguf;
+mod setting;
+mod split;
+mod write;
+
+use std::collections::BTreeMap;
+
+use setting::Setting;
 
 use super::{Binder, Edge, Stage};
-use crate::error::{Fault, Result};
+use crate::error::{Fault, Result, fault};
 use crate::model::Model;
 
 /// Writes the model.
@@ -11,6 +21,13 @@ pub(super) struct Encode {
     format: Format,
     /// The file to write, relative to `--out`.
     path: String,
+    /// The largest size of one GGUF file, such as "4GB". A larger model is written in parts.
+    split: Option<String>,
+    /// GGUF keys to set. A key that the model already has keeps its type.
+    #[serde(default)]
+    metadata: BTreeMap<String, Setting>,
+    #[serde(default)]
+    runtime: Runtime,
 }
 
 /// The kind of file.
@@ -18,19 +35,66 @@ pub(super) struct Encode {
 #[serde(rename_all = "lowercase")]
 enum Format {
     Gguf,
-    Safetensors,
+}
+
+/// What may be asked of the program that runs the file.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Deserialize, schemars::JsonSchema)]
+#[serde(rename_all = "lowercase")]
+enum Runtime {
+    /// Nothing special.
+    #[default]
+    Any,
+    /// It applies the Hadamard transforms that the file records.
+    Hadamard,
 }
 
 impl Stage for Encode {
-    fn check(&self, input: Edge, _: &mut Vec<Fault>) -> Edge {
+    fn check(&self, input: Edge, faults: &mut Vec<Fault>) -> Edge {
+        if input.rotated_online {
+            faults.extend(self.allow_online_rotation().err());
+        }
+        if self.format == Format::Gguf {
+            gguf::check(self, faults);
+        } else {
+            self.refuse_gguf_keys(faults);
+        }
         input
     }
 
-    fn bind(&self, _: &Model, _: &mut Binder<'_>) -> Result<Model> {
-        todo!()
+    fn bind(&self, input: &Model, binder: &mut Binder<'_>) -> Result<Model> {
+        if input.metadata.keys().any(|key| key.starts_with("prism.hadamard.")) {
+            binder.faults.extend(self.allow_online_rotation().err());
+        }
+        match self.format {
+            Format::Gguf => gguf::bind(self, input, binder)?,
+        }
+        Ok(input.clone())
     }
 
     fn writes(&self) -> Vec<(&'static str, &str)> {
         vec![("/path", &self.path)]
+    }
+}
+
+impl Encode {
+    fn allow_online_rotation(&self) -> Result<()> {
+        if self.runtime == Runtime::Hadamard {
+            return Ok(());
+        }
+        let fault = fault!(
+            "the model has an online Hadamard rotation: a runtime that does not apply it, such as \
+             llama.cpp build 9222, loads the file and prints nonsense"
+        );
+        let hint = "say `runtime = \"hadamard\"` if yours applies it, or use a fused rotation, \
+                    which runs anywhere";
+        Err(fault.at("/runtime").hint(hint))
+    }
+
+    fn refuse_gguf_keys(&self, faults: &mut Vec<Fault>) {
+        let keys = [("split", self.split.is_some()), ("metadata", !self.metadata.is_empty())];
+        for (key, _) in keys.into_iter().filter(|(_, given)| *given) {
+            let fault = fault!("`{key}` applies only to `format = \"gguf\"`");
+            faults.push(fault.at(format!("/{key}")).hint("remove it"));
+        }
     }
 }

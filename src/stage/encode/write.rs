@@ -1,0 +1,92 @@
+//! What every format needs: a job that writes a tensor's bytes, and the tensor's line in the plan.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::error::{Result, fault};
+use crate::flow::{Destination, Job, Listed, Node, Sink, Tile};
+use crate::model::Tensor;
+use crate::numeric::simd::dispatch;
+use crate::quant::{Encoding, GgmlType, all_below};
+
+/// Writes the rows of `node`, which is the tensor's own or made from it, back to back from `offset`.
+pub(super) fn write_rows(
+    tensor: &Tensor,
+    node: &Node,
+    destination: &Destination,
+    offset: u64,
+) -> Job {
+    let sink = WriteRows {
+        destination: destination.clone(),
+        region: offset..offset + node.bytes() as u64,
+        row_bytes: node.row_bytes() as u64,
+        // `quantize` has checked what it rounded.
+        check: tensor.rounding.is_none(),
+    };
+    Job::new(&tensor.name, vec![node.clone()], Arc::new(sink))
+}
+
+/// The tensor as it is on the edge. A format that renames or converts it overrides those fields.
+pub(super) fn listed(tensor: &Tensor, offset: Option<u64>) -> Listed {
+    Listed {
+        name: tensor.name.clone(),
+        shape: tensor.shape().clone(),
+        encoding: tensor.node.encoding(),
+        offset,
+        bytes: tensor.node.bytes() as u64,
+        reason: tensor.reason.clone(),
+        fell_back_from: tensor.rounding.as_ref().and_then(|rounding| rounding.fell_back_from),
+        loss: tensor.rounding.as_ref().map(|rounding| rounding.loss.clone()),
+    }
+}
+
+struct WriteRows {
+    destination: Destination,
+    region: Range<u64>,
+    row_bytes: u64,
+    check: bool,
+}
+
+impl Sink for WriteRows {
+    fn take(&self, rows: Range<usize>, tiles: &[&Tile<'_>]) -> Result<()> {
+        if self.check {
+            require_finite(rows.start, tiles[0])?;
+        }
+        let offset = self.region.start + rows.start as u64 * self.row_bytes;
+        self.destination.write_at(offset, tiles[0].bytes())
+    }
+
+    fn region(&self) -> Option<Range<u64>> {
+        Some(self.region.clone())
+    }
+}
+
+/// Refuses NaN and infinity in a tile of floats. The common types are not decoded to find out.
+pub(super) fn require_finite(first_row: usize, tile: &Tile<'_>) -> Result<()> {
+    let is = |kind| tile.encoding() == Encoding::Ggml(kind);
+    let suspect = if is(GgmlType::F16) {
+        any_exponent_full::<2>(tile.bytes(), 0x7c00)
+    } else if is(GgmlType::BF16) {
+        any_exponent_full::<2>(tile.bytes(), 0x7f80)
+    } else if is(GgmlType::F32) {
+        any_exponent_full::<4>(tile.bytes(), 0x7f80)
+    } else {
+        is(GgmlType::F64) || is(GgmlType::F8_E4M3)
+    };
+    if !suspect {
+        return Ok(());
+    }
+    all_below(tile.values(), f32::INFINITY).map_err(|at| {
+        let (row, column) = (first_row + at.0 / tile.width(), at.0 % tile.width());
+        fault!("the value at row {row}, column {column} is {}", tile.values()[at.0])
+            .hint("the source is damaged, or its training diverged; `stats` counts such values")
+    })
+}
+
+/// `exponent` masks the exponent in the top two bytes of each float.
+fn any_exponent_full<const BYTES: usize>(bytes: &[u8], exponent: u16) -> bool {
+    let floats = bytes.as_chunks::<BYTES>().0;
+    let top = |float: &[u8; BYTES]| u16::from_le_bytes([float[BYTES - 2], float[BYTES - 1]]);
+    dispatch!(simd => floats.iter().map(|float| top(float) & exponent).fold(0, u16::max))
+        == exponent
+}
