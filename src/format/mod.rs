@@ -2,6 +2,7 @@
 
 mod cursor;
 pub(crate) mod gguf;
+pub(crate) mod imatrix;
 mod input;
 
 pub(crate) use input::InputFile;

@@ -31,6 +31,28 @@ pub(crate) struct Weights<'a> {
 }
 
 impl Importance {
+    pub fn uniform(shape: &Shape) -> Self {
+        Self::from_moments(&vec![1.0; shape.matrices() * shape.width()], shape.width())
+    }
+
+    /// Normalises E[x²] for each channel of each expert. A 0 means no data, and gets the mean.
+    pub fn from_moments(moments: &[f64], width: usize) -> Self {
+        const LEAST_MEAN: f64 = 1e-30;
+        let mean = |moments: &[f64]| {
+            let seen = moments.iter().filter(|&&moment| moment > 0.0).count();
+            moments.iter().sum::<f64>() / seen.max(1) as f64
+        };
+        let channels = moments.chunks(width).flat_map(|expert| {
+            let mean = mean(expert);
+            expert.iter().map(move |&moment| match moment > 0.0 && mean > LEAST_MEAN {
+                true => ((moment / mean) as f32).max(f32::MIN_POSITIVE),
+                false => 1.0,
+            })
+        });
+        let mean = mean(moments).max(LEAST_MEAN);
+        Self { channels: channels.collect(), mean, covariance: Covariance::Diagonal }
+    }
+
     /// Cuts `rows` of a tensor where its experts meet, and gives each part its weights. The ranges
     /// index the values of those rows.
     pub fn parts<'a>(
@@ -48,5 +70,24 @@ impl Importance {
             });
             (first * width..end * width, weights)
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_expert_has_a_mean_of_one_and_gaps_get_it() {
+        let importance =
+            Importance::from_moments(&[2.0, 6.0, 0.0, 0.0, 0.0, 0.0, 5.0, 5.0, 2.0], 3);
+        assert_eq!(importance.channels, [0.5, 1.5, 1.0, 1.0, 1.0, 1.0, 1.25, 1.25, 0.5]);
+        assert_eq!(importance.mean, 4.0);
+    }
+
+    #[test]
+    fn extreme_moments_give_positive_finite_channels() {
+        assert_eq!(Importance::from_moments(&[1e-31, 3e-31], 2).channels, [1.0, 1.0]);
+        assert_eq!(Importance::from_moments(&[1e-40, 1e38], 2).channels, [f32::MIN_POSITIVE, 2.0]);
     }
 }

@@ -2,6 +2,7 @@
 
 mod binder;
 mod encode;
+mod imatrix_weight;
 mod load;
 mod matching;
 mod quantize;
@@ -18,6 +19,7 @@ use crate::model::Model;
 
 pub(crate) const KINDS: &[Kind] = &[
     Kind::source::<load::Load>("load"),
+    Kind::step::<imatrix_weight::ImatrixWeight>("imatrix-weight"),
     Kind::step::<quantize::Quantize>("quantize"),
     Kind::step::<encode::Encode>("encode"),
 ];

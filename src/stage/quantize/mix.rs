@@ -11,7 +11,7 @@ use crate::stage::matching::layer_of;
 
 /// What a preset tells tensors apart by. It goes by GGUF names, so it serves any architecture.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Role {
+pub(in crate::stage) enum Role {
     Head,
     Embedding,
     Query,
@@ -111,7 +111,7 @@ impl When {
 }
 
 /// Whether the embedding is the output head too.
-pub(super) fn is_tied(model: &Model) -> bool {
+pub(in crate::stage) fn is_tied(model: &Model) -> bool {
     !model.tensors.iter().any(|tensor| Role::of(&tensor.name) == Role::Head)
 }
 

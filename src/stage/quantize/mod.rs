@@ -12,6 +12,7 @@ mod tests;
 
 use choice::{Choice, Policy};
 use keys::{Fallback, PresetName, Rule, Type};
+pub(super) use mix::{Role, is_tied};
 use presets::Preset;
 
 use super::{Binder, Edge, Stage};

@@ -1,0 +1,288 @@
+//! `imatrix-weight`: attaches each matrix's per-channel importance.
+
+use std::collections::BTreeSet;
+
+use super::quantize::{Role, is_tied};
+use super::{Binder, Edge, Stage};
+use crate::error::{Fault, Result, fault, some_of};
+use crate::flow::Fact;
+use crate::format::gguf::{Metadata, Value};
+use crate::format::imatrix::{Entry, Imatrix, Layout};
+use crate::model::{Model, Tensor};
+use crate::quant::Importance;
+
+/// Attaches per-channel importance, so that `quantize` protects the channels that matter most.
+#[derive(Debug, serde::Deserialize, schemars::JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct ImatrixWeight {
+    /// An importance matrix (GGUF, legacy `.dat` or HExState's), or a list of them to merge.
+    file: Files,
+    /// What to do when a matrix that is to be quantized has no entry.
+    #[serde(default)]
+    missing: Missing,
+}
+
+/// A path, or a list of paths.
+#[derive(Debug, serde::Deserialize, schemars::JsonSchema)]
+#[serde(untagged)]
+enum Files {
+    One(String),
+    Several(#[schemars(length(min = 1))] Vec<String>),
+}
+
+/// What becomes of a matrix with no entry. Embeddings and the output head never need one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Deserialize, schemars::JsonSchema)]
+#[serde(rename_all = "lowercase")]
+enum Missing {
+    /// Quantizing it is an error.
+    #[default]
+    Error,
+    /// All its channels matter alike.
+    Uniform,
+}
+
+impl Stage for ImatrixWeight {
+    fn check(&self, input: Edge, faults: &mut Vec<Fault>) -> Edge {
+        let misplaced = if input.quantized {
+            Some(("importance after quantizing has no effect", "put this stage before `quantize`"))
+        } else if input.transformed || input.rotated_online {
+            Some((
+                "an imatrix does not fit a model that has been equalized or rotated",
+                "put this stage before `equalize` and `rotate`, which carry the importance along",
+            ))
+        } else if input.weighted {
+            Some(("importance is already attached", "to merge files, list them in one `file`"))
+        } else {
+            None
+        };
+        faults.extend(misplaced.map(|(message, hint)| Fault::new(message).hint(hint).at("/input")));
+        Edge { weighted: true, ..input }
+    }
+
+    fn bind(&self, input: &Model, binder: &mut Binder<'_>) -> Result<Model> {
+        refuse_transformed(&input.metadata)?;
+        let sources = self.open(input, binder)?;
+        let mut model = input.clone();
+        let mut gaps = Gaps::default();
+        for tensor in &mut model.tensors {
+            let entries: Vec<_> =
+                sources.iter().filter_map(|source| source.entry(input, tensor)).collect();
+            let importance = if !entries.is_empty() {
+                gaps.measure(tensor, &entries)
+            } else if self.missing == Missing::Uniform && is_matmul_weight(tensor) {
+                Importance::uniform(tensor.shape())
+            } else {
+                // `quantize` reports it, if it is to be rounded.
+                continue;
+            };
+            tensor.importance = Some(Fact::known(importance));
+        }
+        binder.warnings.extend(gaps.warnings());
+        describe(&sources, &mut model.metadata);
+        Ok(model)
+    }
+}
+
+impl ImatrixWeight {
+    /// Reads every file, and checks that it fits the model and the other files.
+    fn open(&self, model: &Model, binder: &mut Binder<'_>) -> Result<Vec<Source>> {
+        let paths = match &self.file {
+            Files::One(path) => vec![("/file".to_owned(), path)],
+            Files::Several(paths) => {
+                (0..).map(|index| format!("/file/{index}")).zip(paths).collect()
+            }
+        };
+        let (mut sources, mut faults) = (Vec::new(), Vec::new());
+        for (key, path) in paths {
+            let opened = binder.open(&key, path).and_then(|file| {
+                let source = Source { path: path.clone(), imatrix: Imatrix::read(&file)? };
+                source.check_unit(sources.first())?;
+                binder.warnings.extend(source.check_fit(model)?.map(|note| note.at(&key)));
+                Ok(source)
+            });
+            match opened {
+                Ok(source) => sources.push(source),
+                Err(fault) => faults.push(fault.at(key)),
+            }
+        }
+        let mut faults = faults.into_iter();
+        let first = faults.next();
+        binder.faults.extend(faults);
+        first.map_or(Ok(sources), Err)
+    }
+}
+
+/// An imatrix does not record its model, so one of the original would be applied unnoticed.
+fn refuse_transformed(metadata: &Metadata) -> Result<()> {
+    match metadata
+        .keys()
+        .find(|key| *key == "pipe.transforms" || key.starts_with("prism.hadamard."))
+    {
+        Some(key) => Err(fault!(
+            "the model was equalized or rotated before it was saved (it has `{key}`), so its \
+             channels are not those that an imatrix of the original describes"
+        )
+        .hint("load the original, and attach the imatrix before `equalize` or `rotate`")
+        .at("/input")),
+        None => Ok(()),
+    }
+}
+
+/// Embeddings are looked up, and llama-imatrix leaves the head out by default.
+fn is_matmul_weight(tensor: &Tensor) -> bool {
+    let shape = tensor.shape();
+    let exempt = matches!(Role::of(&tensor.name), Role::Head | Role::Embedding);
+    shape.rows() > 1 && shape.width() > 0 && !exempt
+}
+
+struct Source {
+    path: String,
+    imatrix: Imatrix,
+}
+
+impl Source {
+    /// A tied embedding is the head too, so it takes the head's entry.
+    fn find(&self, model: &Model, tensor: &Tensor) -> Option<(&String, &Entry)> {
+        let tied = Role::of(&tensor.name) == Role::Embedding && is_tied(model);
+        let head = ["output.weight", "lm_head.weight"].into_iter().filter(|_| tied);
+        tensor.names().chain(head).find_map(|name| self.imatrix.entries.get_key_value(name))
+    }
+
+    fn entry(&self, model: &Model, tensor: &Tensor) -> Option<&Entry> {
+        self.find(model, tensor).map(|(_, entry)| entry)
+    }
+
+    fn check_unit(&self, first: Option<&Self>) -> Result<()> {
+        let unit = |source: &Self| match source.imatrix.layout {
+            Layout::Legacy => "chunks",
+            Layout::Gguf | Layout::Hexstate => "tokens",
+        };
+        match first.filter(|first| unit(first) != unit(self)) {
+            Some(first) => Err(fault!(
+                "{} counts {} and {} counts {}, so they cannot be merged",
+                first.path,
+                unit(first),
+                self.path,
+                unit(self)
+            )
+            .hint("merge legacy `.dat` files only with each other")),
+            None => Ok(()),
+        }
+    }
+
+    /// Refuses an imatrix of another model. Returns a note on the entries that match no tensor.
+    fn check_fit(&self, model: &Model) -> Result<Option<Fault>> {
+        let (path, mut used, mut misfits) = (&self.path, BTreeSet::new(), Vec::new());
+        for tensor in &model.tensors {
+            if let Some((name, entry)) = self.find(model, tensor) {
+                used.insert(name);
+                misfits.extend(misfit(entry, tensor).map(|why| format!("`{name}` has {why}")));
+            }
+        }
+        let unused = self.imatrix.entries.keys().filter(|name| !used.contains(name));
+        let unused: Vec<_> = unused.map(|name| format!("`{name}`")).collect();
+        let cause = if used.is_empty() {
+            format!("none of its {} entries names a tensor: {}", unused.len(), some_of(&unused))
+        } else if !misfits.is_empty() {
+            some_of(&misfits)
+        } else {
+            let note =
+                fault!("{path}: entries that match no tensor are ignored: {}", some_of(&unused));
+            return Ok((!unused.is_empty()).then_some(note));
+        };
+        Err(fault!("{path} seems to be the imatrix of another model: {cause}")
+            .hint("use an imatrix that was measured on this model"))
+    }
+}
+
+fn misfit(entry: &Entry, tensor: &Tensor) -> Option<String> {
+    let (channels, parts) = (entry.channels(), entry.counts.len());
+    let (needed, experts) =
+        (tensor.shape().width() * tensor.shape().matrices(), tensor.shape().matrices());
+    if channels != needed {
+        Some(format!("{channels} values where the tensor needs {needed}"))
+    } else {
+        (parts != 1 && parts != experts)
+            .then(|| format!("{parts} experts where the tensor has {experts}"))
+    }
+}
+
+/// Where calibration left no data.
+#[derive(Default)]
+struct Gaps {
+    experts: Vec<String>,
+    channels: Vec<String>,
+}
+
+impl Gaps {
+    /// Merges the entries by their counts, and notes their gaps.
+    fn measure(&mut self, tensor: &Tensor, entries: &[&Entry]) -> Importance {
+        let mut totals = vec![(0.0, 0.0); entries[0].channels()];
+        for entry in entries {
+            let seen = totals.iter_mut().zip(entry.sums()).filter(|(_, (_, count))| *count > 0.0);
+            seen.for_each(|(total, (sum, count))| *total = (total.0 + sum, total.1 + count));
+            entry.release();
+        }
+        let mean = |&(sum, count): &(f64, f64)| if count > 0.0 { sum / count } else { 0.0 };
+        let moments: Vec<_> = totals.iter().map(mean).collect();
+        let (name, width) = (&tensor.name, tensor.shape().width());
+        for (expert, moments) in moments.chunks(width).enumerate() {
+            let empty: Vec<_> = (0..width).filter(|&channel| moments[channel] == 0.0).collect();
+            let stacked = tensor.shape().matrices() > 1;
+            let place =
+                || if stacked { format!("`{name}` expert {expert}") } else { format!("`{name}`") };
+            match empty.len() {
+                0 => {}
+                all if all == width && stacked => self.experts.push(place()),
+                _ => self.channels.push(format!("{} (channels {})", place(), runs(&empty))),
+            }
+        }
+        Importance::from_moments(&moments, width)
+    }
+
+    fn warnings(self) -> impl Iterator<Item = Fault> {
+        let kinds = [
+            ("experts that calibration never reached", self.experts),
+            ("channels with no data", self.channels),
+        ];
+        kinds.into_iter().filter(|(_, places)| !places.is_empty()).map(|(what, places)| {
+            fault!("{what} get uniform importance: {}", some_of(&places))
+                .hint("more, or more varied, calibration text may reach them")
+                .at("/file")
+        })
+    }
+}
+
+/// Ascending numbers as `3, 32-63`.
+fn runs(numbers: &[usize]) -> String {
+    let run = |run: &[usize]| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    };
+    some_of(&numbers.chunk_by(|a, b| a + 1 == *b).map(run).collect::<Vec<_>>())
+}
+
+/// llama-quantize's keys, but for `file`: moving or renaming an input changes no output byte.
+fn describe(sources: &[Source], metadata: &mut Metadata) {
+    metadata.retain(|key, _| !key.starts_with("quantize.imatrix."));
+    let imatrices = || sources.iter().map(|source| &source.imatrix);
+    let datasets = imatrices().flat_map(|imatrix| &imatrix.datasets);
+    let datasets: BTreeSet<_> =
+        datasets.filter_map(|path| path.rsplit(['/', '\\']).next()).collect();
+    let entries: BTreeSet<_> = imatrices().flat_map(|imatrix| imatrix.entries.keys()).collect();
+    let chunks =
+        imatrices().filter_map(|imatrix| imatrix.chunk_count).fold(0, usize::saturating_add);
+    let count =
+        |count: usize| (count > 0).then(|| Value::U32(count.try_into().unwrap_or(u32::MAX)));
+    let keys = [
+        (
+            "dataset",
+            (!datasets.is_empty()).then(|| Value::String(Vec::from_iter(datasets).join(", "))),
+        ),
+        ("entries_count", count(entries.len())),
+        ("chunks_count", count(chunks)),
+    ];
+    for (key, value) in keys {
+        metadata.extend(value.map(|value| (format!("quantize.imatrix.{key}"), value)));
+    }
+}
