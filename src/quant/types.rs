@@ -53,18 +53,18 @@ ggml_types! {
     F16 = 1, 1 in 2, float::F16;
     BF16 = 30, 1 in 2, float::BF16;
 
-    Q4_0 = 2, 32 in 18, PENDING;
-    Q4_1 = 3, 32 in 20, PENDING;
-    Q5_0 = 6, 32 in 22, PENDING;
-    Q5_1 = 7, 32 in 24, PENDING;
-    Q8_0 = 8, 32 in 34, PENDING;
-    Q2_K = 10, 256 in 84, PENDING;
-    Q3_K = 11, 256 in 110, PENDING;
-    Q4_K = 12, 256 in 144, PENDING;
-    Q5_K = 13, 256 in 176, PENDING;
-    Q6_K = 14, 256 in 210, PENDING;
-    IQ4_NL = 20, 32 in 18, PENDING;
-    IQ4_XS = 23, 256 in 136, PENDING;
+    Q4_0 = 2, 32 in 18, super::legacy::Q4_0;
+    Q4_1 = 3, 32 in 20, super::legacy::Q4_1;
+    Q5_0 = 6, 32 in 22, super::legacy::Q5_0;
+    Q5_1 = 7, 32 in 24, super::legacy::Q5_1;
+    Q8_0 = 8, 32 in 34, super::legacy::Q8_0;
+    Q2_K = 10, 256 in 84, super::k_offset::Q2_K;
+    Q3_K = 11, 256 in 110, super::k_signed::Q3_K;
+    Q4_K = 12, 256 in 144, super::k_offset::Q4_K;
+    Q5_K = 13, 256 in 176, super::k_offset::Q5_K;
+    Q6_K = 14, 256 in 210, super::k_signed::Q6_K;
+    IQ4_NL = 20, 32 in 18, super::iq4::IQ4_NL;
+    IQ4_XS = 23, 256 in 136, super::iq4::IQ4_XS;
 
     IQ1_S = 19, 256 in 50, PENDING;
     IQ1_M = 29, 256 in 56, PENDING;

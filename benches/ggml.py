@@ -1,0 +1,42 @@
+"""ggml's own encoders and decoders, and real rows to try them on."""
+
+import ctypes
+from pathlib import Path
+
+import gguf
+import numpy as np
+from peers import PEERS
+
+
+class Ggml:
+    def __init__(self, library: Path = PEERS / "llama/lib/libggml-base.so") -> None:
+        self.library = ctypes.CDLL(str(library))
+        pointer, count = ctypes.c_void_p, ctypes.c_int64
+        self.library.ggml_quantize_chunk.argtypes = [ctypes.c_int, pointer, pointer, count, count, count, pointer]
+
+    def encode(self, kind: str, rows: np.ndarray, importance: np.ndarray | None) -> np.ndarray:
+        number = gguf.GGMLQuantizationType[kind]
+        encoded = np.ones(gguf.quant_shape_to_byte_shape(rows.shape, number), np.uint8)
+        weights = None if importance is None else importance.ctypes.data
+        self.library.ggml_quantize_chunk(int(number), rows.ctypes.data, encoded.ctypes.data, 0, *rows.shape, weights)
+        return encoded
+
+    def decode(self, kind: str, encoded: np.ndarray) -> np.ndarray:
+        rows = np.empty(gguf.quant_shape_from_byte_shape(encoded.shape, gguf.GGMLQuantizationType[kind]), np.float32)
+        special = {"F16": "ggml_fp16_to_fp32_row", "BF16": "ggml_bf16_to_fp32_row"}
+        function = getattr(self.library, special.get(kind, "dequantize_row_" + kind.lower().replace("_k", "_K")))
+        function(ctypes.c_void_p(encoded.ctypes.data), ctypes.c_void_p(rows.ctypes.data), ctypes.c_int64(rows.size))
+        return rows
+
+
+def real_rows(folder: Path, count: int, every: int) -> list[tuple[np.ndarray, np.ndarray]]:
+    """`count` rows, and their importance, of every `every`th matrix of a fixture whose width suits all types."""
+    sums = {tensor.name: tensor.data for tensor in gguf.GGUFReader(folder / "imatrix.gguf").tensors}
+    tensors = gguf.GGUFReader(folder / "bf16.gguf").tensors
+    samples = []
+    for tensor in [t for t in tensors if t.name + ".in_sum2" in sums and t.shape[0] % 256 == 0][::every]:
+        spread = np.linspace(0, len(tensor.data) - 1, count).astype(int)
+        rows = gguf.dequantize(tensor.data[spread], tensor.tensor_type)
+        importance = sums[tensor.name + ".in_sum2"].ravel()
+        samples.append((np.ascontiguousarray(rows, np.float32), (importance / importance.mean()).astype(np.float32)))
+    return samples

@@ -1,0 +1,53 @@
+"""Where the peers that `.ci/install-peers` installs are, and the models that they prepare."""
+
+import os
+import subprocess
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+PEERS = Path(os.environ.get("PEERS", Path.home() / ".cache/pipe-peers"))
+LLAMA = PEERS / "llama/bin"
+PYTHON = PEERS / "python/bin/python"
+CONVERTER = PEERS / "python/bin/convert_hf_to_gguf.py"
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+
+
+def run(*command: object, cwd: Path | None = None) -> str:
+    """Runs a command and returns what it printed. A failure shows the end of its error output."""
+    words = [str(word) for word in command]
+    done = subprocess.run(words, cwd=cwd, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        raise RuntimeError(f"{' '.join(words)} exited with {done.returncode}:\n{done.stderr[-4000:]}")
+    return done.stdout
+
+
+def build_pipe(release: bool = True) -> Path:
+    """Builds the binary, unless $PIPE names one."""
+    if "PIPE" in os.environ:
+        return Path(os.environ["PIPE"]).resolve()
+    run("cargo", "build", "--locked", *(["--release"] if release else []), cwd=ROOT)
+    return ROOT / "target" / ("release" if release else "debug") / "pipe"
+
+
+def fixture(model: str, text: Path | None = None, chunks: int = 32) -> Path:
+    """A folder with the checkpoint in `hf/`, llama.cpp's `bf16.gguf` of it and its `imatrix.gguf`.
+
+    Each is made only if it is missing. `text` is what the imatrix is then measured on.
+    """
+    folder = PEERS / "fixtures" / model.split("/")[1]
+    converted, imatrix, partial = folder / "bf16.gguf", folder / "imatrix.gguf", folder / "partial.gguf"
+    if not converted.exists():
+        from huggingface_hub import snapshot_download
+
+        wanted = ["*.json", "*.txt", "*.jinja", "model*.safetensors", "README.md"]
+        snapshot_download(model, local_dir=folder / "hf", allow_patterns=wanted, ignore_patterns=["*/*"])
+        run(PYTHON, CONVERTER, folder / "hf", "--outtype", "bf16", "--outfile", partial)
+        partial.rename(converted)
+    if not imatrix.exists():
+        if text is None:
+            raise SystemExit(f"{imatrix} is not there yet: pass --calibration with a text to measure it on")
+        run(LLAMA / "llama-imatrix", "-m", converted, "-f", text, "--chunks", chunks, "-c", 512, "--no-ppl",
+            "-o", partial)
+        partial.rename(imatrix)
+    return folder

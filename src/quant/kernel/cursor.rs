@@ -1,0 +1,197 @@
+//! Walks the columns of 16 rows from left to right, feeding rounding errors forward.
+
+use fearless_simd::prelude::*;
+
+use super::feedback::Feedback;
+use super::lanes::transpose;
+use super::splat;
+use crate::numeric::simd::F32s;
+use crate::quant::{Covariance, Weights};
+
+/// A lighter column would be lost in the sums of its block.
+const LEAST_WEIGHT: f32 = 1e-12;
+
+pub(crate) struct Cursor<S: Simd> {
+    simd: S,
+    /// What a squared error costs, for each column of the row.
+    weights: Vec<f32>,
+    feedback: Option<Feedback<S>>,
+    /// A window on the rows: one block, of the type or of the rotation, whichever is larger.
+    values: Vec<F32s<S>>,
+    window_start: usize,
+    /// The next column, from the window's start.
+    next: usize,
+    trial: Vec<F32s<S>>,
+}
+
+impl<S: Simd> Cursor<S> {
+    /// For rows of `width` values in blocks of `block`, rounded `step` columns at a time.
+    pub fn new(
+        simd: S,
+        width: usize,
+        weights: Option<Weights<'_>>,
+        block: usize,
+        step: usize,
+    ) -> Self {
+        let rotation = match weights.map(|weights| weights.covariance) {
+            Some(Covariance::Hadamard(size)) => Some(size),
+            Some(Covariance::Diagonal) | None => None,
+        };
+        let floored =
+            |weights: Weights<'_>| weights.channels.iter().map(|h| h.max(LEAST_WEIGHT)).collect();
+        let mut weights = weights.map_or_else(|| vec![1.0; width], floored);
+        let feedback = rotation.map(|size| Feedback::new(simd, &mut weights, size.max(step), step));
+        let values = vec![splat(simd, 0.0); block.max(rotation.unwrap_or(1))];
+        Self { simd, weights, feedback, trial: values.clone(), values, window_start: 0, next: 0 }
+    }
+
+    /// Moves to the block at `column` of up to 16 `rows`. Blocks are visited in order.
+    #[inline(never)]
+    pub fn reach(&mut self, rows: &[f32], column: usize) {
+        self.next = column % self.values.len();
+        if self.next == 0 {
+            self.window_start = column;
+            let (simd, width) = (self.simd, self.weights.len());
+            simd.vectorize(
+                #[inline(always)]
+                || transpose(simd, rows, width, column, &mut self.values),
+            );
+        }
+    }
+
+    /// With feedback, values move as the columns before them are rounded: choose scales late.
+    pub fn has_feedback(&self) -> bool {
+        self.feedback.is_some()
+    }
+
+    /// The next `count` columns as they now stand, and their weights.
+    #[inline(always)]
+    pub fn peek(&self, count: usize) -> (&[F32s<S>], &[f32]) {
+        (
+            &self.values[self.next..][..count],
+            &self.weights[self.window_start + self.next..][..count],
+        )
+    }
+
+    /// Rounds the next `count` columns for good. `round` gets an offset into them, `STEP` values and
+    /// their weights, notes the codes, and returns what those decode to.
+    #[inline(always)]
+    pub fn round<const STEP: usize>(
+        &mut self,
+        count: usize,
+        mut round: impl FnMut(usize, &[F32s<S>; STEP], &[f32; STEP]) -> [F32s<S>; STEP],
+    ) {
+        let column = self.window_start + self.next;
+        let (values, weights) = (&mut self.values[self.next..], &self.weights[column..][..count]);
+        walk(self.simd, self.feedback.as_mut(), column, values, weights, &mut round);
+        self.next += count;
+    }
+
+    /// What [`round`](Self::round) would cost, feedback included. The cursor stays where it is.
+    /// With feedback, `count` is a power of two that divides the cursor's position.
+    #[inline(always)]
+    pub fn cost<const STEP: usize>(
+        &mut self,
+        count: usize,
+        mut round: impl FnMut(usize, &[F32s<S>; STEP], &[f32; STEP]) -> [F32s<S>; STEP],
+    ) -> F32s<S> {
+        let column = self.window_start + self.next;
+        let mut values = &mut self.values[self.next..][..count];
+        if self.feedback.is_some() {
+            self.trial[..count].copy_from_slice(values);
+            values = &mut self.trial[..count];
+        }
+        walk(
+            self.simd,
+            self.feedback.as_mut(),
+            column,
+            values,
+            &self.weights[column..][..count],
+            &mut round,
+        )
+    }
+}
+
+/// Rounds as many of `values` as there are `weights`, and returns the weighted squared error.
+#[inline(always)]
+fn walk<S: Simd, const STEP: usize>(
+    simd: S,
+    feedback: Option<&mut Feedback<S>>,
+    column: usize,
+    values: &mut [F32s<S>],
+    weights: &[f32],
+    round: &mut impl FnMut(usize, &[F32s<S>; STEP], &[f32; STEP]) -> [F32s<S>; STEP],
+) -> F32s<S> {
+    let mut cost = splat(simd, 0.0);
+    let weights = weights.as_chunks::<STEP>().0;
+    let Some(feedback) = feedback else {
+        for (index, (values, weights)) in
+            values.as_chunks::<STEP>().0.iter().zip(weights).enumerate()
+        {
+            errors_of(values, round(index * STEP, values, weights), weights, &mut cost);
+        }
+        return cost;
+    };
+    for (index, weights) in weights.iter().enumerate() {
+        let (values, later) =
+            values[index * STEP..].split_first_chunk_mut::<STEP>().expect("a value per weight");
+        let errors = errors_of(values, round(index * STEP, values, weights), weights, &mut cost);
+        feedback.absorb(column + index * STEP, &errors, later);
+    }
+    cost
+}
+
+#[inline(always)]
+fn errors_of<S: Simd, const STEP: usize>(
+    values: &[F32s<S>; STEP],
+    mut rounded: [F32s<S>; STEP],
+    weights: &[f32; STEP],
+    cost: &mut F32s<S>,
+) -> [F32s<S>; STEP] {
+    for index in 0..STEP {
+        let error = values[index] - rounded[index];
+        *cost = (error * weights[index]).mul_add_precise(error, *cost);
+        rounded[index] = error;
+    }
+    rounded
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::numeric::hadamard::entry;
+    use crate::numeric::random::Random;
+    use crate::numeric::simd::baseline;
+
+    /// The errors that feedback leaves are independent, so their weighted squares add up to eᵀCe.
+    #[test]
+    fn the_cost_with_feedback_is_the_quadratic_form_of_the_dense_covariance() {
+        for block in [2, 8, 64] {
+            let mut random = Random::new(block as u64);
+            let (width, row) = (64, random.normals(64));
+            let channels: Vec<_> =
+                random.normals(width).iter().map(|x| libm::expf(2.0 * x)).collect();
+            let weights = Weights { channels: &channels, covariance: Covariance::Hadamard(block) };
+            let mut cursor = Cursor::new(baseline(), width, Some(weights), width, 1);
+            cursor.reach(&row, 0);
+            let predicted = cursor.cost(width, |_, [x], _| [x.round_ties_even()]).as_array()[0];
+            let mut errors = Vec::new();
+            cursor.round(width, |column, [x], _| {
+                errors.push(f64::from(row[column] - x.round_ties_even().as_array()[0]));
+                [x.round_ties_even()]
+            });
+            let cost = |errors: &[f64]| -> f64 {
+                let term = |k: usize| {
+                    let mean =
+                        channels[k / block * block..][..block].iter().sum::<f32>() / block as f32;
+                    let error: f64 = (0..width).map(|j| entry(k, j, block) * errors[j]).sum();
+                    f64::from(channels[k] + 0.01 * mean) * error * error
+                };
+                (0..width).map(term).sum()
+            };
+            let without: Vec<_> = row.iter().map(|x| f64::from(x - x.round_ties_even())).collect();
+            assert!((cost(&errors) / f64::from(predicted) - 1.0).abs() < 1e-4, "block {block}");
+            assert!(block < 64 || cost(&errors) < 0.7 * cost(&without));
+        }
+    }
+}

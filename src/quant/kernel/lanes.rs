@@ -1,0 +1,125 @@
+//! Small lane-wise operations that every kernel needs.
+
+use fearless_simd::prelude::*;
+use fearless_simd::{f32x4, i32x16};
+
+use crate::numeric::simd::{F32s, LANES, U32s};
+
+/// Adding this rounds a small number to an integer, which the sum's low bits then hold.
+pub(super) const ROUNDER: f32 = 12_582_912.0;
+
+pub(crate) const LARGEST_HALF: f32 = 65504.0;
+
+#[inline(always)]
+pub(crate) fn splat<S: Simd>(simd: S, value: f32) -> F32s<S> {
+    F32s::splat(simd, value)
+}
+
+/// 1 / x, or 0 where x is too small to be anyone's scale.
+#[inline(always)]
+pub(crate) fn reciprocal<S: Simd>(x: F32s<S>) -> F32s<S> {
+    x.abs().simd_gt(1e-20).select(splat(x.simd, 1.0) / x, splat(x.simd, 0.0))
+}
+
+/// The integer in `low..=high` nearest to x.
+#[inline(always)]
+pub(crate) fn nearest_integer<S: Simd>(x: F32s<S>, low: f32, high: f32) -> F32s<S> {
+    clamp_rounded(x + ROUNDER, splat(x.simd, low + ROUNDER), splat(x.simd, high + ROUNDER))
+}
+
+/// Takes [`ROUNDER`] off again, within bounds that have it too. Comparing the bits as integers
+/// leaves the multipliers free.
+#[inline(always)]
+pub(super) fn clamp_rounded<S: Simd>(x: F32s<S>, low: F32s<S>, high: F32s<S>) -> F32s<S> {
+    let clamped =
+        x.bitcast::<i32x16<S>>().max(low.bitcast::<i32x16<S>>()).min(high.bitcast::<i32x16<S>>());
+    clamped.bitcast::<F32s<S>>() - ROUNDER
+}
+
+/// The low 16 bits of a whole number, in two's complement.
+#[inline(always)]
+pub(crate) fn to_code<S: Simd>(whole: F32s<S>) -> U32s<S> {
+    (whole + ROUNDER).to_bits() & 0xffff
+}
+
+/// The nearest finite f16, never −0.
+#[inline(always)]
+pub(crate) fn nearest_half<S: Simd>(x: F32s<S>) -> F32s<S> {
+    let magnitude = x.abs().min(LARGEST_HALF);
+    let binade = F32s::from_bits(magnitude.to_bits() & 0x7f80_0000)
+        .max(half::f16::MIN_POSITIVE.to_f32_const());
+    let rounder = binade * 8192.0;
+    (magnitude + rounder - rounder).copysign(x) + 0.0
+}
+
+/// The f16 bits of a result of [`nearest_half`].
+#[inline(always)]
+pub(crate) fn half_bits<S: Simd>(x: F32s<S>) -> U32s<S> {
+    let magnitude = x.abs();
+    let normal = (magnitude.to_bits() >> 13) - (112 << 10);
+    let subnormal = to_code(magnitude * 16_777_216.0);
+    magnitude.simd_lt(half::f16::MIN_POSITIVE.to_f32_const()).select(subnormal, normal)
+        | (x.to_bits() >> 16 & 0x8000)
+}
+
+/// Fills `columns` with the columns from `first` on of up to 16 rows. Missing rows are zero.
+#[inline(always)]
+pub(super) fn transpose<S: Simd>(
+    simd: S,
+    rows: &[f32],
+    width: usize,
+    first: usize,
+    columns: &mut [F32s<S>],
+) {
+    let count = columns.len();
+    if rows.len() < LANES * width || !count.is_multiple_of(4) {
+        columns.fill(splat(simd, 0.0));
+        for (lane, row) in rows.chunks_exact(width).enumerate() {
+            for (column, value) in columns.iter_mut().zip(&row[first..]) {
+                column.as_mut_array()[lane] = *value;
+            }
+        }
+        return;
+    }
+    for lane in (0..LANES).step_by(4) {
+        let quads = |row: usize| rows[(lane + row) * width + first..][..count].as_chunks::<4>().0;
+        let sources = quads(0).iter().zip(quads(1)).zip(quads(2).iter().zip(quads(3)));
+        for (columns, ((a, b), (c, d))) in columns.as_chunks_mut::<4>().0.iter_mut().zip(sources) {
+            let (ac_low, ac_high) =
+                f32x4::load_array_ref(simd, a).interleave(f32x4::load_array_ref(simd, c));
+            let (bd_low, bd_high) =
+                f32x4::load_array_ref(simd, b).interleave(f32x4::load_array_ref(simd, d));
+            let ((p, q), (r, s)) = (ac_low.interleave(bd_low), ac_high.interleave(bd_high));
+            for (column, quad) in columns.iter_mut().zip(&[p, q, r, s]) {
+                quad.store_slice(&mut column.as_mut_array()[lane..lane + 4]);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use half::f16;
+
+    use super::*;
+    use crate::numeric::random::Random;
+    use crate::numeric::simd::{dispatch, same_at_every_level};
+
+    #[test]
+    fn halves_round_like_the_half_crate() {
+        let mut random = Random::new(1);
+        for _ in 0..4000 {
+            // Few mantissa bits, so that ties are common.
+            let values: [f32; LANES] = std::array::from_fn(|_| {
+                let bits = random.next() as u32;
+                f32::from_bits(bits & 0x807f_f800 | (98 + bits % 44) << 23)
+            });
+            let found = same_at_every_level(
+                || dispatch!(simd => half_bits(nearest_half(F32s::load_array(simd, values))).to_array()),
+            );
+            let expected = values
+                .map(|value| f16::from_f32(f16::from_f32(value).to_f32() + 0.0).to_bits().into());
+            assert_eq!(found, expected, "{values:?}");
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! What all block encoders share.
+//!
+//! Sixteen rows are encoded at once, one in each lane, so no step sums across lanes. A [`Kernel`]
+//! takes one block's columns from a [`Cursor`], picks scales, rounds through the cursor, which is
+//! where error feedback happens, and puts the bytes into a [`Packed`].
+//!
+//! Vector code must be `#[inline(always)]`, closures included, up to an `#[inline(never)]` function
+//! that calls `simd.vectorize`. It must make no NaN, and let no zero's sign reach the bytes:
+//! `min` and `max` treat both differently across targets.
+
+mod cursor;
+mod feedback;
+mod fit;
+mod lanes;
+mod levels;
+mod packed;
+mod scales;
+mod starts;
+
+use fearless_simd::prelude::*;
+
+pub(crate) use cursor::Cursor;
+pub(crate) use lanes::{
+    LARGEST_HALF, half_bits, nearest_half, nearest_integer, reciprocal, splat, to_code,
+};
+pub(crate) use levels::{FromZero, Grid, Levels, NonLinear, Signed};
+pub(crate) use packed::Packed;
+pub(crate) use scales::{Budgets, OneLevel, SuperBlock, TwoLevel, budgets};
+
+use super::{Effort, GgmlType, Overflow, Request, all_below};
+use crate::numeric::simd::{LANES, dispatch};
+
+pub(crate) trait Kernel {
+    /// The type that it writes.
+    fn kind(&self) -> GgmlType;
+
+    /// Magnitudes from here on do not fit the type.
+    fn limit(&self) -> f32;
+
+    /// How many columns it rounds together: a power of two, more than 1 for a codebook.
+    fn step(&self) -> usize {
+        1
+    }
+
+    /// Rounds the cursor's next block. Mark it `#[inline(always)]`.
+    fn block<S: Simd>(&self, simd: S, cursor: &mut Cursor<S>, effort: Effort, out: &mut Packed);
+}
+
+pub(crate) fn encode(
+    kernel: &impl Kernel,
+    request: Request<'_>,
+    bytes: &mut [u8],
+) -> Result<(), Overflow> {
+    all_below(request.values, kernel.limit())?;
+    if !bytes.is_empty() {
+        dispatch!(simd => encode_rows(simd, kernel, request, bytes));
+    }
+    Ok(())
+}
+
+#[inline(always)]
+fn encode_rows<S: Simd>(simd: S, kernel: &impl Kernel, request: Request<'_>, bytes: &mut [u8]) {
+    let kind = kernel.kind();
+    let row_bytes = kind.bytes(request.width);
+    let mut cursor = Cursor::new(simd, request.width, request.weights, kind.block(), kernel.step());
+    let mut packed = Packed::default();
+    for (rows, bytes) in
+        request.values.chunks(LANES * request.width).zip(bytes.chunks_mut(LANES * row_bytes))
+    {
+        for column in (0..request.width).step_by(kind.block()) {
+            cursor.reach(rows, column);
+            kernel.block(simd, &mut cursor, request.effort, &mut packed);
+            for (lane, row) in bytes.chunks_exact_mut(row_bytes).enumerate() {
+                row[kind.bytes(column)..][..kind.block_bytes()]
+                    .copy_from_slice(&packed.lane(lane)[..kind.block_bytes()]);
+            }
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! Q4_0, Q4_1, Q5_0, Q5_1 and Q8_0: blocks of 32 with an f16 scale.
+//!
+//! A block is the scale; in Q4_1 and Q5_1 an f16 offset; in Q5 the codes' fifth bits, as a u32; then
+//! their low nibbles, or in Q8_0 the signed bytes.
+
+use fearless_simd::prelude::*;
+
+use super::kernel::{
+    self, Cursor, FromZero, Kernel, Levels, OneLevel, Packed, Signed, budgets, half_bits,
+};
+use super::types::Codec;
+use super::{Effort, GgmlType, unpack};
+use crate::numeric::simd::{U32s, dispatch};
+
+pub(super) const Q4_0: Codec = Codec {
+    decode: decode::<18, 4, false>,
+    encode: Some(|request, bytes| {
+        kernel::encode(
+            &symmetric(GgmlType::Q4_0, 4, [[5, 0, 0], [12, 0, 0], [32, 1, 0]]),
+            request,
+            bytes,
+        )
+    }),
+};
+pub(super) const Q5_0: Codec = Codec {
+    decode: decode::<22, 5, false>,
+    encode: Some(|request, bytes| {
+        kernel::encode(
+            &symmetric(GgmlType::Q5_0, 5, [[4, 0, 0], [12, 0, 0], [32, 1, 0]]),
+            request,
+            bytes,
+        )
+    }),
+};
+pub(super) const Q8_0: Codec = Codec {
+    decode: decode_q8_0,
+    encode: Some(|request, bytes| {
+        kernel::encode(
+            &symmetric(GgmlType::Q8_0, 8, [[1, 0, 0], [4, 0, 0], [32, 0, 3]]),
+            request,
+            bytes,
+        )
+    }),
+};
+pub(super) const Q4_1: Codec = Codec {
+    decode: decode::<20, 4, true>,
+    encode: Some(|request, bytes| kernel::encode(&with_offset(GgmlType::Q4_1, 4), request, bytes)),
+};
+pub(super) const Q5_1: Codec = Codec {
+    decode: decode::<24, 5, true>,
+    encode: Some(|request, bytes| kernel::encode(&with_offset(GgmlType::Q5_1, 5), request, bytes)),
+};
+
+struct Legacy<L> {
+    kind: GgmlType,
+    bits: u32,
+    search: OneLevel<L>,
+}
+
+fn symmetric(kind: GgmlType, bits: u32, table: [[usize; 3]; 3]) -> Legacy<Signed> {
+    Legacy { kind, bits, search: OneLevel { levels: Signed { bits }, budgets: budgets(table) } }
+}
+
+fn with_offset(kind: GgmlType, bits: u32) -> Legacy<FromZero> {
+    let levels = FromZero { bits, negative_offset: false };
+    Legacy {
+        kind,
+        bits,
+        search: OneLevel { levels, budgets: budgets([[4, 0, 0], [10, 1, 0], [32, 2, 0]]) },
+    }
+}
+
+impl<L: Levels> Kernel for Legacy<L> {
+    fn kind(&self) -> GgmlType {
+        self.kind
+    }
+
+    fn limit(&self) -> f32 {
+        self.search.limit()
+    }
+
+    #[inline(always)]
+    fn block<S: Simd>(&self, simd: S, cursor: &mut Cursor<S>, effort: Effort, out: &mut Packed) {
+        let mut codes = [U32s::splat(simd, 0); 32];
+        let grid = self.search.round(simd, cursor, effort, &mut codes);
+        out.put::<4, S>(0, half_bits(grid.scale) | half_bits(grid.offset) << 16);
+        let offset = if L::HAS_OFFSET { 4 } else { 2 };
+        if self.bits == 8 {
+            for code in &mut codes {
+                *code ^= 0x80;
+            }
+            return out.put_fields(offset, &codes, 0, 8);
+        }
+        if self.bits == 5 {
+            let mut fifth_bits = U32s::splat(simd, 0);
+            for code in codes.iter().rev() {
+                fifth_bits = fifth_bits << 1 | *code >> 4;
+            }
+            out.put::<4, S>(offset, fifth_bits);
+        }
+        out.put_fields(self.kind.block_bytes() - 16, &codes, 0, 4);
+    }
+}
+
+fn decode<const BYTES: usize, const BITS: u32, const OFFSET: bool>(
+    bytes: &[u8],
+    values: &mut [f32],
+) {
+    dispatch!(simd => unpack::blocks::<BYTES, 32>(bytes, values, #[inline(always)] |block, values| {
+        let mut codes = [0; 32];
+        unpack::fields(&block[BYTES - 16..], &mut codes, 0, 4);
+        if BITS == 5 {
+            let fifth_bits: u32 = bytemuck::pod_read_unaligned(&block[BYTES - 20..][..4]);
+            for (index, code) in codes.iter_mut().enumerate() {
+                *code |= u8::from(fifth_bits & 1 << index != 0) << 4;
+            }
+        }
+        if OFFSET {
+            unpack::shifted(&codes, unpack::half_at(block, 0), unpack::half_at(block, 2), values);
+        } else {
+            unpack::scaled(&codes, 1 << (BITS - 1), unpack::half_at(block, 0), values);
+        }
+    }))
+}
+
+fn decode_q8_0(bytes: &[u8], values: &mut [f32]) {
+    dispatch!(simd => unpack::blocks::<34, 32>(bytes, values, #[inline(always)] |block, values| {
+        let scale = unpack::half_at(block, 0);
+        for (value, code) in values.iter_mut().zip(&block[2..]) {
+            *value = f32::from(code.cast_signed()) * scale;
+        }
+    }))
+}
