@@ -4,5 +4,6 @@ mod cursor;
 pub(crate) mod gguf;
 pub(crate) mod imatrix;
 mod input;
+pub(crate) mod safetensors;
 
 pub(crate) use input::InputFile;

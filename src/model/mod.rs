@@ -1,7 +1,16 @@
 //! Models: what flows along a recipe's edges, and how one is opened.
 
+pub(crate) mod architecture;
+pub(crate) mod checkpoint;
+mod config;
+mod source;
 mod tensor;
+mod tokenizer;
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+pub(crate) use source::{Folder, Opened, open};
 pub(crate) use tensor::{Change, Rounding, Tensor};
 
 use crate::error::Fault;
@@ -15,6 +24,8 @@ pub(crate) struct Model {
     pub tensors: Vec<Tensor>,
     /// GGUF keys that the source leaves open, each with the fault to raise unless `metadata` sets it.
     pub unsettled: Vec<(String, Fault)>,
+    /// How `load` made each tensor from a checkpoint, by GGUF name. Empty for other sources.
+    pub origins: Arc<BTreeMap<String, checkpoint::Origin>>,
 }
 
 impl Model {

@@ -1,8 +1,11 @@
 //! `load`: opens a model.
 
+use super::binder::Input;
 use super::{Binder, Edge, Stage};
 use crate::error::{Fault, Result};
-use crate::model::Model;
+use crate::model::{self, Model};
+
+const SOURCE: &str = "/source";
 
 /// Opens a model.
 #[derive(Debug, serde::Deserialize, schemars::JsonSchema)]
@@ -17,7 +20,16 @@ impl Stage for Load {
         input
     }
 
-    fn bind(&self, _: &Model, _: &mut Binder<'_>) -> Result<Model> {
-        todo!()
+    fn bind(&self, _: &Model, binder: &mut Binder<'_>) -> Result<Model> {
+        let opened = model::open(&binder.resolve(SOURCE, &self.source));
+        let opened = opened.map_err(|fault| fault.at(SOURCE))?;
+        binder.inputs.extend(opened.files.into_iter().map(|member| Input {
+            key: SOURCE.into(),
+            member: member.name,
+            commit: opened.commit.clone(),
+            file: member.file,
+        }));
+        binder.warnings.extend(opened.warnings.into_iter().map(|warning| warning.at(SOURCE)));
+        Ok(opened.model)
     }
 }

@@ -5,8 +5,8 @@ mod encode;
 mod imatrix_weight;
 mod load;
 mod matching;
-mod quantize;
 mod provenance;
+mod quantize;
 
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::de::DeserializeOwned;

@@ -1,0 +1,214 @@
+//! Stored tensors as nodes, with FP8 weights multiplied by their scales.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+use half::f16;
+
+use super::Part;
+use super::shards::Stored;
+use crate::error::{Result, fault};
+use crate::flow::{Extent, Node, Read, Tile};
+use crate::format::safetensors::{self, Dtype};
+use crate::model::config::Config;
+use crate::quant::{Encoding, GgmlType};
+use crate::tensor::Shape;
+
+/// The rows and columns that share a scale.
+pub(super) type Block = [usize; 2];
+
+/// What a checkpoint without a config is taken to have, if its scales' shape agrees.
+const USUAL_BLOCK: Block = [128, 128];
+
+/// Both multiply the weight, in spite of the first one's name.
+const SCALE_SUFFIXES: [&str; 2] = ["_scale_inv", "_scale"];
+
+/// Refuses a checkpoint that is quantized in any other way than FP8.
+pub(super) fn block_size(config: &Config) -> Result<Option<Block>> {
+    let Some(quantization) = config.get("quantization_config") else { return Ok(None) };
+    let (method, format) = (&quantization["quant_method"], &quantization["format"]);
+    let block = match method.as_str() {
+        Some("fp8" | "fbgemm_fp8") => &quantization["weight_block_size"],
+        Some("compressed-tensors")
+            if format == "float-quantized" || format == "naive-quantized" =>
+        {
+            &quantization["config_groups"]["group_0"]["weights"]["block_structure"]
+        }
+        _ => {
+            return Err(fault!("the checkpoint is already quantized, by the method {method}")
+                .hint(
+                    "pipe reads float and FP8 checkpoints: load the one that this was made from",
+                ));
+        }
+    };
+    match serde_json::from_value::<Option<Block>>(block.clone()) {
+        Ok(block) if block.is_none_or(|block| !block.contains(&0)) => Ok(block),
+        _ => Err(fault!("config.json: the FP8 block size {block} is not two positive numbers")),
+    }
+}
+
+/// The tensors in their order, without the scales.
+pub(super) fn apply_scales(tensors: Vec<Stored>, block: Option<Block>) -> Result<Vec<Part>> {
+    let by_name: BTreeMap<_, _> = tensors.iter().map(|one| (one.info.name.as_str(), one)).collect();
+    let (mut parts, mut scales, mut faults) = (Vec::new(), BTreeSet::new(), Vec::new());
+    for stored in &tensors {
+        let name = &stored.info.name;
+        let node = if matches!(stored.info.dtype, Dtype::F8_E4M3 | Dtype::F8_E5M2) {
+            let named = |suffix: &&str| by_name.get(format!("{name}{suffix}").as_str()).copied();
+            let scale = SCALE_SUFFIXES.iter().find_map(named);
+            scales.extend(scale.map(|scale| &scale.info.name));
+            scaled(stored, scale, block)
+        } else {
+            plain(stored)
+        };
+        match node {
+            Ok(node) => parts.push(Part { name: name.clone(), node }),
+            Err(fault) => faults.push(format!("`{name}` {fault}")),
+        }
+    }
+    if !faults.is_empty() {
+        return Err(fault!("{}", crate::error::some_of(&faults)));
+    }
+    parts.retain(|part| !scales.contains(&part.name));
+    Ok(parts)
+}
+
+fn plain(stored: &Stored) -> Result<Node> {
+    let Stored { file, info } = stored;
+    if let Some(kind) = safetensors::ggml_type(info.dtype) {
+        return Ok(Node::stored(
+            info.shape.clone(),
+            Encoding::Ggml(kind),
+            file.clone(),
+            info.offset,
+        ));
+    }
+    let value_of: fn(u8) -> f32 = match info.dtype {
+        Dtype::F8_E4M3 => e4m3,
+        Dtype::F8_E5M2 => |byte| f16::from_bits(u16::from(byte) << 8).to_f32(),
+        Dtype::F8_E8M0 => e8m0,
+        Dtype::U8 | Dtype::BOOL => f32::from,
+        other => return Err(fault!("has the type {other}, which pipe cannot read")),
+    };
+    let bytes = Encoding::Ggml(GgmlType::I8);
+    let bytes = Node::stored(info.shape.clone(), bytes, file.clone(), info.offset);
+    let values = std::array::from_fn(|byte| value_of(byte as u8));
+    Ok(Node::read(info.shape.clone(), Encoding::F32, Bytes { bytes, values }))
+}
+
+fn scaled(weight: &Stored, scale: Option<&Stored>, block: Option<Block>) -> Result<Node> {
+    let shape = &weight.info.shape;
+    let scale = scale.ok_or_else(|| {
+        fault!("is FP8, but `{}{}` is absent", weight.info.name, SCALE_SUFFIXES[0])
+    })?;
+    let (height, width) = (shape.matrix_rows().max(1), shape.width().max(1));
+    let blocks = block.map_or(vec![[height, width], [1, width], USUAL_BLOCK], |block| vec![block]);
+    let found = scale.info.shape.extents();
+    let long_axes = |extents: &[usize]| Vec::from_iter(extents.iter().copied().filter(|&n| n != 1));
+    let fits = |block: &&Block| long_axes(&grid(shape, **block)) == long_axes(found);
+    let &block = blocks.iter().find(fits).ok_or_else(|| {
+        let block = block.unwrap_or(USUAL_BLOCK);
+        let (name, wanted) = (&scale.info.name, grid(shape, block));
+        fault!(
+            "is {shape}, so in blocks of {block:?} its `{name}` must be {wanted:?}, not {found:?}"
+        )
+    })?;
+    // As one row for each band of the weight's rows, whichever axes of length 1 the file has.
+    let mut info = scale.info.clone();
+    info.shape = Shape::new(grid(shape, block))?;
+    let scales = plain(&Stored { file: scale.file.clone(), info })?;
+    let scaled = Scaled { weights: plain(weight)?, scales, block };
+    Ok(Node::read(shape.clone(), Encoding::F32, scaled))
+}
+
+/// The shape of a weight's scales.
+fn grid(weight: &Shape, [rows, columns]: Block) -> Vec<usize> {
+    vec![weight.matrices(), weight.matrix_rows().div_ceil(rows), weight.width().div_ceil(columns)]
+}
+
+/// Four exponent bits with a bias of 7, three of mantissa, no infinity, and all ones for NaN.
+fn e4m3(byte: u8) -> f32 {
+    // In an f16, whose bias is 15, these bits are 2^8 times too small, subnormals included.
+    let bits = u16::from(byte & 0x80) << 8 | u16::from(byte & 0x7f) << 7;
+    if byte & 0x7f == 0x7f { f32::NAN } else { f16::from_bits(bits).to_f32() * 256.0 }
+}
+
+/// A power of two with a bias of 127, and all ones for NaN.
+fn e8m0(byte: u8) -> f32 {
+    if byte == u8::MAX { f32::NAN } else { libm::ldexpf(1.0, i32::from(byte) - 127) }
+}
+
+/// A tensor of one byte a value.
+struct Bytes {
+    bytes: Node,
+    values: [f32; 256],
+}
+
+impl Read for Bytes {
+    fn tile(&self, rows: Range<usize>) -> Result<Tile<'_>> {
+        let bytes = self.bytes.root().1.tile(rows)?;
+        let values = bytes.bytes().iter().map(|&byte| self.values[usize::from(byte)]);
+        Ok(Tile::computed(bytes.width(), values.collect()))
+    }
+
+    fn extents(&self, rows: Range<usize>) -> Vec<Extent> {
+        self.bytes.root().1.extents(rows)
+    }
+}
+
+struct Scaled {
+    weights: Node,
+    scales: Node,
+    block: Block,
+}
+
+impl Scaled {
+    /// The row of the scales that serves a row of the weights.
+    fn band(&self, row: usize) -> usize {
+        let height = self.weights.shape().matrix_rows();
+        row / height * self.scales.shape().matrix_rows() + row % height / self.block[0]
+    }
+
+    fn bands(&self, rows: &Range<usize>) -> Range<usize> {
+        if rows.is_empty() { 0..0 } else { self.band(rows.start)..self.band(rows.end - 1) + 1 }
+    }
+}
+
+impl Read for Scaled {
+    fn tile(&self, rows: Range<usize>) -> Result<Tile<'_>> {
+        let (bands, width) = (self.bands(&rows), self.weights.shape().width());
+        let scales = self.scales.root().1.tile(bands.clone())?;
+        let mut values = self.weights.root().1.tile(rows.clone())?.values().to_vec();
+        for (row, values) in rows.zip(values.chunks_mut(width.max(1))) {
+            let scales = &scales.values()[(self.band(row) - bands.start) * scales.width()..];
+            for (values, scale) in values.chunks_mut(self.block[1]).zip(scales) {
+                values.iter_mut().for_each(|value| *value *= scale);
+            }
+        }
+        Ok(Tile::computed(width, values))
+    }
+
+    fn extents(&self, rows: Range<usize>) -> Vec<Extent> {
+        let scales = self.scales.root().1.extents(self.bands(&rows));
+        [self.weights.root().1.extents(rows), scales].concat()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn e4m3_follows_its_definition() {
+        for byte in 0..0x7f_u8 {
+            let (exponent, mantissa) = (i32::from(byte >> 3), f32::from(byte & 7) / 8.0);
+            let value = match exponent {
+                0 => libm::ldexpf(mantissa, -6),
+                _ => libm::ldexpf(1.0 + mantissa, exponent - 7),
+            };
+            assert_eq!((e4m3(byte), e4m3(byte | 0x80)), (value, -value));
+        }
+        assert_eq!(e4m3(0x7e), 448.0);
+        assert!(e4m3(0x7f).is_nan() && e4m3(0xff).is_nan());
+    }
+}

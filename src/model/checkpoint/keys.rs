@@ -1,0 +1,93 @@
+//! The model keys and the general keys of a converted checkpoint.
+
+use super::rope;
+use crate::error::Result;
+use crate::format::gguf::{Metadata, Value};
+use crate::model::architecture::{Architecture, Setting};
+use crate::model::config::Config;
+use crate::model::{Folder, Model, Tensor};
+use crate::quant::{Encoding, GgmlType};
+
+pub(super) fn of(architecture: &Architecture, config: &Config) -> Result<Metadata> {
+    let mut metadata = Metadata::from([
+        ("general.architecture".into(), architecture.name.into()),
+        ("general.type".into(), "model".into()),
+    ]);
+    for &(key, setting) in architecture.checkpoint.keys.iter().copied().flatten() {
+        let key = format!("{}.{key}", architecture.name);
+        metadata.extend(value(setting, config)?.map(|value| (key, value)));
+    }
+    Ok(metadata)
+}
+
+fn value(setting: Setting, config: &Config) -> Result<Option<Value>> {
+    let count = |count: usize| Value::U32(count as u32);
+    let number = |number: f64| Value::F32(number as f32);
+    Ok(match setting {
+        Setting::Size(size) => Some(count(config.size(size)?)),
+        Setting::StatedHeadSize => config.count_if_stated("head_dim")?.map(count),
+        Setting::Count(key) => Some(count(config.count(key)?)),
+        Setting::CountOrZero(key) => Some(count(config.count_if_stated(key)?.unwrap_or(0))),
+        Setting::Number(key) => Some(number(config.number(key)?)),
+        Setting::NumberIfStated(key) => config.number_if_stated(key)?.map(number),
+        Setting::RopeBase(assumed) => {
+            Some(rope::base(config)?).filter(|&base| Some(base) != assumed).map(number)
+        }
+        Setting::LocalRopeBase => Some(number(rope::local_base(config)?)),
+    })
+}
+
+/// Adds the general keys. They come from the files' contents, never from the folder's name.
+pub(super) fn describe(folder: &mut Folder, config: &Config, model: &mut Model) -> Result<()> {
+    let mut keys = Vec::new();
+    // Anything but `name` or `owner/name` is a path on its trainer's machine.
+    let id = config.get("_name_or_path").and_then(|id| id.as_str()).unwrap_or_default();
+    let name = id.split_once('/').map_or(id, |(_, name)| name);
+    if !name.is_empty() && !id.starts_with(['.', '/']) && !name.contains(['/', '\\']) {
+        keys.push(("name", name.into()));
+    }
+    keys.push(("size_label", Value::String(size_label(&model.tensors))));
+    keys.push(("file_type", Value::U32(file_type(&model.tensors))));
+    keys.push(("quantization_version", Value::U32(2)));
+    let generation: Option<serde_json::Value> = folder.json_if_present("generation_config.json")?;
+    keys.extend(generation.iter().flat_map(sampling));
+    model.metadata.extend(keys.into_iter().map(|(key, value)| (format!("general.{key}"), value)));
+    Ok(())
+}
+
+fn sampling(generation: &serde_json::Value) -> Vec<(&'static str, Value)> {
+    let number = |key| generation.get(key)?.as_f64().map(|number| Value::F32(number as f32));
+    let top_k = generation["top_k"].as_i64().and_then(|count| count.try_into().ok());
+    let stated = [
+        ("sampling.top_k", top_k.map(Value::I32)),
+        ("sampling.top_p", number("top_p")),
+        ("sampling.min_p", number("min_p")),
+        ("sampling.temp", number("temperature")),
+    ];
+    stated.into_iter().filter_map(|(key, value)| Some((key, value?))).collect()
+}
+
+/// llama.cpp's id for the float type that most values have.
+fn file_type(tensors: &[Tensor]) -> u32 {
+    let values = |kind| -> usize {
+        let tensors =
+            tensors.iter().filter(|tensor| tensor.node.encoding() == Encoding::Ggml(kind));
+        tensors.map(|tensor| tensor.shape().elements()).sum()
+    };
+    let ids = [(GgmlType::F32, 0), (GgmlType::F16, 1), (GgmlType::BF16, 32)];
+    ids.into_iter().max_by_key(|&(kind, _)| values(kind)).map_or(0, |(_, id)| id)
+}
+
+/// Such as `1.7B`, or `8x7.2B` for experts, counting one of them.
+fn size_label(tensors: &[Tensor]) -> String {
+    let shapes = || tensors.iter().map(Tensor::shape);
+    let values = shapes().map(|shape| shape.matrix_rows() * shape.width()).sum::<usize>() as f64;
+    let units = [(1e12, 'T'), (1e9, 'B'), (1e6, 'M')];
+    let (unit, letter) = units.into_iter().find(|&(unit, _)| values > unit).unwrap_or((1e3, 'K'));
+    let decimals = usize::from(values / unit < 9.5);
+    let size = format!("{:.decimals$}{letter}", values / unit);
+    match shapes().map(|shape| shape.matrices()).max() {
+        Some(experts @ 2..) => format!("{experts}x{size}"),
+        _ => size,
+    }
+}

@@ -1,0 +1,61 @@
+//! Converts safetensors checkpoints as they are read, with no intermediate file.
+
+mod bare;
+mod fp8;
+mod header_keys;
+mod keys;
+mod layout;
+mod rope;
+mod shards;
+mod tensors;
+
+pub(super) use bare::open as open_bare;
+pub(crate) use header_keys::to_header;
+pub(crate) use layout::{Layout, Origin, Part};
+
+use super::architecture::{self, Architecture};
+use super::config::Config;
+use super::{Folder, Model, tokenizer};
+use crate::error::{Result, fault};
+
+pub(super) const CONFIG: &str = "config.json";
+
+/// Opens a Hugging Face folder.
+pub(super) fn open(folder: &mut Folder) -> Result<Model> {
+    let mut config = Config::new(folder.json(CONFIG)?);
+    let architecture = recognise(&config)?;
+    let checkpoint = &architecture.checkpoint;
+    config.fill_in(checkpoint.defaults);
+    // The weights come last, so that a fault in the config does not wait for their download.
+    let scaling = rope::scaling(&config, checkpoint)?;
+    let block = fp8::block_size(&config)?;
+    let mut model = Model { metadata: keys::of(architecture, &config)?, ..Model::default() };
+
+    let stored = shards::read(folder)?;
+    let parts = fp8::apply_scales(stored.tensors, block)?;
+    tensors::convert(parts, checkpoint, &config, &mut model, &mut folder.warnings)?;
+    rope::apply(scaling, &config, architecture.name, &mut model)?;
+    keys::describe(folder, &config, &mut model)?;
+    tokenizer::read(folder, &config, checkpoint, &mut model)?;
+    header_keys::restore(&stored.metadata, &mut model);
+
+    folder.warnings.extend(config.unless_all_are(checkpoint.assumed));
+    (checkpoint.finish)(&config, &mut model.metadata, &mut folder.warnings)?;
+    Ok(model)
+}
+
+fn recognise(config: &Config) -> Result<&'static Architecture> {
+    let class = config.get("architectures").and_then(|classes| classes.get(0)?.as_str());
+    let name = class.or_else(|| config.get("model_type")?.as_str());
+    let name =
+        name.ok_or_else(|| fault!("{CONFIG} has neither `architectures` nor `model_type`"))?;
+    let known = architecture::ALL.iter().copied();
+    let is_named = |known: &&Architecture| {
+        known.checkpoint.classes.contains(&name) || known.checkpoint.model_type == name
+    };
+    known.clone().find(is_named).ok_or_else(|| {
+        let classes: Vec<_> = known.map(|known| known.checkpoint.classes[0]).collect();
+        fault!("pipe cannot convert the architecture `{name}`; it knows {}", classes.join(", "))
+            .hint("a GGUF of it would work: make one with llama.cpp's convert_hf_to_gguf.py")
+    })
+}
