@@ -2,6 +2,7 @@
 
 mod encoding;
 mod float;
+mod fp4;
 mod importance;
 mod iq4;
 mod k_offset;
@@ -9,8 +10,11 @@ mod k_signed;
 mod kernel;
 mod legacy;
 mod loss;
+mod source_only;
+mod ternary;
 mod types;
 mod unpack;
+mod vector;
 
 pub(crate) use encoding::{Effort, Encoding, Overflow, Request};
 pub(crate) use float::all_below;

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Overflow, Request, float};
+use super::{Overflow, Request, float, fp4, source_only, ternary, vector};
 
 type Encoder = fn(Request<'_>, &mut [u8]) -> Result<(), Overflow>;
 
@@ -13,8 +13,6 @@ pub(super) struct Codec {
     /// Absent for types that can only be a source.
     pub encode: Option<Encoder>,
 }
-
-const PENDING: Codec = Codec { decode: |_, _| todo!(), encode: None };
 
 macro_rules! ggml_types {
     ($($name:ident = $id:literal, $block:literal in $bytes:literal, $codec:expr;)*) => {
@@ -66,28 +64,28 @@ ggml_types! {
     IQ4_NL = 20, 32 in 18, super::iq4::IQ4_NL;
     IQ4_XS = 23, 256 in 136, super::iq4::IQ4_XS;
 
-    IQ1_S = 19, 256 in 50, PENDING;
-    IQ1_M = 29, 256 in 56, PENDING;
-    IQ2_XXS = 16, 256 in 66, PENDING;
-    IQ2_XS = 17, 256 in 74, PENDING;
-    IQ2_S = 22, 256 in 82, PENDING;
-    IQ3_XXS = 18, 256 in 98, PENDING;
-    IQ3_S = 21, 256 in 110, PENDING;
-    TQ1_0 = 34, 256 in 54, PENDING;
-    TQ2_0 = 35, 256 in 66, PENDING;
-    MXFP4 = 39, 32 in 17, PENDING;
-    NVFP4 = 40, 64 in 36, PENDING;
-    Q1_0 = 41, 128 in 18, PENDING;
+    IQ1_S = 19, 256 in 50, vector::IQ1_S;
+    IQ1_M = 29, 256 in 56, vector::IQ1_M;
+    IQ2_XXS = 16, 256 in 66, vector::IQ2_XXS;
+    IQ2_XS = 17, 256 in 74, vector::IQ2_XS;
+    IQ2_S = 22, 256 in 82, vector::IQ2_S;
+    IQ3_XXS = 18, 256 in 98, vector::IQ3_XXS;
+    IQ3_S = 21, 256 in 110, vector::IQ3_S;
+    TQ1_0 = 34, 256 in 54, ternary::TQ1_0;
+    TQ2_0 = 35, 256 in 66, ternary::TQ2_0;
+    MXFP4 = 39, 32 in 17, fp4::MXFP4;
+    NVFP4 = 40, 64 in 36, fp4::NVFP4;
+    Q1_0 = 41, 128 in 18, ternary::Q1_0;
 
-    Q2_0 = 42, 64 in 18, PENDING;
-    Q8_1 = 9, 32 in 36, PENDING;
-    Q8_K = 15, 256 in 292, PENDING;
-    F8_E4M3 = 43, 1 in 1, PENDING;
-    F64 = 28, 1 in 8, PENDING;
-    I8 = 24, 1 in 1, PENDING;
-    I16 = 25, 1 in 2, PENDING;
-    I32 = 26, 1 in 4, PENDING;
-    I64 = 27, 1 in 8, PENDING;
+    Q2_0 = 42, 64 in 18, source_only::Q2_0;
+    Q8_1 = 9, 32 in 36, source_only::Q8_1;
+    Q8_K = 15, 256 in 292, source_only::Q8_K;
+    F8_E4M3 = 43, 1 in 1, source_only::F8_E4M3;
+    F64 = 28, 1 in 8, source_only::F64;
+    I8 = 24, 1 in 1, source_only::I8;
+    I16 = 25, 1 in 2, source_only::I16;
+    I32 = 26, 1 in 4, source_only::I32;
+    I64 = 27, 1 in 8, source_only::I64;
 }
 
 impl GgmlType {

@@ -1,0 +1,372 @@
+//! The search for a block's unit and its sub-blocks' scales.
+//!
+//! Each sub-block is rounded on trial at a few scales around an estimate. Two sums then tell what a
+//! trial's entries would cost at any other scale, so the unit and the multiples are chosen together
+//! without further rounding. With feedback that does not hold, and trials take storable scales.
+
+use fearless_simd::prelude::*;
+
+use super::codebook::Table;
+use super::group::Setting;
+use super::layout::Writer;
+use super::{BLOCK, GROUP, SHIFT, Signs, Vector};
+use crate::numeric::simd::{F32s, U32s};
+use crate::quant::kernel::{
+    Cursor, Kernel, LARGEST_HALF, Packed, half_bits, nearest_half, nearest_integer, reciprocal,
+    splat, to_code,
+};
+use crate::quant::{Effort, GgmlType};
+
+pub(super) struct Tuning {
+    /// √(Σx⁴ / Σx²) over the best scale, as found on real weights.
+    pub size: f32,
+    /// Between the scales of the default trials, as a share of the estimate.
+    pub spacing: f32,
+    /// For fast, default and max.
+    pub trials: [usize; 3],
+}
+
+/// The tops of the ladders that are tried, over the largest scale that a sub-block asks for.
+const TOPS: [f32; 8] = [1.1, 1.07, 1.04, 1.01, 0.98, 0.95, 0.92, 0.89];
+
+/// The top of the ladder over the largest estimate, when there are no trials to go by.
+const HEADROOM: f32 = 1.12;
+
+/// How far [`correction`] goes from the least error toward no bias.
+const UNBIASING: f32 = 0.0;
+
+/// The weighted sums of x·l and l² over values x and their levels l.
+#[derive(Clone, Copy)]
+struct Sums<S: Simd> {
+    cross: F32s<S>,
+    square: F32s<S>,
+}
+
+impl<S: Simd> Sums<S> {
+    #[inline(always)]
+    fn new(simd: S) -> Self {
+        Self { cross: splat(simd, 0.0), square: splat(simd, 0.0) }
+    }
+
+    #[inline(always)]
+    fn add(&mut self, values: &[F32s<S>], levels: &[F32s<S>], weights: &[f32]) {
+        for ((x, level), weight) in values.iter().zip(levels).zip(weights) {
+            let weighted = *level * *weight;
+            self.cross += weighted * *x;
+            self.square += weighted * *level;
+        }
+    }
+
+    #[inline(always)]
+    fn best_scale(self) -> F32s<S> {
+        self.cross * reciprocal(self.square)
+    }
+
+    /// The error at this scale, less the weighted sum of x².
+    #[inline(always)]
+    fn cost(self, scale: F32s<S>) -> F32s<S> {
+        scale * (scale * self.square - self.cross * 2.0)
+    }
+}
+
+struct Trial<S: Simd> {
+    sums: Sums<S>,
+    /// The setting that suits its entries best.
+    fitted: Setting<S>,
+}
+
+/// The cheapest setting offered so far, in each lane.
+struct Cheapest<S: Simd> {
+    setting: Setting<S>,
+    cost: F32s<S>,
+}
+
+impl<S: Simd> Cheapest<S> {
+    #[inline(always)]
+    fn new(simd: S) -> Self {
+        Self {
+            setting: Setting { scale: splat(simd, 0.0), shift: splat(simd, SHIFT) },
+            cost: splat(simd, f32::INFINITY),
+        }
+    }
+
+    #[inline(always)]
+    fn offer(&mut self, setting: Setting<S>, cost: F32s<S>) {
+        let cheaper = cost.simd_lt(self.cost);
+        self.cost = cheaper.select(cost, self.cost);
+        self.setting.scale = cheaper.select(setting.scale, self.setting.scale);
+        self.setting.shift = cheaper.select(setting.shift, self.setting.shift);
+    }
+}
+
+/// The scales that a block can store.
+#[derive(Clone, Copy)]
+struct Ladder<S: Simd> {
+    unit: F32s<S>,
+    per_rung: F32s<S>,
+    largest: f32,
+}
+
+impl<S: Simd> Ladder<S> {
+    #[inline(always)]
+    fn multiple(self, scale: F32s<S>) -> F32s<S> {
+        nearest_integer(scale * self.per_rung - 0.5, 0.0, self.largest)
+    }
+
+    #[inline(always)]
+    fn nearest(self, setting: Setting<S>) -> Setting<S> {
+        Setting { scale: (self.multiple(setting.scale) * 2.0 + 1.0) * self.unit, ..setting }
+    }
+
+    #[inline(always)]
+    fn cheapest(self, trials: &[Trial<S>]) -> Cheapest<S> {
+        let mut best = Cheapest::new(self.unit.simd);
+        for trial in trials {
+            let setting = self.nearest(trial.fitted);
+            best.offer(setting, trial.sums.cost(setting.scale));
+        }
+        best
+    }
+}
+
+impl Kernel for Vector {
+    fn kind(&self) -> GgmlType {
+        self.kind
+    }
+
+    fn limit(&self) -> f32 {
+        LARGEST_HALF * self.unit_factor * self.top_rung() * self.tuning.size
+    }
+
+    fn step(&self) -> usize {
+        GROUP
+    }
+
+    #[inline(always)]
+    fn block<S: Simd>(&self, simd: S, cursor: &mut Cursor<S>, effort: Effort, out: &mut Packed) {
+        let (table, writer) = (&mut [U32s::splat(simd, 0); 256], &mut Writer::new(simd));
+        // With feedback a trial speaks only for its own scale, so one more is worth its time.
+        let count = self.tuning.trials[effort as usize] + usize::from(cursor.has_feedback());
+        let mut whole = (Sums::new(simd), splat(simd, 0.0));
+        let trials =
+            if cursor.has_feedback() { Vec::new() } else { self.trials(table, cursor, count) };
+        let ladder = if cursor.has_feedback() {
+            self.estimated_ladder(simd, cursor)
+        } else {
+            self.best_ladder(simd, &trials, count)
+        };
+        for index in 0..BLOCK / self.sub_block {
+            let setting = match trials.get(index * count..(index + 1) * count) {
+                Some(trials) => ladder.cheapest(trials).setting,
+                None => self.best_with_feedback(table, cursor, ladder, count),
+            };
+            writer.put(self.layout.multiples, index, to_code(ladder.multiple(setting.scale)));
+            self.round_sub_block(table, cursor, setting, index, writer, &mut whole);
+        }
+        // Later columns have already made up for the errors at this unit, if there is feedback.
+        let correction =
+            if cursor.has_feedback() { splat(simd, 1.0) } else { correction(whole.0, whole.1) };
+        let mut nibbles = half_bits(nearest_half(ladder.unit * correction / self.unit_factor));
+        for index in 0..4 {
+            nibbles = writer.put(self.layout.unit, index, nibbles);
+        }
+        writer.finish(self.kind.block_bytes(), out);
+    }
+}
+
+impl Vector {
+    fn top_rung(&self) -> f32 {
+        2.0 * self.layout.largest_multiple() + 1.0
+    }
+
+    /// The ladder whose top is about `scale`.
+    #[inline(always)]
+    fn ladder<S: Simd>(&self, scale: F32s<S>) -> Ladder<S> {
+        let unit = nearest_half(scale / (self.top_rung() * self.unit_factor)) * self.unit_factor;
+        Ladder { unit, per_rung: reciprocal(unit * 2.0), largest: self.layout.largest_multiple() }
+    }
+
+    /// A scale for the values' magnitude, and a shift toward their mean.
+    #[inline(never)]
+    fn estimate<S: Simd>(&self, values: &[F32s<S>], weights: &[f32]) -> Setting<S> {
+        let simd = values[0].simd;
+        simd.vectorize(
+            #[inline(always)]
+            || {
+                let per_total = 1.0 / weights.iter().sum::<f32>();
+                let [mut first, mut second, mut fourth] = [splat(simd, 0.0); 3];
+                for (x, weight) in values.iter().zip(weights) {
+                    let weighted = *x * (weight * per_total);
+                    first += weighted;
+                    second += weighted * *x;
+                    fourth += weighted * *x * (*x * *x);
+                }
+                let magnitude = (fourth * reciprocal(second)).sqrt();
+                let shift = first.simd_lt(0.0).select(splat(simd, -SHIFT), splat(simd, SHIFT));
+                Setting { scale: magnitude / self.tuning.size, shift }
+            },
+        )
+    }
+
+    /// The setting of trial `index` of `count`. More trials lie closer and reach further.
+    #[inline(always)]
+    fn vary<S: Simd>(&self, estimate: Setting<S>, index: usize, count: usize) -> Setting<S> {
+        let spacing = self.tuning.spacing * (self.tuning.trials[1] as f32 / count as f32).sqrt();
+        let scale = estimate.scale * (1.0 + spacing * (index as f32 - (count - 1) as f32 / 2.0));
+        Setting {
+            scale,
+            shift: if index.is_multiple_of(2) { estimate.shift } else { -estimate.shift },
+        }
+    }
+
+    /// `count` trials for each sub-block.
+    #[inline(always)]
+    fn trials<S: Simd>(
+        &self,
+        table: &mut Table<S>,
+        cursor: &Cursor<S>,
+        count: usize,
+    ) -> Vec<Trial<S>> {
+        let (values, weights) = cursor.peek(BLOCK);
+        let mut trials = Vec::with_capacity(count * BLOCK / self.sub_block);
+        for (values, weights) in
+            values.chunks_exact(self.sub_block).zip(weights.chunks_exact(self.sub_block))
+        {
+            let estimate = self.estimate(values, weights);
+            for index in 0..count {
+                let (setting, mut sums) =
+                    (self.vary(estimate, index, count), Sums::new(estimate.scale.simd));
+                for (values, weights) in values.as_chunks().0.iter().zip(weights.as_chunks().0) {
+                    sums.add(
+                        values,
+                        &self.round_group(table, setting, values, weights).levels,
+                        weights,
+                    );
+                }
+                trials
+                    .push(Trial { sums, fitted: Setting { scale: sums.best_scale(), ..setting } });
+            }
+        }
+        trials
+    }
+
+    #[inline(always)]
+    fn best_ladder<S: Simd>(&self, simd: S, trials: &[Trial<S>], count: usize) -> Ladder<S> {
+        let mut largest = splat(simd, 0.0);
+        for trials in trials.chunks_exact(count) {
+            let mut best = Cheapest::new(simd);
+            for trial in trials {
+                best.offer(trial.fitted, trial.sums.cost(trial.fitted.scale));
+            }
+            largest = largest.max(best.setting.scale);
+        }
+        let mut best = Cheapest::new(simd);
+        for share in TOPS {
+            let top = largest * share;
+            let (ladder, mut cost) = (self.ladder(top), splat(simd, 0.0));
+            for trials in trials.chunks_exact(count) {
+                cost += ladder.cheapest(trials).cost;
+            }
+            best.offer(Setting { scale: top, ..best.setting }, cost);
+        }
+        self.ladder(best.setting.scale)
+    }
+
+    #[inline(always)]
+    fn estimated_ladder<S: Simd>(&self, simd: S, cursor: &Cursor<S>) -> Ladder<S> {
+        let (values, weights) = cursor.peek(BLOCK);
+        let mut largest = splat(simd, 0.0);
+        for (values, weights) in
+            values.chunks_exact(self.sub_block).zip(weights.chunks_exact(self.sub_block))
+        {
+            largest = largest.max(self.estimate(values, weights).scale);
+        }
+        self.ladder(largest * HEADROOM)
+    }
+
+    #[inline(always)]
+    fn best_with_feedback<S: Simd>(
+        &self,
+        table: &mut Table<S>,
+        cursor: &mut Cursor<S>,
+        ladder: Ladder<S>,
+        count: usize,
+    ) -> Setting<S> {
+        let (values, weights) = cursor.peek(self.sub_block);
+        let (estimate, mut best) =
+            (self.estimate(values, weights), Cheapest::new(ladder.unit.simd));
+        for index in 0..count {
+            let setting = ladder.nearest(self.vary(estimate, index, count));
+            let cost = cursor.cost(
+                self.sub_block,
+                #[inline(always)]
+                |_, values, weights| {
+                    scaled(self.round_group(table, setting, values, weights).levels, setting.scale)
+                },
+            );
+            best.offer(setting, cost);
+        }
+        best.setting
+    }
+
+    /// Rounds sub-block `index` for good, and adds to the block's sums and its weighted sum of x².
+    #[inline(always)]
+    fn round_sub_block<S: Simd>(
+        &self,
+        table: &mut Table<S>,
+        cursor: &mut Cursor<S>,
+        setting: Setting<S>,
+        index: usize,
+        writer: &mut Writer<S>,
+        (sums, energy): &mut (Sums<S>, F32s<S>),
+    ) {
+        let (layout, entry_of) = (&self.layout, &self.book.derived().entry_of);
+        let entries = GROUP / self.book.size();
+        cursor.round(
+            self.sub_block,
+            #[inline(always)]
+            |offset, values, weights| {
+                let (group, number) = (
+                    self.round_group(table, setting, values, weights),
+                    (index * self.sub_block + offset) / GROUP,
+                );
+                writer.put(
+                    layout.signs,
+                    if self.signs == Signs::ShiftedSubBlocks { index } else { number },
+                    group.signs,
+                );
+                for (place, mut entry) in (number * entries..).zip(group.digits).take(entries) {
+                    for lane in entry.as_mut_array() {
+                        *lane = entry_of[*lane as usize].into();
+                    }
+                    let high = writer.put(layout.entries[0], place, entry);
+                    writer.put(layout.entries[1], place, high);
+                }
+                let rounded = scaled(group.levels, setting.scale);
+                sums.add(values, &rounded, weights);
+                for (x, weight) in values.iter().zip(weights) {
+                    *energy += *x * *x * *weight;
+                }
+                rounded
+            },
+        );
+    }
+}
+
+#[inline(always)]
+fn scaled<S: Simd>(mut levels: [F32s<S>; GROUP], scale: F32s<S>) -> [F32s<S>; GROUP] {
+    for level in &mut levels {
+        *level *= scale;
+    }
+    levels
+}
+
+/// What to multiply a rounded block by. Least squares shrinks it by its relative squared error, and
+/// a model suffers more from that, layer after layer, than from the noise. So this goes from the
+/// least-squares factor toward the one that leaves no bias.
+#[inline(always)]
+fn correction<S: Simd>(sums: Sums<S>, energy: F32s<S>) -> F32s<S> {
+    let (least_squares, unbiased) = (sums.best_scale(), energy * reciprocal(sums.cross));
+    let factor = least_squares + (unbiased - least_squares) * UNBIASING;
+    sums.cross.simd_gt(1e-19).select(factor.min(2.0), splat(energy.simd, 1.0))
+}
