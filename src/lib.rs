@@ -1,12 +1,33 @@
-//! Turns a TOML recipe into quantized models.
+//! Turns a TOML recipe into quantized GGUF and MNN models: the library behind the `pipe` command.
+//!
+//! A [`Recipe`] is checked without opening a model. Its [`Plan`] has read the headers, and knows
+//! each output's size. Running that gives a [`Summary`], and a lock that a [`Verification`] checks.
+//!
+//! ```no_run
+//! use quantpipe::{Options, Recipe, Verification};
+//!
+//! let plan = Recipe::read("release.toml")?.plan(&Options::new("dist"))?;
+//! for file in plan.run(&())?.files() {
+//!     println!("{}", file.display());
+//! }
+//! Verification::new("dist/release.lock").run(&())?;
+//! # Ok::<(), quantpipe::Error>(())
+//! ```
 #![allow(dead_code, unused_imports)]
 
+mod api;
 mod error;
+mod exec;
 mod flow;
 mod format;
 mod model;
 mod numeric;
+mod plan;
 mod quant;
 mod recipe;
+mod report;
 mod stage;
 mod tensor;
+
+pub use api::*;
+pub use exec::{Observer, Shard};

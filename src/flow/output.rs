@@ -13,8 +13,10 @@ pub(crate) struct Output {
     /// Everything that writes to the destination, or that `finish` needs.
     pub jobs: Vec<Job>,
     /// Writes what is known last, such as a header or a whole report. The inputs are hashed by then.
-    pub finish: Box<dyn Fn(&Destination) -> Result<()> + Send + Sync>,
+    pub finish: Finish,
 }
+
+type Finish = Box<dyn Fn(&Destination) -> Result<()> + Send + Sync>;
 
 pub(crate) enum Content {
     Model {

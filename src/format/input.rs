@@ -7,12 +7,15 @@ use std::sync::{Arc, OnceLock};
 
 use memmap2::Mmap;
 
+use super::Stamp;
 use crate::error::{Fault, Result, fault};
 
 #[derive(Debug)]
 pub(crate) struct InputFile {
     path: PathBuf,
     map: Mmap,
+    /// As it was when the file was opened.
+    pub stamp: Stamp,
     /// Set by the executor, which hashes the file as the tiles read it.
     pub sha256: OnceLock<[u8; 32]>,
 }
@@ -33,7 +36,8 @@ impl InputFile {
             let fault = fault!("{} is a Git LFS pointer, not the file itself", path.display());
             return Err(fault.hint("run `git lfs pull` in its repository"));
         }
-        Ok(Arc::new(Self { path: path.to_owned(), map, sha256: OnceLock::new() }))
+        let stamp = Stamp::new(path, &file.metadata().map_err(unreadable)?);
+        Ok(Arc::new(Self { path: path.to_owned(), map, stamp, sha256: OnceLock::new() }))
     }
 
     pub fn path(&self) -> &Path {

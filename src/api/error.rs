@@ -1,0 +1,92 @@
+//! Faults and warnings, drawn with the lines of the recipe that they blame.
+
+use std::fmt;
+use std::sync::Arc;
+
+use miette::{GraphicalReportHandler, GraphicalTheme, MietteDiagnostic, NamedSource, Severity};
+
+use crate::error::Fault;
+use crate::recipe::Text;
+use crate::report::printable;
+
+/// Everything that is wrong with a recipe, an input or a release.
+#[derive(Clone, Debug)]
+pub struct Error(Vec<Diagnostic>);
+
+/// One fault or warning.
+#[derive(Clone, Debug)]
+pub struct Diagnostic {
+    fault: Fault,
+    severity: Severity,
+    recipe: Option<Arc<Text>>,
+}
+
+impl Error {
+    pub(crate) fn in_recipe(faults: Vec<Fault>, recipe: Option<&Arc<Text>>) -> Self {
+        let diagnostic =
+            |fault| Diagnostic { fault, severity: Severity::Error, recipe: recipe.cloned() };
+        Self(faults.into_iter().map(diagnostic).collect())
+    }
+
+    /// The faults, of which there is at least one.
+    pub fn diagnostics(&self) -> &[Diagnostic] {
+        &self.0
+    }
+}
+
+impl From<Vec<Fault>> for Error {
+    fn from(faults: Vec<Fault>) -> Self {
+        Self::in_recipe(faults, None)
+    }
+}
+
+impl From<Fault> for Error {
+    fn from(fault: Fault) -> Self {
+        vec![fault].into()
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.iter().map(Diagnostic::message).collect::<Vec<_>>().join("\n"))
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl Diagnostic {
+    pub(crate) fn warning(fault: Fault, recipe: &Arc<Text>) -> Self {
+        Self { fault, severity: Severity::Warning, recipe: Some(recipe.clone()) }
+    }
+
+    /// What is wrong.
+    pub fn message(&self) -> &str {
+        &self.fault.message
+    }
+
+    /// What to do about it.
+    pub fn hint(&self) -> Option<&str> {
+        self.fault.hint.as_deref()
+    }
+
+    /// The message, the recipe's lines and the hint, for a terminal or a log.
+    pub fn render(&self, colour: bool) -> String {
+        let mut diagnostic = MietteDiagnostic::new(printable(self.message()));
+        diagnostic.severity = Some(self.severity);
+        diagnostic.help = self.hint().map(printable);
+        let blamed = self.recipe.as_ref().zip(self.fault.span);
+        diagnostic.labels = blamed.map(|(_, span)| vec![miette::LabeledSpan::underline(span)]);
+        let mut report = miette::Report::new(diagnostic);
+        if let Some((recipe, _)) = blamed {
+            report = report.with_source_code(NamedSource::new(&recipe.name, recipe.text.clone()));
+        }
+        let mut theme =
+            if colour { GraphicalTheme::unicode() } else { GraphicalTheme::unicode_nocolor() };
+        theme.characters.error = "error:".into();
+        theme.characters.warning = "warning:".into();
+        // Unwrapped, a message can be searched for in a log.
+        let handler = GraphicalReportHandler::new_themed(theme).with_wrap_lines(false);
+        let mut text = String::new();
+        handler.render_report(&mut text, &*report).map_or_else(|_| self.message().into(), |()| text)
+    }
+}

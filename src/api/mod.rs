@@ -1,0 +1,19 @@
+//! The library's whole surface. What is here is kept for ever, so it is small and its fields are
+//! private.
+
+mod error;
+mod run;
+mod verify;
+
+pub use error::{Diagnostic, Error};
+pub use run::{Options, Plan, Recipe, Summary};
+pub use verify::{Verification, Verified};
+
+/// The JSON schema of recipes, which editors and [`Recipe::read`] both use.
+pub fn schema() -> String {
+    format!("{:#}", crate::recipe::schema())
+}
+
+fn json(document: &impl serde::Serialize) -> String {
+    format!("{:#}", serde_json::json!(document))
+}

@@ -1,0 +1,162 @@
+//! From a recipe, through a plan, to a summary.
+
+use std::fmt;
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::{Diagnostic, Error, json};
+use crate::exec::lock::Lock;
+use crate::exec::{self, Observer, Settings, Shard};
+use crate::plan::{self, Setup};
+use crate::recipe::{self, Graph, Text};
+use crate::report::plan::PlanReport;
+use crate::report::run::RunReport;
+
+/// A recipe that has passed every check that needs no model.
+pub struct Recipe {
+    path: PathBuf,
+    text: Arc<Text>,
+    graph: Graph,
+}
+
+impl Recipe {
+    /// Reads and checks a recipe. It opens no other file.
+    pub fn read(path: impl AsRef<Path>) -> Result<Self, Error> {
+        Self::read_with(path, &[])
+    }
+
+    /// The same, with other values for some of its `[vars]`, each a name and a value.
+    pub fn read_with(path: impl AsRef<Path>, set: &[(String, String)]) -> Result<Self, Error> {
+        let text = Arc::new(Text::read(path.as_ref())?);
+        let graph = recipe::compile(&text, set).map_err(|it| Error::in_recipe(it, Some(&text)))?;
+        Ok(Self { path: path.as_ref().to_owned(), text, graph })
+    }
+
+    /// Reads the inputs' headers, and decides every tensor's type and every output's size.
+    pub fn plan(&self, options: &Options) -> Result<Plan, Error> {
+        let began = Instant::now();
+        let (recipe, out, only) = (self.path.clone(), options.out.clone(), options.only.clone());
+        let plan = plan::Plan::new(&self.graph, &Setup { recipe, out, only, ..Setup::default() })
+            .map_err(|faults| Error::in_recipe(faults, Some(&self.text)))?;
+        let warning = |fault: &crate::error::Fault| Diagnostic::warning(fault.clone(), &self.text);
+        let warnings = plan.warnings.iter().map(warning).collect();
+        Ok(Plan { plan, options: options.clone(), warnings, began })
+    }
+}
+
+/// How to run a recipe. None of it changes a byte of an output.
+#[derive(Clone, Debug)]
+pub struct Options {
+    out: PathBuf,
+    only: Vec<String>,
+    threads: Option<NonZeroUsize>,
+    locked: bool,
+    shard: Option<Shard>,
+}
+
+impl Options {
+    /// Makes everything in the folder `out`, on all cores.
+    pub fn new(out: impl Into<PathBuf>) -> Self {
+        Self { out: out.into(), only: Vec::new(), threads: None, locked: false, shard: None }
+    }
+
+    /// Runs only the stages named this way, and what they need. The lock keeps its other entries.
+    #[must_use]
+    pub fn only(mut self, stage: impl Into<String>) -> Self {
+        self.only.push(stage.into());
+        self
+    }
+
+    /// Computes on this many threads.
+    #[must_use]
+    pub fn threads(self, threads: NonZeroUsize) -> Self {
+        Self { threads: Some(threads), ..self }
+    }
+
+    /// Whether to fail, and publish nothing, unless inputs and outputs match the folder's lock.
+    #[must_use]
+    pub fn locked(self, locked: bool) -> Self {
+        Self { locked, ..self }
+    }
+
+    /// Makes only a share of the tensors, for a later run without this option to assemble.
+    #[must_use]
+    pub fn shard(self, shard: Shard) -> Self {
+        Self { shard: Some(shard), ..self }
+    }
+
+    fn settings(&self) -> Settings {
+        Settings { threads: self.threads, shard: self.shard, expected: None }
+    }
+}
+
+/// A recipe bound to its files. It displays as `pipe plan` prints it.
+pub struct Plan {
+    plan: plan::Plan,
+    options: Options,
+    warnings: Vec<Diagnostic>,
+    began: Instant,
+}
+
+impl Plan {
+    /// What is allowed, but may not be meant.
+    pub fn warnings(&self) -> &[Diagnostic] {
+        &self.warnings
+    }
+
+    /// What `pipe plan --json` prints.
+    pub fn to_json(&self) -> String {
+        json(&self.report())
+    }
+
+    /// Makes and publishes the outputs and the lock. If it fails, earlier outputs stay as they were.
+    pub fn run(self, observer: &dyn Observer) -> Result<Summary, Error> {
+        let mut settings = self.options.settings();
+        if self.options.locked {
+            let lock = Lock::read(&self.plan.out.join(&self.plan.companions.lock));
+            let hint = "--locked needs the lock of an earlier run in the output folder";
+            settings.expected = Some(lock.map_err(|fault| fault.hint(hint))?);
+        }
+        let outcome = exec::run(&self.plan, &settings, observer)?;
+        Ok(Summary(RunReport::of(&self.plan, &settings, outcome, self.began.elapsed())))
+    }
+
+    fn report(&self) -> PlanReport<'_> {
+        PlanReport::of(&self.plan, self.options.settings().threads())
+    }
+}
+
+impl fmt::Display for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.report().fmt(f)
+    }
+}
+
+/// What a run made. It displays as the table that closes `pipe run`.
+#[derive(Debug)]
+pub struct Summary(RunReport);
+
+impl Summary {
+    /// The outputs' files, whether this run made them or found them unchanged.
+    pub fn files(&self) -> impl Iterator<Item = &Path> {
+        self.0.outputs.iter().map(|output| output.location.as_path())
+    }
+
+    /// The tables of stages that print instead of writing a file.
+    pub fn printed(&self) -> impl Iterator<Item = &str> {
+        self.0.printed.iter().map(String::as_str)
+    }
+
+    /// What `pipe run --json` prints.
+    pub fn to_json(&self) -> String {
+        json(&self.0)
+    }
+}
+
+impl fmt::Display for Summary {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}

@@ -1,0 +1,61 @@
+//! What each command does.
+
+use std::path::PathBuf;
+
+use clap::CommandFactory;
+use quantpipe::{Options, Recipe, Verification};
+
+use crate::arguments::{Command, Plan, Run, Verify};
+use crate::console::{Console, Failure, print, warn};
+use crate::slurm;
+
+pub fn execute(command: Command) -> Result<(), Failure> {
+    match command {
+        Command::Run(arguments) => run(&arguments),
+        Command::Check { recipes } => check(&recipes),
+        Command::Plan(arguments) => plan(&arguments),
+        Command::Verify(arguments) => verify(&arguments),
+        Command::Submit(arguments) => slurm::submit(&arguments),
+        Command::Schema => print(quantpipe::schema()),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Command::command(), "pipe", &mut script);
+            print(String::from_utf8_lossy(&script).trim_end())
+        }
+    }
+}
+
+fn run(arguments: &Run) -> Result<(), Failure> {
+    let options = arguments.job.options().locked(arguments.locked);
+    let options = arguments.threads.into_iter().fold(options, Options::threads);
+    let options = arguments.shard.into_iter().fold(options, Options::shard);
+    let plan = arguments.job.recipe()?.plan(&options)?;
+    if !arguments.quiet {
+        warn(plan.warnings());
+    }
+    let summary = plan.run(&Console::start(arguments.quiet)?)?;
+    if arguments.json {
+        return print(summary.to_json());
+    }
+    summary.printed().try_for_each(|table| print(table.trim_end()))?;
+    if arguments.quiet { Ok(()) } else { print(summary) }
+}
+
+fn check(recipes: &[PathBuf]) -> Result<(), Failure> {
+    let errors: Vec<_> = recipes.iter().filter_map(|path| Recipe::read(path).err()).collect();
+    if errors.is_empty() { Ok(()) } else { Err(Failure::Faults(errors)) }
+}
+
+fn plan(arguments: &Plan) -> Result<(), Failure> {
+    let plan = arguments.job.recipe()?.plan(&arguments.job.options())?;
+    warn(plan.warnings());
+    if arguments.json { print(plan.to_json()) } else { print(plan) }
+}
+
+fn verify(arguments: &Verify) -> Result<(), Failure> {
+    let verification = Verification::new(&arguments.lock).rebuild(arguments.rebuild);
+    let verification = arguments.input.iter().fold(verification, Verification::input);
+    let verification = arguments.threads.into_iter().fold(verification, Verification::threads);
+    let verified = verification.run(&Console::start(false)?)?;
+    print(verified)
+}

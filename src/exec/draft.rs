@@ -1,0 +1,251 @@
+//! An output while it is being made: a file under a temporary name, and what it still lacks.
+
+use std::collections::{BTreeSet, HashMap};
+use std::fs::{self, File};
+use std::io;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+
+use super::digest::{CHUNK, Digester};
+use super::folder::Folder;
+use super::held;
+use super::ledger::{self, Finished, Piece};
+use super::lock::{LockedOutput, LockedTensor};
+use crate::error::{Fault, Result};
+use crate::flow::{Destination, Job, Size};
+use crate::plan::{Plan, Product};
+use crate::quant::Loss;
+
+/// The name of a plain run's file in a product's work folder. Each shard has another.
+const WHOLE: &str = "whole";
+
+pub(super) struct Draft<'a> {
+    pub product: &'a Product,
+    /// Its index among the plan's products.
+    pub index: usize,
+    pub part: PathBuf,
+    /// The tensors left to write.
+    pub pieces: Vec<Piece>,
+    /// The jobs that can be neither resumed nor shared out.
+    other_jobs: Vec<Job>,
+    /// How many pieces were found finished.
+    pub reused: usize,
+    reused_losses: HashMap<String, Loss>,
+    /// Where the pieces that are not yet written start and end.
+    unwritten: Mutex<BTreeSet<(u64, u64)>>,
+    seal: Mutex<Seal>,
+}
+
+/// Writing what is known last, then hashing the file.
+struct Seal {
+    finished: bool,
+    digester: Digester,
+}
+
+impl<'a> Draft<'a> {
+    /// Starts the whole output, with all that shards and interrupted runs have finished of it.
+    pub fn open(folder: &Folder, plan: &'a Plan, index: usize) -> Result<Self> {
+        let mut draft = Self::start(folder, plan, index, WHOLE, |_| true)?;
+        let work = folder.work(draft.product);
+        let files = fs::read_dir(&work).into_iter().flatten().flatten().map(|entry| entry.path());
+        let is_part = |path: &PathBuf| path.extension().is_some_and(|it| it == "part");
+        for shard in files.filter(is_part).collect::<BTreeSet<_>>() {
+            for (piece, finished) in draft.take_finished(&ledger::read(&shard)) {
+                copy(&shard, draft.destination(), piece.region)?;
+                draft.reused_losses.extend(finished.loss.map(|loss| (piece.tensor, loss)));
+            }
+        }
+        let in_pieces = ledger::pieces(draft.product).into_iter().flat_map(|piece| piece.jobs);
+        let in_pieces: BTreeSet<_> = in_pieces.map(|job| job.id()).collect();
+        draft.other_jobs = draft.product.jobs();
+        draft.other_jobs.retain(|job| !in_pieces.contains(&job.id()));
+        Ok(draft)
+    }
+
+    /// Opens the file of this name in the product's work folder, to write some of the pieces.
+    pub fn start(
+        folder: &Folder,
+        plan: &'a Plan,
+        index: usize,
+        name: &str,
+        wanted: impl Fn(&Piece) -> bool,
+    ) -> Result<Self> {
+        let product = &plan.products[index];
+        let part = folder.work(product).join(format!("{name}.part"));
+        let shown = product.output.path.as_ref().map_or(part.clone(), |path| plan.out.join(path));
+        let finished = ledger::read(&part);
+        let file = create(&part, finished.is_empty(), product.output.size(), name == WHOLE)
+            .map_err(|cause| Fault::io("write", &shown, cause))?;
+        product.output.destination.open(file, shown);
+        let pieces: Vec<_> = ledger::pieces(product).into_iter().filter(wanted).collect();
+        let unwritten = Mutex::new(pieces.iter().map(Piece::bounds).collect());
+        let places = product.output.tensors().iter().map(|tensor| (tensor.offset, tensor.bytes));
+        let mut draft = Self {
+            product,
+            index,
+            part,
+            pieces,
+            other_jobs: Vec::new(),
+            reused: 0,
+            reused_losses: HashMap::new(),
+            unwritten,
+            seal: Mutex::new(Seal { finished: false, digester: Digester::new(places) }),
+        };
+        for (piece, finished) in draft.take_finished(&finished) {
+            draft.reused_losses.extend(finished.loss.map(|loss| (piece.tensor, loss)));
+        }
+        Ok(draft)
+    }
+
+    fn take_finished(&mut self, journal: &[Finished]) -> Vec<(Piece, Finished)> {
+        let journal: HashMap<_, _> = journal.iter().map(|line| (line.bounds, *line)).collect();
+        let taken = self.pieces.extract_if(.., |piece| journal.contains_key(&piece.bounds()));
+        let taken: Vec<_> = taken.map(|piece| (journal[&piece.bounds()], piece)).collect();
+        taken.iter().for_each(|(_, piece)| self.mark_written(piece));
+        self.reused += taken.len();
+        taken.into_iter().map(|(finished, piece)| (piece, finished)).collect()
+    }
+
+    pub fn destination(&self) -> &Destination {
+        &self.product.output.destination
+    }
+
+    pub fn is_report(&self) -> bool {
+        self.product.output.size().is_none()
+    }
+
+    pub fn jobs(&self) -> Vec<Job> {
+        self.pieces.iter().flat_map(|piece| &piece.jobs).chain(&self.other_jobs).cloned().collect()
+    }
+
+    pub fn tensors_to_compute(&self) -> usize {
+        let listed: BTreeSet<_> =
+            self.product.output.tensors().iter().map(|it| &*it.name).collect();
+        let others = self.other_jobs.iter().map(Job::tensor).filter(|name| listed.contains(name));
+        self.pieces.len() + others.collect::<BTreeSet<_>>().len()
+    }
+
+    pub fn mark_written(&self, piece: &Piece) {
+        held(&self.unwritten).remove(&piece.bounds());
+    }
+
+    /// Hashes a little of what is written while tiles still run, unless another thread is at it.
+    /// The inputs must be hashed. Gives the bytes that it hashed.
+    pub fn seal_early(&self) -> Result<usize> {
+        // Only then does nothing but the inputs' hashes stand between the pieces and the header.
+        let only_pieces = self.other_jobs.is_empty();
+        let (Some(Size::Exact(length)), true) = (self.product.output.size(), only_pieces) else {
+            return Ok(0);
+        };
+        let Ok(mut seal) = self.seal.try_lock() else { return Ok(0) };
+        let written = held(&self.unwritten).first().map_or(length, |(start, _)| *start);
+        self.advance(&mut seal, written)
+    }
+
+    /// The same once all jobs are done. Gives 0 when the whole file is hashed.
+    pub fn seal(&self) -> Result<usize> {
+        let seal = &mut *held(&self.seal);
+        self.advance(seal, 0)?;
+        self.advance(seal, self.destination().length()?)
+    }
+
+    fn advance(&self, seal: &mut Seal, end: u64) -> Result<usize> {
+        if !seal.finished {
+            (self.product.output.finish)(self.destination())?;
+            seal.finished = true;
+        }
+        let position = seal.digester.position;
+        let mut bytes = vec![0; end.saturating_sub(position).min(CHUNK as u64) as usize];
+        self.destination().read_at(position, &mut bytes)?;
+        seal.digester.update(&bytes);
+        Ok(bytes.len())
+    }
+
+    /// The lock's entry for a sealed draft. Absent for one that is printed.
+    pub fn entry(&self) -> Result<Option<LockedOutput>> {
+        let Some(path) = self.product.output.path.clone() else { return Ok(None) };
+        let (listed, digester) = (self.product.output.tensors(), &held(&self.seal).digester);
+        let mut total = None::<Loss>;
+        for (name, loss) in listed.iter().filter_map(|it| Some((&it.name, it.loss.as_ref()?))) {
+            *total.get_or_insert_default() +=
+                *self.reused_losses.get(name).unwrap_or_else(|| loss.get());
+        }
+        let tensors = listed.iter().enumerate().map(|(index, tensor)| LockedTensor {
+            name: tensor.name.clone(),
+            kind: tensor.encoding.to_string(),
+            elements: tensor.shape.elements() as u64,
+            offset: tensor.offset,
+            bytes: tensor.bytes,
+            crc32: digester.crc32(index),
+        });
+        Ok(Some(LockedOutput {
+            stage: self.product.stage.clone(),
+            path,
+            bytes: digester.position,
+            sha256: digester.sha256(),
+            error: total.map(Loss::relative).filter(|error| error.is_finite()),
+            tensors: tensors.collect(),
+        }))
+    }
+
+    pub fn text(&self) -> Result<String> {
+        fs::read_to_string(&self.part).map_err(|cause| Fault::io("read", &self.part, cause))
+    }
+
+    /// Removes what is left of a published output, the shards' files too.
+    pub fn clear(&self) {
+        let _ = self.part.parent().map(fs::remove_dir_all);
+    }
+}
+
+/// Removes what a failed run wrote of a product. The shards' work stays.
+pub(super) fn discard(folder: &Folder, product: &Product) {
+    let work = folder.work(product);
+    let part = work.join(format!("{WHOLE}.part"));
+    let _ = fs::remove_file(ledger::journal_of(&part));
+    let _ = fs::remove_file(part);
+    let _ = fs::remove_dir(work);
+}
+
+fn create(part: &Path, afresh: bool, size: Option<Size>, whole: bool) -> io::Result<File> {
+    part.parent().map(fs::create_dir_all).transpose()?;
+    if afresh {
+        File::create(ledger::journal_of(part))?;
+    }
+    let file = File::options().read(true).write(true).create(true).truncate(afresh).open(part)?;
+    if let Some(Size::Exact(bytes)) = size {
+        file.set_len(bytes)?;
+        if whole {
+            reserve(&file, bytes)?;
+        }
+    }
+    Ok(file)
+}
+
+/// Finds a full disk before the work instead of after it, where the file system can tell.
+#[cfg(target_os = "linux")]
+fn reserve(file: &File, bytes: u64) -> io::Result<()> {
+    use rustix::io::Errno;
+    match rustix::fs::fallocate(file, rustix::fs::FallocateFlags::empty(), 0, bytes) {
+        Err(full @ (Errno::NOSPC | Errno::DQUOT)) => Err(full.into()),
+        _ => Ok(()),
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+fn reserve(_: &File, _: u64) -> io::Result<()> {
+    Ok(())
+}
+
+fn copy(from: &Path, to: &Destination, region: Range<u64>) -> Result<()> {
+    let source = Destination::default();
+    source.open(File::open(from).map_err(|cause| Fault::io("read", from, cause))?, from.into());
+    let mut buffer = vec![0; CHUNK];
+    for offset in region.clone().step_by(CHUNK) {
+        let bytes = &mut buffer[..(region.end - offset).min(CHUNK as u64) as usize];
+        source.read_at(offset, bytes)?;
+        to.write_at(offset, bytes)?;
+    }
+    Ok(())
+}

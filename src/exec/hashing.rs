@@ -1,0 +1,99 @@
+//! Hashes the inputs in small steps that keep pace with the tiles, so that both share one read.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+
+use sha2::{Digest, Sha256};
+
+use super::held;
+use super::memory::Memory;
+use crate::flow::Extent;
+use crate::format::InputFile;
+use crate::plan::Source;
+
+const STEP: usize = 1 << 20;
+
+/// How far the hash and the tiles may drift apart: little enough for the page cache to hold.
+pub(super) const MOST_DRIFT: usize = 1 << 30;
+
+pub(super) struct Hashing(Vec<Hasher>);
+
+struct Hasher {
+    /// One file, as each stage that reads it has opened it.
+    files: Vec<Arc<InputFile>>,
+    state: Mutex<Sha256>,
+    /// Changes only while `state` is held.
+    position: AtomicUsize,
+    wanted: AtomicUsize,
+}
+
+impl Hashing {
+    pub fn new(sources: &[Source], memory: &Memory) -> Self {
+        let mut unknown = indexmap::IndexMap::<_, Vec<_>>::new();
+        for file in sources.iter().map(|source| &source.file) {
+            // Binding has read its header.
+            file.release(0..file.bytes().len());
+            let empty = file.bytes().is_empty().then(|| Sha256::digest([]).into());
+            match empty.or_else(|| memory.sha256(file)) {
+                Some(sum) => _ = file.sha256.set(sum),
+                None => unknown.entry((&file.stamp, file.path())).or_default().push(file.clone()),
+            }
+        }
+        let hasher = |files| Hasher {
+            files,
+            state: Mutex::default(),
+            position: AtomicUsize::new(0),
+            wanted: AtomicUsize::new(0),
+        };
+        Self(unknown.into_values().map(hasher).collect())
+    }
+
+    pub fn bytes_left(&self) -> usize {
+        self.0.iter().map(|hasher| hasher.length() - hasher.position.load(Relaxed)).sum()
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.0.iter().flat_map(|hasher| &hasher.files).all(|file| file.sha256.get().is_some())
+    }
+
+    /// Asks for the hash to pass an extent that a tile is about to read. With many threads the hash
+    /// is the slowest part: then this takes a step itself, and gives what that read.
+    pub fn follow(&self, extent: &Extent) -> Option<Extent> {
+        let hasher = self.0.iter().find(|hasher| hasher.files[0].path() == extent.file.path())?;
+        hasher.wanted.fetch_max(extent.range.end, Relaxed);
+        let behind = hasher.position.load(Relaxed) + MOST_DRIFT < extent.range.start;
+        behind.then(|| hasher.step(&mut held(&hasher.state)))?
+    }
+
+    pub fn want_all(&self) {
+        self.0.iter().for_each(|hasher| hasher.wanted.store(hasher.length(), Relaxed));
+    }
+
+    /// Takes a step that is due in a file that no other thread is hashing, and gives what it read.
+    pub fn step(&self) -> Option<Extent> {
+        let mut due =
+            self.0.iter().filter(|it| it.position.load(Relaxed) < it.wanted.load(Relaxed));
+        due.find_map(|hasher| hasher.step(&mut *hasher.state.try_lock().ok()?))
+    }
+}
+
+impl Hasher {
+    fn length(&self) -> usize {
+        self.files[0].bytes().len()
+    }
+
+    fn step(&self, state: &mut Sha256) -> Option<Extent> {
+        let start = self.position.load(Relaxed);
+        let range = start..self.length().min(start + STEP);
+        if range.is_empty() {
+            return None;
+        }
+        state.update(&self.files[0].bytes()[range.clone()]);
+        self.position.store(range.end, Relaxed);
+        if range.end == self.length() {
+            let sum = state.finalize_reset().into();
+            self.files.iter().for_each(|file| _ = file.sha256.set(sum));
+        }
+        Some(Extent { file: self.files[0].clone(), range })
+    }
+}

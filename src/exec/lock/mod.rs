@@ -1,0 +1,158 @@
+//! The lock: all that is needed to check a release and to make it again. It holds no time and no
+//! machine's name, so it is as reproducible as the outputs.
+
+mod companions;
+mod compare;
+
+use std::path::{Component, Path};
+
+use serde::{Deserialize, Serialize};
+
+pub(crate) use companions::{Mix, size};
+
+use crate::error::{Fault, Result, fault};
+use crate::format::InputFile;
+use crate::plan::Plan;
+
+const VERSION: u64 = 1;
+
+/// Far above a ladder of the model with most tensors.
+const MOST_BYTES: usize = 128 << 20;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Lock {
+    pub version: u64,
+    /// The version of pipe that made the outputs.
+    pub pipe: String,
+    pub recipe: serde_json::Value,
+    pub inputs: Vec<LockedInput>,
+    pub outputs: Vec<LockedOutput>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct LockedInput {
+    /// As the recipe or `--set` gave it.
+    pub path: String,
+    /// The file's name within a folder or a split model.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub member: Option<String>,
+    /// What an `hf:` source resolved to.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub commit: Option<String>,
+    pub bytes: u64,
+    pub sha256: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct LockedOutput {
+    pub stage: String,
+    pub path: String,
+    pub bytes: u64,
+    pub sha256: String,
+    /// The relative error of the rounded tensors together.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<f64>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tensors: Vec<LockedTensor>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct LockedTensor {
+    pub name: String,
+    #[serde(rename = "type")]
+    pub kind: String,
+    pub elements: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub offset: Option<u64>,
+    pub bytes: u64,
+    /// Says which tensor differs once the file's SHA-256 does. It proves nothing by itself.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub crc32: Option<String>,
+}
+
+/// The plan's inputs, once they are hashed.
+pub(super) fn inputs(plan: &Plan) -> Vec<LockedInput> {
+    let inputs = plan.sources.iter().map(|source| LockedInput {
+        path: source.path.clone(),
+        member: source.member.clone(),
+        commit: source.commit.clone(),
+        bytes: source.file.bytes().len() as u64,
+        sha256: source.file.sha256.get().map(hex::encode).unwrap_or_default(),
+    });
+    inputs.collect::<std::collections::BTreeSet<_>>().into_iter().collect()
+}
+
+impl Lock {
+    /// `earlier` supplies the entries of the stages that `--only` left out.
+    pub(super) fn new(plan: &Plan, mut outputs: Vec<LockedOutput>, earlier: Option<Self>) -> Self {
+        let mut inputs = inputs(plan);
+        if let Some(mut earlier) = earlier {
+            earlier.outputs.retain(|old| {
+                plan.left_out.contains(&old.stage) && outputs.iter().all(|it| it.path != old.path)
+            });
+            earlier.inputs.retain(|old| inputs.iter().all(|input| input.path != old.path));
+            outputs.append(&mut earlier.outputs);
+            inputs.append(&mut earlier.inputs);
+        }
+        inputs.sort();
+        outputs.sort_by(|a, b| a.path.cmp(&b.path));
+        let pipe = env!("CARGO_PKG_VERSION").into();
+        Self { version: VERSION, pipe, recipe: plan.recipe.clone(), inputs, outputs }
+    }
+
+    pub fn read(path: &Path) -> Result<Self> {
+        Self::parse(InputFile::open(path)?.bytes()).map_err(|fault| fault.about(path.display()))
+    }
+
+    pub fn parse(bytes: &[u8]) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: u64,
+        }
+        let foreign = |cause: serde_json::Error| -> Fault {
+            fault!("this is not a lock: {cause}").hint("`pipe run` writes <recipe stem>.lock")
+        };
+        if bytes.len() > MOST_BYTES {
+            return Err(fault!("this is not a lock: it is over {} MiB", MOST_BYTES >> 20));
+        }
+        let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+        let Versioned { version } = serde_json::from_slice(bytes).map_err(foreign)?;
+        if version > VERSION {
+            return Err(fault!("this lock is version {version}, and needs a newer pipe"));
+        }
+        let lock: Self = serde_json::from_slice(bytes).map_err(foreign)?;
+        match lock.outputs.iter().find(|output| !stays_inside(&output.path)) {
+            Some(output) => Err(fault!("the output {} leaves the lock's folder", output.path)),
+            None => Ok(lock),
+        }
+    }
+
+    pub(super) fn text(&self) -> String {
+        format!("{:#}\n", serde_json::json!(self))
+    }
+}
+
+fn stays_inside(path: &str) -> bool {
+    let depth = Path::new(path).components().try_fold(0usize, |depth, part| match part {
+        Component::Normal(_) => Some(depth + 1),
+        Component::CurDir => Some(depth),
+        Component::ParentDir => depth.checked_sub(1),
+        Component::RootDir | Component::Prefix(_) => None,
+    });
+    depth.is_some()
+}
+
+impl LockedInput {
+    pub fn name(&self) -> String {
+        match &self.member {
+            Some(member) => format!("{} ({member})", self.path),
+            None => self.path.clone(),
+        }
+    }
+}
+
+impl LockedOutput {
+    pub fn mix(&self) -> Mix {
+        Mix::of(self.tensors.iter().map(|it| (it.kind.clone(), it.elements, it.bytes)))
+    }
+}

@@ -1,0 +1,207 @@
+//! Runs a plan: finds what is left to do, does it, and publishes the release.
+
+mod damage;
+mod digest;
+mod draft;
+mod folder;
+mod hashing;
+mod ledger;
+pub(crate) mod lock;
+mod memory;
+mod publish;
+mod queue;
+mod resident;
+mod shard;
+pub(crate) mod verify;
+mod workers;
+
+use std::num::NonZeroUsize;
+
+pub use shard::Shard;
+
+use crate::error::{Fault, Result, fault};
+use crate::plan::Plan;
+use draft::Draft;
+use folder::{Access, Folder};
+use hashing::Hashing;
+use lock::{Lock, LockedOutput};
+use memory::Memory;
+use workers::Crew;
+
+/// Follows a run, and can stop it. Its methods are called from any thread; `()` ignores them all.
+pub trait Observer: Sync {
+    /// About this fraction of the work is done.
+    fn progress(&self, _fraction: f64) {}
+
+    /// Something that the user may want to know now, such as what the run is waiting for.
+    fn note(&self, _message: &str) {}
+
+    /// Whether to stop. The next run goes on from the tensors that this one finished.
+    fn interrupted(&self) -> bool {
+        false
+    }
+}
+
+impl Observer for () {}
+
+#[derive(Default)]
+pub(crate) struct Settings {
+    pub threads: Option<NonZeroUsize>,
+    /// What the inputs and outputs must match.
+    pub expected: Option<Lock>,
+    pub shard: Option<Shard>,
+}
+
+/// What a run did.
+#[derive(Default)]
+pub(crate) struct Outcome {
+    pub files: Vec<Made>,
+    /// What the outputs without a path say.
+    pub printed: Vec<String>,
+    pub passes: usize,
+    pub tensors_computed: usize,
+    /// Those taken from shards or from an interrupted run.
+    pub tensors_reused: usize,
+}
+
+pub(crate) struct Made {
+    /// Its index among the plan's products.
+    pub product: usize,
+    pub entry: LockedOutput,
+    pub unchanged: bool,
+}
+
+impl Settings {
+    pub fn threads(&self) -> usize {
+        self.threads.or_else(|| std::thread::available_parallelism().ok()).map_or(1, usize::from)
+    }
+}
+
+pub(crate) fn run(
+    plan: &Plan,
+    settings: &Settings,
+    observer: &dyn Observer,
+) -> Result<Outcome, Vec<Fault>> {
+    crate::numeric::simd::chosen()?;
+    let crew = Crew::new(settings.threads(), observer)?;
+    match settings.shard {
+        Some(shard) => Ok(shard::run(plan, shard, &crew)?),
+        None => run_whole(plan, settings.expected.as_ref(), &crew),
+    }
+}
+
+fn run_whole(plan: &Plan, expected: Option<&Lock>, crew: &Crew<'_>) -> Result<Outcome, Vec<Fault>> {
+    let folder = Folder::enter(plan, Access::Alone, crew.observer)?;
+    publish::finish_interrupted(&folder)?;
+    let earlier = earlier_lock(plan)?;
+    let memory = Memory::read(&folder);
+    let hashing = Hashing::new(&plan.sources, &memory);
+    if let Some(expected) = expected {
+        // Costs a second read of the source, and saves making a release from the wrong one.
+        crew.hash(&hashing)?;
+        expected.require_inputs(&lock::inputs(plan))?;
+    }
+    let (unchanged, stale) = memory.sort_out(plan);
+    folder.drop_other_work(plan);
+    let release = Release { plan, folder: &folder, earlier, expected, memory };
+    let outcome = release.make(unchanged, &stale, &hashing, crew);
+    if outcome.is_err() && !crew.observer.interrupted() && !folder.is_publishing() {
+        stale.iter().for_each(|&product| draft::discard(&folder, &plan.products[product]));
+    }
+    outcome
+}
+
+/// The lock whose other entries `--only` keeps.
+fn earlier_lock(plan: &Plan) -> Result<Option<Lock>> {
+    let path = plan.out.join(&plan.companions.lock);
+    (!plan.left_out.is_empty() && path.exists()).then(|| Lock::read(&path)).transpose()
+}
+
+struct Release<'a> {
+    plan: &'a Plan,
+    folder: &'a Folder,
+    earlier: Option<Lock>,
+    expected: Option<&'a Lock>,
+    memory: Memory,
+}
+
+impl Release<'_> {
+    fn make(
+        self,
+        unchanged: Vec<Made>,
+        stale: &[usize],
+        hashing: &Hashing,
+        crew: &Crew<'_>,
+    ) -> Result<Outcome, Vec<Fault>> {
+        let Self { plan, folder, .. } = self;
+        let open = |&product: &usize| Draft::open(folder, plan, product);
+        let drafts = stale.iter().map(open).collect::<Result<Vec<_>>>()?;
+        let done = crew.complete(&drafts, Some(hashing));
+        if let Some(fault) = done.fault {
+            let kept = publish::failed_reports(folder, &drafts, &done.whole, hashing, crew);
+            kept.iter().for_each(|path| crew.observer.note(&format!("kept {}", path.display())));
+            return Err(vec![fault]);
+        }
+        require_unchanged_inputs(plan)?;
+        let mut outcome = Outcome { files: unchanged, ..Outcome::of(&drafts, done.passes) };
+        for draft in &drafts {
+            match draft.entry()? {
+                Some(entry) => {
+                    outcome.files.push(Made { product: draft.index, entry, unchanged: false });
+                }
+                None => outcome.printed.push(draft.text()?),
+            }
+        }
+        outcome.files.sort_by_key(|made| made.product);
+        self.publish(&drafts, &outcome.files)?;
+        Ok(outcome)
+    }
+
+    fn publish(self, drafts: &[Draft<'_>], files: &[Made]) -> Result<(), Vec<Fault>> {
+        let Self { plan, folder, earlier, expected, memory } = self;
+        let lock = Lock::new(plan, files.iter().map(|made| made.entry.clone()).collect(), earlier);
+        if let Some(expected) = expected {
+            expected.require_outputs(&lock)?;
+        }
+        let names = &plan.companions;
+        let release = expected.unwrap_or(&lock);
+        let mut companions = vec![(&names.sums, release.sums()), (&names.table, release.table())];
+        if expected.is_none() {
+            companions.push((&names.lock, lock.text()));
+        }
+        publish::release(folder, drafts, &companions)?;
+        memory.update(folder, plan, files);
+        drafts.iter().for_each(Draft::clear);
+        Ok(())
+    }
+}
+
+impl Outcome {
+    fn of(drafts: &[Draft<'_>], passes: usize) -> Self {
+        Self {
+            passes,
+            tensors_computed: drafts.iter().map(Draft::tensors_to_compute).sum(),
+            tensors_reused: drafts.iter().map(|draft| draft.reused).sum(),
+            ..Self::default()
+        }
+    }
+}
+
+/// Otherwise the lock would give one file's hash for a release made from another.
+fn require_unchanged_inputs(plan: &Plan) -> Result<()> {
+    let mut files = plan.sources.iter().map(|source| &source.file);
+    match files.find(|file| crate::format::Stamp::of(file.path()).as_ref() != Some(&file.stamp)) {
+        Some(file) => Err(fault!("{} changed during the run", file.path().display())
+            .hint("run again once nothing writes to it")),
+        None => Ok(()),
+    }
+}
+
+fn interruption() -> Fault {
+    fault!("interrupted").hint("nothing was published; the next run goes on where this one stopped")
+}
+
+/// Locks a mutex that a panicking thread may have held. The panic itself reaches the caller.
+fn held<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

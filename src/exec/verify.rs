@@ -1,0 +1,147 @@
+//! Checks a release against its lock, and makes it again from the lock's recipe.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use rayon::prelude::*;
+
+use super::digest::{CHUNK, Digester};
+use super::folder::Folder;
+use super::lock::{Lock, LockedInput, LockedOutput};
+use super::{Observer, Settings, interruption};
+use crate::error::{Fault, Result, all_clear, fault};
+use crate::plan::{Plan, Setup};
+
+/// Checks outputs against the files in `folder`.
+pub(crate) fn outputs(
+    outputs: &[&LockedOutput],
+    folder: &Path,
+    settings: &Settings,
+    observer: &dyn Observer,
+) -> Result<(), Vec<Fault>> {
+    let check = |locked: &&LockedOutput| output(locked, &folder.join(&locked.path), observer).err();
+    let pool = super::workers::pool(settings.threads())?;
+    let mut faults: Vec<_> = pool.install(|| outputs.par_iter().filter_map(check).collect());
+    faults.dedup();
+    if Folder::renames(folder).exists() {
+        let fault = fault!("a run stopped while it was publishing to {}", folder.display());
+        faults.push(fault.hint("the files may be of two releases: `pipe run` finishes the newer"));
+    }
+    all_clear(faults)
+}
+
+fn output(locked: &LockedOutput, path: &Path, observer: &dyn Observer) -> Result<()> {
+    if !path.is_file() {
+        return Err(fault!("the output {} is missing", locked.path));
+    }
+    let places = locked.tensors.iter().map(|tensor| (tensor.offset, tensor.bytes));
+    let digester = digest(path, Digester::new(places), observer)?;
+    let mut found = locked.clone();
+    (found.bytes, found.sha256) = (digester.position, digester.sha256());
+    for (index, tensor) in found.tensors.iter_mut().enumerate() {
+        tensor.crc32 = digester.crc32(index);
+    }
+    locked.difference(&found).map_or(Ok(()), Err)
+}
+
+fn digest(path: &Path, mut digester: Digester, observer: &dyn Observer) -> Result<Digester> {
+    let unreadable = |cause| Fault::io("read", path, cause);
+    let (mut file, mut buffer) = (File::open(path).map_err(unreadable)?, vec![0; CHUNK]);
+    while !observer.interrupted() {
+        match file.read(&mut buffer).map_err(unreadable)? {
+            0 => return Ok(digester),
+            bytes => digester.update(&buffer[..bytes]),
+        }
+    }
+    Err(interruption())
+}
+
+/// Runs the lock's recipe in a temporary folder. `supplied` holds inputs that have moved.
+pub(crate) fn rebuild(
+    lock: Lock,
+    path: &Path,
+    supplied: &[PathBuf],
+    settings: Settings,
+    observer: &dyn Observer,
+) -> Result<(), Vec<Fault>> {
+    let graph = crate::recipe::compile_resolved(&lock.recipe)?;
+    let mut moved: BTreeMap<_, _> = lock.inputs.iter().filter_map(pinned).collect();
+    for file in supplied {
+        moved.extend(recognise(&lock, file, observer)?);
+    }
+    let lost = |path: &&String| !moved.contains_key(*path) && !Path::new(path).exists();
+    let mut lost: Vec<_> = lock.inputs.iter().map(|input| &input.path).filter(lost).collect();
+    lost.dedup();
+    let hint = "run from the folder that it is relative to, or supply it with --input";
+    all_clear(lost.iter().map(|path| fault!("the input {path} is missing").hint(hint)).collect())?;
+    let out = tempfile::tempdir().map_err(|it| Fault::io("write to", &std::env::temp_dir(), it))?;
+    // A name without a folder, so that relative inputs resolve from the working directory.
+    let recipe = PathBuf::from(path.file_name().unwrap_or_default());
+    let mut only: Vec<_> = lock.outputs.iter().map(|output| output.stage.clone()).collect();
+    only.dedup();
+    let plan = Plan::new(&graph, &Setup { recipe, out: out.path().into(), only, moved })?;
+    super::run(&plan, &Settings { expected: Some(lock), ..settings }, observer).map(drop)
+}
+
+/// An `hf:` source at the commit that it resolved to.
+fn pinned(input: &LockedInput) -> Option<(String, String)> {
+    let commit = input.commit.as_ref()?;
+    let mut parts: Vec<_> = input.path.splitn(3, '/').map(str::to_owned).collect();
+    let name = parts.get_mut(1)?;
+    *name = format!("{}@{commit}", name.split('@').next()?);
+    Some((input.path.clone(), parts.join("/")))
+}
+
+/// Which of the recipe's paths a file or folder stands for, and what to read in their place.
+fn recognise(
+    lock: &Lock,
+    supplied: &Path,
+    observer: &dyn Observer,
+) -> Result<Vec<(String, String)>> {
+    let sum = |file: &Path| -> Result<String> {
+        Ok(digest(file, Digester::new(std::iter::empty()), observer)?.sha256())
+    };
+    let mut found = Vec::new();
+    if supplied.is_dir() {
+        let mut paths: Vec<_> = lock.inputs.iter().map(|input| &input.path).collect();
+        paths.dedup();
+        for path in paths {
+            // Its largest file tells one model from another. The rebuild checks the others.
+            let members = lock.inputs.iter().filter(|input| input.path == *path);
+            let Some(largest) = members.max_by_key(|input| input.bytes) else { continue };
+            let name = largest.member.as_ref().map_or(file_name(path), String::as_str);
+            let file = supplied.join(name);
+            if file.is_file() && sum(&file)? == largest.sha256 {
+                found.push(replacement(lock, largest, &file));
+            }
+        }
+    } else {
+        let sum = sum(supplied)?;
+        let inputs = lock.inputs.iter().filter(|input| input.sha256 == sum);
+        found.extend(inputs.map(|input| replacement(lock, input, supplied)));
+    }
+    if found.is_empty() {
+        return Err(fault!("{} has the hash of no input in the lock", supplied.display()));
+    }
+    Ok(found)
+}
+
+/// `file` has the hash of `input`. Where the recipe named a folder, this names the file's.
+fn replacement(lock: &Lock, input: &LockedInput, file: &Path) -> (String, String) {
+    let mut siblings = lock.inputs.iter().filter(|other| other.path == input.path);
+    let named = |other: &LockedInput| {
+        other.member.as_ref().is_none_or(|member| file_name(member) == file_name(&input.path))
+    };
+    let depth = match &input.member {
+        Some(member) if !siblings.any(named) => Path::new(member).components().count(),
+        _ => 0,
+    };
+    let path = Path::new(".").join(file.ancestors().nth(depth).unwrap_or(Path::new("")));
+    (input.path.clone(), path.display().to_string())
+}
+
+fn file_name(path: &str) -> &str {
+    path.rsplit(['/', '\\']).next().unwrap_or(path)
+}

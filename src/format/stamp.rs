@@ -1,0 +1,42 @@
+//! What the file system says of a file: enough to tell that it has not changed.
+
+use std::fs::Metadata;
+use std::path::Path;
+use std::time::UNIX_EPOCH;
+
+/// Equal on every machine that mounts the file, and different after any write to it.
+#[derive(
+    Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize,
+)]
+pub(crate) struct Stamp(pub String);
+
+impl Stamp {
+    pub fn of(path: &Path) -> Option<Self> {
+        Some(Self::new(path, &path.metadata().ok()?))
+    }
+
+    #[cfg_attr(unix, allow(unused_variables))]
+    pub fn new(path: &Path, metadata: &Metadata) -> Self {
+        let modified = metadata.modified().ok().and_then(|at| at.duration_since(UNIX_EPOCH).ok());
+        // Unlike the time of modification, that of the last change cannot be set back.
+        #[cfg(unix)]
+        let which = {
+            use std::os::unix::fs::MetadataExt;
+            format!("{}-{}.{}", metadata.ino(), metadata.ctime(), metadata.ctime_nsec())
+        };
+        #[cfg(not(unix))]
+        let which = Self::identity(path).unwrap_or_default();
+        Self(format!("{}-{}-{which}", metadata.len(), modified.unwrap_or_default().as_nanos()))
+    }
+
+    /// Equal for all the names of one file on this machine. Absent if there is no such file.
+    pub fn identity(path: &Path) -> Option<String> {
+        #[cfg(unix)]
+        {
+            use std::os::unix::fs::MetadataExt;
+            path.metadata().ok().map(|file| format!("{}:{}", file.dev(), file.ino()))
+        }
+        #[cfg(not(unix))]
+        path.canonicalize().ok().map(|path| path.display().to_string())
+    }
+}

@@ -1,0 +1,183 @@
+//! Binds each stage in order, and collects every fault.
+
+use std::path::Path;
+
+use super::{Companions, Plan, Product, Setup, Source, paths};
+use crate::error::{Fault, Result, fault};
+use crate::model::Model;
+use crate::recipe::{Graph, Instance};
+use crate::stage::{Binder, Input, KINDS, Provenance, Stage};
+
+/// What a stage hands on.
+#[derive(Default)]
+struct Bound {
+    model: Model,
+    provenance: Provenance,
+}
+
+struct Binding<'a> {
+    graph: &'a Graph,
+    setup: &'a Setup,
+    /// By instance. Absent where it failed, follows a failure or is left out.
+    bound: Vec<Option<Bound>>,
+    /// The instance of each product.
+    makers: Vec<&'a Instance>,
+    plan: Plan,
+    faults: Vec<Fault>,
+}
+
+pub(super) fn bind(graph: &Graph, setup: &Setup) -> Result<Plan, Vec<Fault>> {
+    let wanted = wanted(graph, &setup.only)?;
+    let plan = Plan {
+        out: setup.out.clone(),
+        companions: Companions::of(&setup.recipe),
+        recipe: graph.resolved(),
+        left_out: Vec::new(),
+        sources: Vec::new(),
+        products: Vec::new(),
+        warnings: Vec::new(),
+    };
+    let mut binding =
+        Binding { graph, setup, bound: Vec::new(), makers: Vec::new(), plan, faults: Vec::new() };
+    for (instance, wanted) in graph.instances().iter().zip(wanted) {
+        if !wanted {
+            binding.plan.left_out.push(instance.name.clone());
+        }
+        let bound = if wanted { binding.instance(instance) } else { None };
+        binding.bound.push(bound);
+    }
+    binding.finish()
+}
+
+/// Which instances `--only` keeps.
+fn wanted(graph: &Graph, only: &[String]) -> Result<Vec<bool>, Vec<Fault>> {
+    let instances = graph.instances();
+    let faults: Vec<_> = only.iter().filter_map(|name| check_only(instances, name).err()).collect();
+    if !faults.is_empty() {
+        return Err(faults);
+    }
+    let named = |instance: &Instance| only.is_empty() || only.contains(&instance.name);
+    let mut wanted: Vec<_> = instances.iter().map(named).collect();
+    for (index, instance) in instances.iter().enumerate().rev() {
+        for feeder in instance.input.into_iter().chain(instance.reference) {
+            wanted[feeder] |= wanted[index];
+        }
+    }
+    Ok(wanted)
+}
+
+fn check_only(instances: &[Instance], name: &str) -> Result<()> {
+    match instances.iter().find(|instance| instance.name == name) {
+        Some(instance) if instance.stage.has_effect() => Ok(()),
+        Some(_) => Err(fault!("--only names `{name}`, which neither writes nor prints")
+            .hint("name a stage after it, such as an `encode`")),
+        None => Err(fault!("--only names `{name}`, which is no stage")
+            .suggest(name, instances.iter().map(|instance| instance.name.as_str()))),
+    }
+}
+
+impl<'a> Binding<'a> {
+    fn instance(&mut self, instance: &'a Instance) -> Option<Bound> {
+        let nothing = Bound::default();
+        let input = instance.input.map_or(Some(&nothing), |index| self.bound[index].as_ref())?;
+        let reference = match instance.reference {
+            Some(index) => Some(self.bound[index].as_ref()?),
+            None => None,
+        };
+        let mut binder = Binder {
+            recipe_folder: self.setup.recipe.parent().unwrap_or(Path::new("")),
+            from_command_line: &instance.from_command_line,
+            reference: reference.map(|reference| &reference.model),
+            ancestors: input.provenance.clone(),
+            inputs: Vec::new(),
+            outputs: Vec::new(),
+            faults: Vec::new(),
+            warnings: Vec::new(),
+        };
+        let model = with_moved_inputs(instance, self.setup).and_then(|moved| {
+            moved.as_deref().unwrap_or(&*instance.stage).bind(&input.model, &mut binder)
+        });
+        let Binder { inputs, outputs, faults, warnings, .. } = binder;
+        let provenance = input.provenance.then(
+            instance.kind,
+            &instance.keys,
+            &*instance.stage,
+            &inputs,
+            reference.map(|reference| reference.provenance.clone()),
+        );
+        let locate = |fault| self.graph.locate(instance, fault);
+        add_new(&mut self.plan.warnings, warnings.into_iter().map(locate));
+        let faults = faults.into_iter().chain(model.as_ref().err().cloned());
+        add_new(&mut self.faults, faults.map(locate));
+        self.plan.sources.extend(inputs.into_iter().map(|input| source(instance, input)));
+        for output in outputs {
+            let (stage, label) = (instance.name.clone(), instance.label());
+            let provenance = provenance.clone();
+            self.plan.products.push(Product { stage, label, provenance, output });
+            self.makers.push(instance);
+        }
+        Some(Bound { model: model.ok()?, provenance })
+    }
+
+    fn finish(mut self) -> Result<Plan, Vec<Fault>> {
+        for (product, fault) in paths::check(&self.plan, &self.setup.recipe) {
+            self.faults.push(match product {
+                Some(index) => self.at_path(index, fault),
+                None => fault,
+            });
+        }
+        if self.faults.is_empty() { Ok(self.plan) } else { Err(self.faults) }
+    }
+
+    /// Blames the key that names a product's file.
+    fn at_path(&self, product: usize, fault: Fault) -> Fault {
+        let instance = self.makers[product];
+        let path = self.plan.products[product].output.path.as_deref();
+        let writes = instance.stage.writes();
+        let key = writes.iter().find(|(_, written)| Some(*written) == path).or(writes.first());
+        self.graph.locate(instance, fault.at(key.map_or("", |(key, _)| key)))
+    }
+}
+
+/// The repeats of a stage often say the same thing.
+fn add_new(known: &mut Vec<Fault>, faults: impl Iterator<Item = Fault>) {
+    for fault in faults {
+        if !known.contains(&fault) {
+            known.push(fault);
+        }
+    }
+}
+
+fn source(instance: &Instance, input: Input) -> Source {
+    let keys = serde_json::Value::Object(instance.keys.clone());
+    let given = keys.pointer(&input.key).and_then(|path| path.as_str());
+    Source {
+        path: given.map_or_else(|| input.file.path().display().to_string(), str::to_owned),
+        member: input.member,
+        commit: input.commit,
+        file: input.file,
+    }
+}
+
+/// The stage again, reading its inputs from where they are now, if any has moved.
+fn with_moved_inputs(instance: &Instance, setup: &Setup) -> Result<Option<Box<dyn Stage>>> {
+    let kind = KINDS.iter().find(|kind| kind.name == instance.kind);
+    let Some(kind) = kind.filter(|_| !setup.moved.is_empty()) else { return Ok(None) };
+    let mut keys = instance.keys.clone();
+    let written = instance.stage.writes();
+    for (key, value) in &mut keys {
+        if written.iter().any(|(pointer, _)| pointer[1..] == *key) {
+            continue;
+        }
+        let paths = match value {
+            serde_json::Value::Array(paths) => paths.as_mut_slice(),
+            path => std::slice::from_mut(path),
+        };
+        for path in paths {
+            if let Some(moved) = path.as_str().and_then(|path| setup.moved.get(path)) {
+                *path = moved.as_str().into();
+            }
+        }
+    }
+    (kind.parse)(keys.into()).map(Some).map_err(|cause| fault!("{cause}"))
+}

@@ -1,0 +1,101 @@
+//! Refuses an output that is an input, leaves the output folder or collides with another.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::{Component, Path, PathBuf};
+
+use super::Plan;
+use crate::error::{Fault, Result, fault};
+use crate::format::Stamp;
+
+/// What a run keeps under `--out` beside the recipe's outputs.
+pub(crate) struct Companions {
+    pub stem: String,
+    pub lock: String,
+    pub sums: String,
+    pub table: String,
+}
+
+impl Companions {
+    /// The folder of unfinished work and of what is known of finished work.
+    pub const STATE: &str = ".pipe";
+    /// The folder of a failed run's reports.
+    pub const FAILED: &str = "failed";
+
+    pub fn of(recipe: &Path) -> Self {
+        let stem = recipe.file_stem().unwrap_or_default().to_string_lossy().into_owned();
+        Self {
+            lock: format!("{stem}.lock"),
+            sums: format!("{stem}.SHA256SUMS"),
+            table: format!("{stem}.files.md"),
+            stem,
+        }
+    }
+}
+
+struct Claims<'a> {
+    out: &'a Path,
+    inputs: HashMap<String, &'a Path>,
+    /// Who writes each path. Letter case is dropped, as some file systems drop it.
+    taken: BTreeMap<PathBuf, String>,
+}
+
+/// Each fault comes with the index of the product to blame, if there is one.
+pub(super) fn check(plan: &Plan, recipe: &Path) -> Vec<(Option<usize>, Fault)> {
+    let inputs = plan.sources.iter().map(|source| source.file.path()).chain([recipe]);
+    let inputs = inputs.filter_map(|path| Some((Stamp::identity(path)?, path))).collect();
+    let mut claims = Claims { out: &plan.out, inputs, taken: BTreeMap::new() };
+    for folder in [Companions::STATE, Companions::FAILED] {
+        claims.taken.insert(folded(&resolved(&plan.out.join(folder))), "pipe itself".into());
+    }
+    let Companions { lock, sums, table, .. } = &plan.companions;
+    let companions = [lock, sums, table].map(|path| (None, path, "pipe itself".to_owned()));
+    let products = plan.products.iter().enumerate().filter_map(|(index, product)| {
+        Some((Some(index), product.output.path.as_ref()?, format!("stage {}", product.label)))
+    });
+    let all = companions.into_iter().chain(products);
+    all.filter_map(|(index, path, owner)| Some((index, claims.claim(path, owner).err()?))).collect()
+}
+
+impl Claims<'_> {
+    fn claim(&mut self, path: &str, owner: String) -> Result<()> {
+        let target = resolved(&self.out.join(path));
+        let refuse = |what: String| Err(fault!("the output {path} {what}").hint("change its path"));
+        if let Some(input) = Stamp::identity(&target).and_then(|file| self.inputs.get(&file)) {
+            let fault = fault!("the output {path} would overwrite the input {}", input.display());
+            return Err(fault.hint("change its path, or --out"));
+        }
+        if target.is_dir() {
+            return refuse("is a folder".into());
+        }
+        if !target.starts_with(resolved(self.out)) {
+            return refuse(format!("leaves {}, for {}", self.out.display(), target.display()));
+        }
+        let target = folded(&target);
+        let above = target.ancestors().find_map(|folder| self.taken.get(folder));
+        let below = self.taken.range(target.clone()..).next();
+        let below = below.filter(|(other, _)| other.starts_with(&target)).map(|(_, owner)| owner);
+        if let Some(other) = above.or(below) {
+            return refuse(format!("collides with a path that {other} writes"));
+        }
+        self.taken.insert(target, owner);
+        Ok(())
+    }
+}
+
+fn folded(path: &Path) -> PathBuf {
+    path.to_string_lossy().to_lowercase().into()
+}
+
+/// Where a path will lead once its missing folders are made.
+fn resolved(path: &Path) -> PathBuf {
+    let mut resolved = Path::new(".").canonicalize().unwrap_or_default();
+    for component in path.components() {
+        match component {
+            Component::CurDir => {}
+            Component::ParentDir => drop(resolved.pop()),
+            other => resolved.push(other),
+        }
+        resolved = resolved.canonicalize().unwrap_or(resolved);
+    }
+    resolved
+}

@@ -1,0 +1,42 @@
+//! What the commands print: tables and JSON.
+
+pub(crate) mod plan;
+pub(crate) mod run;
+
+use comfy_table::{CellAlignment, Table};
+
+use crate::flow::Listed;
+
+/// Columns without rules. Those whose heading starts with `>` are numbers, and align right.
+fn columns(headings: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
+    let mut table = Table::new();
+    table.load_style(comfy_table::presets::NOTHING);
+    table.set_header(headings.iter().map(|heading| heading.trim_start_matches('>')));
+    table.add_rows(rows.into_iter().map(|row| row.into_iter().map(|cell| printable(&cell))));
+    for (column, heading) in table.column_iter_mut().zip(headings) {
+        column.set_padding((0, 1));
+        if heading.starts_with('>') {
+            column.set_cell_alignment(CellAlignment::Right);
+        }
+    }
+    table.trim_fmt()
+}
+
+/// Names come from files, and must not steer the terminal.
+pub(crate) fn printable(text: &str) -> String {
+    let shown = |character: char| match character {
+        '\n' => "\n".into(),
+        _ if character.is_control() => character.escape_default().to_string(),
+        _ => character.to_string(),
+    };
+    text.chars().map(shown).collect()
+}
+
+/// `1 pass`, `2 passes`.
+fn counted(count: usize, one: &str, many: &str) -> String {
+    format!("{count} {}", if count == 1 { one } else { many })
+}
+
+fn fallback_bytes(tensors: &[Listed]) -> u64 {
+    tensors.iter().filter(|it| it.fell_back_from.is_some()).map(|tensor| tensor.bytes).sum()
+}

@@ -1,0 +1,110 @@
+//! The summary that closes a run.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::Serialize;
+
+use super::{columns, counted, fallback_bytes};
+use crate::exec::lock::{Mix, size};
+use crate::exec::{Made, Outcome, Settings};
+use crate::plan::Plan;
+
+#[derive(Debug, Serialize)]
+pub(crate) struct RunReport {
+    version: u32,
+    pub outputs: Vec<OutputReport>,
+    /// Absent for a shard, which publishes nothing.
+    lock: Option<String>,
+    shard: Option<String>,
+    passes: usize,
+    tensors_computed: usize,
+    tensors_reused: usize,
+    threads: usize,
+    simd: &'static str,
+    seconds: f64,
+    pub printed: Vec<String>,
+    warnings: Vec<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub(crate) struct OutputReport {
+    stage: String,
+    path: String,
+    #[serde(skip)]
+    pub location: PathBuf,
+    bytes: u64,
+    sha256: String,
+    unchanged: bool,
+    #[serde(flatten)]
+    mix: Mix,
+    fallback_bytes: u64,
+    error: Option<f64>,
+}
+
+impl RunReport {
+    pub fn of(plan: &Plan, settings: &Settings, outcome: Outcome, took: Duration) -> Self {
+        let output = |Made { product, entry, unchanged }| OutputReport {
+            mix: entry.mix(),
+            location: plan.out.join(&entry.path),
+            fallback_bytes: fallback_bytes(plan.products[product].output.tensors()),
+            stage: entry.stage,
+            path: entry.path,
+            bytes: entry.bytes,
+            sha256: entry.sha256,
+            error: entry.error,
+            unchanged,
+        };
+        Self {
+            version: 1,
+            outputs: outcome.files.into_iter().map(output).collect(),
+            lock: settings.shard.is_none().then(|| plan.companions.lock.clone()),
+            shard: settings.shard.map(|shard| shard.to_string()),
+            passes: outcome.passes,
+            tensors_computed: outcome.tensors_computed,
+            tensors_reused: outcome.tensors_reused,
+            threads: settings.threads(),
+            simd: crate::numeric::simd::chosen().unwrap_or_default(),
+            seconds: took.as_secs_f64(),
+            printed: outcome.printed,
+            warnings: plan.warnings.iter().map(|warning| warning.message.clone()).collect(),
+        }
+    }
+}
+
+impl OutputReport {
+    fn row(&self) -> Vec<String> {
+        let unchanged = if self.unchanged { " (unchanged)" } else { "" };
+        let mut types = self.mix.shares();
+        if self.fallback_bytes > 0 {
+            types += &format!("; {} fell back", size(self.fallback_bytes));
+        }
+        vec![
+            format!("{}{unchanged}", self.location.display()),
+            size(self.bytes),
+            self.mix.bits_per_weight.map(|bits| format!("{bits:.2}")).unwrap_or_default(),
+            self.error.map(|error| format!("{:.2}%", 100.0 * error)).unwrap_or_default(),
+            types,
+        ]
+    }
+}
+
+impl fmt::Display for RunReport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if !self.outputs.is_empty() {
+            let headings = ["output", ">size", ">bits/weight", ">error", "types"];
+            writeln!(f, "{}\n", columns(&headings, self.outputs.iter().map(OutputReport::row)))?;
+        }
+        if let Some(shard) = &self.shard {
+            let tensors = counted(self.tensors_computed, "tensor", "tensors");
+            write!(f, "shard {shard} made {tensors} for a plain run to assemble; ")?;
+        }
+        if self.tensors_reused > 0 {
+            write!(f, "{} already made; ", counted(self.tensors_reused, "tensor", "tensors"))?;
+        }
+        let passes = counted(self.passes, "pass", "passes");
+        let threads = counted(self.threads, "thread", "threads");
+        write!(f, "{passes} in {:.2} s on {threads} with {}", self.seconds, self.simd)
+    }
+}
