@@ -7,6 +7,7 @@ mod load;
 mod matching;
 mod provenance;
 mod quantize;
+mod stats;
 
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::de::DeserializeOwned;
@@ -22,6 +23,7 @@ pub(crate) const KINDS: &[Kind] = &[
     Kind::step::<imatrix_weight::ImatrixWeight>("imatrix-weight"),
     Kind::step::<quantize::Quantize>("quantize"),
     Kind::step::<encode::Encode>("encode"),
+    Kind::step::<stats::Stats>("stats"),
 ];
 
 /// A stage's own keys, parsed. `kind`, `input` and `for_each` belong to the recipe.

@@ -2,7 +2,7 @@
 
 use super::{START, compile_with, outline};
 use crate::error::fault;
-use crate::recipe::compile_resolved;
+use crate::recipe::{Text, compile, compile_resolved};
 
 const LOOPS: &str = r#"
 version = 1
@@ -76,4 +76,57 @@ fn a_set_value_takes_the_type_of_the_default() {
         compile_with(&text, &set).unwrap().resolved()["vars"].to_string(),
         r#"{"flag":true,"real":2.0,"text":"007","whole":-3}"#
     );
+}
+
+#[test]
+fn loops_joined_by_a_reference_pair_up_on_the_names_they_share() {
+    let text = format!(
+        "{START}stages.a = {{ kind = 'stats', input = 'model', for_each = {{ n = [1, 2] }} }}
+        stages.b = {{ kind = 'stats', input = 'model', for_each = {{ n = [2, 1], m = [7, 8] }} }}
+        stages.c = {{ kind = 'stats', input = 'a', reference = 'b', big = '${{m}}' }}"
+    );
+    assert_eq!(
+        outline(&compile_with(&text, &[]).unwrap())[7..],
+        [
+            "c[m=7, n=1] <- a[n=1] + b[m=7, n=1] {'big':7,'reference':'b'}",
+            "c[m=8, n=1] <- a[n=1] + b[m=8, n=1] {'big':8,'reference':'b'}",
+            "c[m=7, n=2] <- a[n=2] + b[m=7, n=2] {'big':7,'reference':'b'}",
+            "c[m=8, n=2] <- a[n=2] + b[m=8, n=2] {'big':8,'reference':'b'}",
+        ]
+    );
+}
+
+#[test]
+fn the_order_of_stages_and_keys_means_nothing() {
+    let mut lines = [
+        "version = 1",
+        "stages.z = { kind = 'load', source = 'm' }",
+        "stages.b.kind = 'stats'",
+        "stages.b.input = 'z'",
+        "stages.b.json = 'j'",
+        "stages.b.html = 'h'",
+        "stages.a = { kind = 'stats', input = 'z' }",
+    ];
+    let forwards = compile_with(&lines.join("\n"), &[]).unwrap();
+    lines.reverse();
+    let backwards = compile_with(&lines.join("\n"), &[]).unwrap();
+    assert_eq!(outline(&forwards), outline(&backwards));
+    assert_eq!(forwards.resolved().to_string(), backwards.resolved().to_string());
+}
+
+#[test]
+fn a_recipe_means_the_same_however_an_editor_saves_it() {
+    let text = LOOPS.replace("[vars]", "[vars]\nnote = \"\"\"\nnaïve\nlines\\r\\n\"\"\"");
+    let windows = text.replace('\n', "\r\n");
+    let marked = format!("\u{feff}{windows}");
+    let utf16 = marked.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let file = tempfile::NamedTempFile::new().unwrap();
+    for bytes in [text.into_bytes(), windows.into_bytes(), marked.into_bytes(), utf16] {
+        std::fs::write(&file, bytes).unwrap();
+        let graph = compile(&Text::read(file.path()).unwrap(), &[]).unwrap();
+        assert_eq!(graph.resolved()["vars"]["note"], "naïve\nlines\r\n");
+        assert_eq!(outline(&graph), outline(&compile_with(LOOPS, &[]).unwrap()));
+    }
+    std::fs::write(&file, b"version = 1\n# na\xefve\n").unwrap();
+    assert!(Text::read(file.path()).unwrap_err().message.starts_with("line 2 of"));
 }

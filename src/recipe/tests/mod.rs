@@ -1,5 +1,7 @@
 //! Recipes from text to graph.
 
+mod diagnostics;
+mod limits;
 mod meaning;
 
 use super::{Graph, Text, compile};
@@ -22,4 +24,16 @@ fn outline(graph: &Graph) -> Vec<String> {
         format!("{} <- {} {keys}", instance.label(), feeders.join(" + "))
     };
     graph.instances().iter().map(line).collect()
+}
+
+/// Each fault with the line and the text that it blames, and its hint.
+fn diagnose(text: &str, set: &[(&str, &str)]) -> String {
+    let show = |fault: Fault| {
+        let span = fault.span.unwrap_or_else(|| panic!("no span: {fault}"));
+        let line = text[..span.offset()].matches('\n').count() + 1;
+        let blamed = &text[span.offset()..][..span.len()];
+        let hint = fault.hint.as_ref().unwrap_or_else(|| panic!("no hint: {fault}"));
+        format!("{line}: {blamed}\n    {fault}\n    help: {hint}\n")
+    };
+    compile_with(text, set).err().expect("it has a fault").into_iter().map(show).collect()
 }
