@@ -207,8 +207,13 @@ impl Expander {
                 Err(fault!("`{name}` is used before it has a value")
                     .hint("a variable can use only the variables above it"))
             }
+            (None, _) if name.bytes().all(|byte| byte.is_ascii_uppercase() || byte == b'_') => {
+                Err(fault!("unknown variable `{name}`").hint(
+                    "the environment is never read: declare it under `[vars]`, and `--set` it",
+                ))
+            }
             (None, _) => Err(fault!("unknown variable `{name}`")
-                .hint("declare it under `[vars]` (the environment is never read), or write `$${`")
+                .hint("declare it under `[vars]`, or write `$$` for a plain `$`")
                 .suggest(name, self.declared.iter().chain(scope.keys()).map(String::as_str))),
         }
     }

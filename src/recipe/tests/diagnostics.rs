@@ -40,7 +40,7 @@ fn keys_and_kinds() {
     assert_snapshot!(after_start(
         "stages.a = { kind = 'stat', input = 'model' }
         stages.b = { kind = 'stats', inptu = 'model', colour = 'red' }
-        stages.c = { kind = 'load', input = 'model' }
+        stages.c = { kind = 'stats' }
         stages.d = { kind = 'quantize', input = 'model', rules = [{ mach = '*', type = 'F16' }] }
         stages.e = 'stats'"
     ));

@@ -9,12 +9,12 @@ version = 1
 [vars]
 folder = "models"
 stem = "${folder}/small"
-[stages.release]
-kind = "encode"
+[stages.report]
+kind = "stats"
 input = "model"
-for_each = { format = ["gguf", "safetensors"] }
-format = "${format}"
-path = "$$${size}.${format}"
+for_each = { big = [0.5, 64] }
+big = "${big}"
+json = "$$${size}-${big}"
 [stages.model]
 kind = "load"
 for_each = { size = [1, 2] }
@@ -28,10 +28,10 @@ fn loops_multiply_and_repeat_what_is_downstream() {
         [
             "model[size=1] <-  {'source':'models/small-1.gguf'}",
             "model[size=2] <-  {'source':'models/small-2.gguf'}",
-            "release[format=gguf, size=1] <- model[size=1] {'format':'gguf','path':'$1.gguf'}",
-            "release[format=safetensors, size=1] <- model[size=1] {'format':'safetensors','path':'$1.safetensors'}",
-            "release[format=gguf, size=2] <- model[size=2] {'format':'gguf','path':'$2.gguf'}",
-            "release[format=safetensors, size=2] <- model[size=2] {'format':'safetensors','path':'$2.safetensors'}",
+            "report[big=0.5, size=1] <- model[size=1] {'big':0.5,'json':'$1-0.5'}",
+            "report[big=64, size=1] <- model[size=1] {'big':64,'json':'$1-64'}",
+            "report[big=0.5, size=2] <- model[size=2] {'big':0.5,'json':'$2-0.5'}",
+            "report[big=64, size=2] <- model[size=2] {'big':64,'json':'$2-64'}",
         ]
     );
 }
