@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 
 use super::presets::Preset;
-use crate::error::{Fault, Result, fault, nearest};
+use crate::error::{Result, fault};
 use crate::quant::{Encoding, GgmlType};
 use crate::stage::matching::{Layers, Match};
 
@@ -61,17 +61,9 @@ impl<const KEEP: bool> TypeName<KEEP> {
 
     fn parse(&self) -> Result<Option<GgmlType>> {
         let name = self.0.as_str();
-        match GgmlType::from_name(name) {
-            Some(kind) if kind.can_encode() => Ok(Some(kind)),
-            Some(kind) => {
-                Err(choose(fault!("{kind} can be read but not written"), "", Self::known()))
-            }
-            None if KEEP && name.eq_ignore_ascii_case("keep") => Ok(None),
-            None => Err(match Preset::from_name(name).and_then(|preset| preset.base) {
-                Some(base) => fault!("`{name}` is a preset, not a type")
-                    .hint(format!("give it to `preset`, or use its main type, `{base}`")),
-                None => choose(fault!("unknown type `{name}`"), name, Self::known()),
-            }),
+        match Self::known().any(|known| known.eq_ignore_ascii_case(name)) {
+            true => Ok(GgmlType::from_name(name)),
+            false => Err(fault!("unknown type `{name}`").suggest(name, Self::known())),
         }
     }
 }
@@ -82,21 +74,9 @@ pub(super) struct PresetName(String);
 impl PresetName {
     pub fn parse(&self) -> Result<&'static Preset> {
         let name = self.0.as_str();
-        Preset::from_name(name).ok_or_else(|| match GgmlType::from_name(name) {
-            Some(kind) => fault!("`{name}` is a type, not a preset")
-                .hint(format!("write `type = \"{kind}\"`")),
-            None => choose(fault!("unknown preset `{name}`"), name, Preset::names()),
-        })
+        Preset::from_name(name)
+            .ok_or_else(|| fault!("unknown preset `{name}`").suggest(name, Preset::names()))
     }
-}
-
-/// Hints at the nearest known name, or else lists them all.
-fn choose(fault: Fault, name: &str, known: impl Iterator<Item = &'static str>) -> Fault {
-    let known: Vec<_> = known.collect();
-    fault.hint(match nearest(name, known.iter().copied()) {
-        Some(near) => format!("did you mean `{near}`?"),
-        None => format!("use one of {}", known.join(", ")),
-    })
 }
 
 impl<const KEEP: bool> JsonSchema for TypeName<KEEP> {
@@ -119,7 +99,7 @@ impl JsonSchema for PresetName {
     }
 }
 
-/// An `enum` cannot ignore case, so a pattern validates, and editors complete from the examples.
+/// An `enum` cannot ignore case, so a pattern admits the other spellings.
 fn names_in_any_case(description: &str, names: impl Iterator<Item = &'static str>) -> Schema {
     let names: Vec<_> = names.collect();
     let either_case = |letter: char| match letter.is_ascii_alphabetic() {
@@ -130,8 +110,6 @@ fn names_in_any_case(description: &str, names: impl Iterator<Item = &'static str
         names.iter().map(|name| name.chars().map(either_case).collect()).collect();
     json_schema!({
         "description": description,
-        "type": "string",
-        "pattern": format!("^({})$", choices.join("|")),
-        "examples": names,
+        "anyOf": [{ "enum": names }, { "type": "string", "pattern": format!("^({})$", choices.join("|")) }],
     })
 }
