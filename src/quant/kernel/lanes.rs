@@ -117,7 +117,7 @@ mod tests {
             let found = same_at_every_level(
                 || dispatch!(simd => half_bits(nearest_half(F32s::load_array(simd, values))).to_array()),
             );
-            let expected = values
+            let expected: [u32; LANES] = values
                 .map(|value| f16::from_f32(f16::from_f32(value).to_f32() + 0.0).to_bits().into());
             assert_eq!(found, expected, "{values:?}");
         }
