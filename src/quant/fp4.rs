@@ -88,7 +88,7 @@ impl Fp4 {
     fn moves(self, effort: Effort) -> &'static [i32] {
         match self {
             Self::Mx => &[0, 1, -1, -2][..[2, 3, 4][effort as usize]],
-            Self::Nv => &[0, 1, 5, -1, 4, 6, 2, 3, -2, 7, -3, 8, -4][..[3, 7, 13][effort as usize]],
+            Self::Nv => &[0, 1, 5, -1, 4, 6, 2, 3, -2, 7, -3, 8, -4][..[3, 8, 13][effort as usize]],
         }
     }
 
