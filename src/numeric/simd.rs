@@ -14,7 +14,7 @@ pub(crate) type F32s<S> = fearless_simd::f32x16<S>;
 pub(crate) type U32s<S> = fearless_simd::u32x16<S>;
 
 /// Runs `$body` compiled for the chosen instruction set. What it calls must be `#[inline(always)]`
-/// or enter `simd.vectorize` itself. This has fewer arms than `fearless_simd::dispatch`, which
+/// or use `vectorize!`. This has fewer arms than `fearless_simd::dispatch`, which
 /// saves a copy of every kernel.
 macro_rules! dispatch {
     ($simd:ident => $body:expr) => {
@@ -32,6 +32,18 @@ macro_rules! dispatch {
     }};
 }
 pub(crate) use dispatch;
+
+/// Compiles `$body` for the token's instruction set, in a function that is not itself inlined.
+macro_rules! vectorize {
+    ($simd:expr, $body:expr) => {
+        fearless_simd::Simd::vectorize(
+            $simd,
+            #[inline(always)]
+            || $body,
+        )
+    };
+}
+pub(crate) use vectorize;
 
 #[cfg(target_arch = "x86_64")]
 pub(crate) fn baseline() -> fearless_simd::Sse2 {

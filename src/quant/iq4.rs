@@ -18,14 +18,14 @@ use crate::numeric::simd::{U32s, dispatch};
 pub(super) const IQ4_NL: Codec = Codec {
     decode: decode_nl,
     encode: Some(|request, bytes| {
-        let budgets = budgets([[4, 0, 0], [12, 0, 0], [32, 1, 0]]);
+        let budgets = budgets([[3, 0, 0], [10, 0, 0], [30, 1, 0]]);
         kernel::encode(&OneLevel { levels: NonLinear, budgets }, request, bytes)
     }),
 };
 pub(super) const IQ4_XS: Codec = Codec {
     decode: decode_xs,
     encode: Some(|request, bytes| {
-        let budgets = budgets([[4, 0, 0], [10, 0, 2], [32, 1, 9]]);
+        let budgets = budgets([[3, 0, 0], [9, 0, 2], [30, 1, 7]]);
         kernel::encode(
             &TwoLevel { levels: NonLinear, sub_block: 32, multiples: (-32.0, 31.0), budgets },
             request,

@@ -14,59 +14,37 @@ use super::kernel::{
     self, Cursor, FromZero, Kernel, Packed, SuperBlock, TwoLevel, budgets, half_bits, to_code,
 };
 use super::types::Codec;
-use super::{Effort, GgmlType, unpack};
+use super::{Effort, GgmlType, Overflow, Request, unpack};
 use crate::numeric::simd::{U32s, dispatch};
 
 pub(super) const Q2_K: Codec = Codec {
     decode: decode_q2_k,
-    encode: Some(|request, bytes| {
-        kernel::encode(
-            &WithOffset::new(GgmlType::Q2_K, 2, [[3, 0, 2], [8, 1, 6], [32, 2, 16]]),
-            request,
-            bytes,
-        )
-    }),
+    encode: Some(|request, bytes| encode(GgmlType::Q2_K, request, bytes)),
 };
 pub(super) const Q4_K: Codec = Codec {
     decode: decode_wide::<144>,
-    encode: Some(|request, bytes| {
-        kernel::encode(
-            &WithOffset::new(GgmlType::Q4_K, 4, [[4, 0, 0], [10, 1, 4], [32, 2, 16]]),
-            request,
-            bytes,
-        )
-    }),
+    encode: Some(|request, bytes| encode(GgmlType::Q4_K, request, bytes)),
 };
 pub(super) const Q5_K: Codec = Codec {
     decode: decode_wide::<176>,
-    encode: Some(|request, bytes| {
-        kernel::encode(
-            &WithOffset::new(GgmlType::Q5_K, 5, [[4, 0, 0], [10, 1, 6], [32, 2, 16]]),
-            request,
-            bytes,
-        )
-    }),
+    encode: Some(|request, bytes| encode(GgmlType::Q5_K, request, bytes)),
 };
+
+fn encode(kind: GgmlType, request: Request<'_>, bytes: &mut [u8]) -> Result<(), Overflow> {
+    let (bits, sub_block, greatest, table) = match kind {
+        GgmlType::Q2_K => (2, 16, 15.0, [[3, 0, 0], [5, 0, 4], [24, 1, 16]]),
+        GgmlType::Q4_K => (4, 32, 63.0, [[3, 0, 0], [7, 1, 3], [30, 2, 16]]),
+        _ => (5, 32, 63.0, [[3, 0, 0], [6, 0, 5], [30, 2, 20]]),
+    };
+    let levels = FromZero { bits, negative_offset: true };
+    let search =
+        TwoLevel { levels, sub_block, multiples: (0.0, greatest), budgets: budgets(table) };
+    kernel::encode(&WithOffset { kind, search }, request, bytes)
+}
 
 struct WithOffset {
     kind: GgmlType,
     search: TwoLevel<FromZero>,
-}
-
-impl WithOffset {
-    fn new(kind: GgmlType, bits: u32, table: [[usize; 3]; 3]) -> Self {
-        let (sub_block, greatest) = if bits == 2 { (16, 15.0) } else { (32, 63.0) };
-        let levels = FromZero { bits, negative_offset: true };
-        Self {
-            kind,
-            search: TwoLevel {
-                levels,
-                sub_block,
-                multiples: (0.0, greatest),
-                budgets: budgets(table),
-            },
-        }
-    }
 }
 
 impl Kernel for WithOffset {

@@ -13,48 +13,35 @@ use super::kernel::{
     self, Cursor, Kernel, Packed, Signed, SuperBlock, TwoLevel, budgets, half_bits, to_code,
 };
 use super::types::Codec;
-use super::{Effort, GgmlType, unpack};
+use super::{Effort, GgmlType, Overflow, Request, unpack};
 use crate::numeric::simd::{U32s, dispatch};
 
 pub(super) const Q3_K: Codec = Codec {
     decode: decode_q3_k,
-    encode: Some(|request, bytes| {
-        kernel::encode(
-            &Symmetric::new(GgmlType::Q3_K, 3, [[3, 0, 0], [8, 0, 2], [32, 1, 5]]),
-            request,
-            bytes,
-        )
-    }),
+    encode: Some(|request, bytes| encode(GgmlType::Q3_K, request, bytes)),
 };
 pub(super) const Q6_K: Codec = Codec {
     decode: decode_q6_k,
-    encode: Some(|request, bytes| {
-        kernel::encode(
-            &Symmetric::new(GgmlType::Q6_K, 6, [[4, 0, 0], [12, 0, 2], [32, 1, 16]]),
-            request,
-            bytes,
-        )
-    }),
+    encode: Some(|request, bytes| encode(GgmlType::Q6_K, request, bytes)),
 };
+
+fn encode(kind: GgmlType, request: Request<'_>, bytes: &mut [u8]) -> Result<(), Overflow> {
+    let (bits, multiples, table) = match kind {
+        // Without importance ggml's search is short and weak, so a very short one wins.
+        GgmlType::Q3_K if request.weights.is_none() => {
+            (3, (-32.0, 31.0), [[1, 0, 0], [2, 0, 0], [24, 1, 5]])
+        }
+        GgmlType::Q3_K => (3, (-32.0, 31.0), [[3, 0, 0], [8, 0, 2], [24, 1, 5]]),
+        _ => (6, (-128.0, 127.0), [[3, 0, 0], [7, 0, 0], [30, 1, 8]]),
+    };
+    let search =
+        TwoLevel { levels: Signed { bits }, sub_block: 16, multiples, budgets: budgets(table) };
+    kernel::encode(&Symmetric { kind, search }, request, bytes)
+}
 
 struct Symmetric {
     kind: GgmlType,
     search: TwoLevel<Signed>,
-}
-
-impl Symmetric {
-    fn new(kind: GgmlType, bits: u32, table: [[usize; 3]; 3]) -> Self {
-        let multiples = if bits == 3 { (-32.0, 31.0) } else { (-128.0, 127.0) };
-        Self {
-            kind,
-            search: TwoLevel {
-                levels: Signed { bits },
-                sub_block: 16,
-                multiples,
-                budgets: budgets(table),
-            },
-        }
-    }
 }
 
 impl Kernel for Symmetric {

@@ -9,65 +9,61 @@ use super::kernel::{
     self, Cursor, FromZero, Kernel, Levels, OneLevel, Packed, Signed, budgets, half_bits,
 };
 use super::types::Codec;
-use super::{Effort, GgmlType, unpack};
+use super::{Effort, GgmlType, Overflow, Request, unpack};
 use crate::numeric::simd::{U32s, dispatch};
 
 pub(super) const Q4_0: Codec = Codec {
     decode: decode::<18, 4, false>,
-    encode: Some(|request, bytes| {
-        kernel::encode(
-            &symmetric(GgmlType::Q4_0, 4, [[5, 0, 0], [12, 0, 0], [32, 1, 0]]),
-            request,
-            bytes,
-        )
-    }),
-};
-pub(super) const Q5_0: Codec = Codec {
-    decode: decode::<22, 5, false>,
-    encode: Some(|request, bytes| {
-        kernel::encode(
-            &symmetric(GgmlType::Q5_0, 5, [[4, 0, 0], [12, 0, 0], [32, 1, 0]]),
-            request,
-            bytes,
-        )
-    }),
-};
-pub(super) const Q8_0: Codec = Codec {
-    decode: decode_q8_0,
-    encode: Some(|request, bytes| {
-        kernel::encode(
-            &symmetric(GgmlType::Q8_0, 8, [[1, 0, 0], [4, 0, 0], [32, 0, 3]]),
-            request,
-            bytes,
-        )
-    }),
+    encode: Some(|request, bytes| encode(GgmlType::Q4_0, request, bytes)),
 };
 pub(super) const Q4_1: Codec = Codec {
     decode: decode::<20, 4, true>,
-    encode: Some(|request, bytes| kernel::encode(&with_offset(GgmlType::Q4_1, 4), request, bytes)),
+    encode: Some(|request, bytes| encode(GgmlType::Q4_1, request, bytes)),
+};
+pub(super) const Q5_0: Codec = Codec {
+    decode: decode::<22, 5, false>,
+    encode: Some(|request, bytes| encode(GgmlType::Q5_0, request, bytes)),
 };
 pub(super) const Q5_1: Codec = Codec {
     decode: decode::<24, 5, true>,
-    encode: Some(|request, bytes| kernel::encode(&with_offset(GgmlType::Q5_1, 5), request, bytes)),
+    encode: Some(|request, bytes| encode(GgmlType::Q5_1, request, bytes)),
 };
+pub(super) const Q8_0: Codec = Codec {
+    decode: decode_q8_0,
+    encode: Some(|request, bytes| encode(GgmlType::Q8_0, request, bytes)),
+};
+
+fn encode(kind: GgmlType, request: Request<'_>, bytes: &mut [u8]) -> Result<(), Overflow> {
+    let (bits, has_offset) = match kind {
+        GgmlType::Q4_0 => (4, false),
+        GgmlType::Q4_1 => (4, true),
+        GgmlType::Q5_0 => (5, false),
+        GgmlType::Q5_1 => (5, true),
+        _ => (8, false),
+    };
+    // Without importance ggml does not search, so a short search keeps up with it and still wins.
+    let budgets = budgets(match (request.weights.is_some(), has_offset) {
+        (true, false) => [[3, 0, 0], [8, 0, 0], [30, 1, 0]],
+        (true, true) => [[3, 0, 0], [10, 1, 0], [30, 2, 0]],
+        (false, false) => [[1, 0, 0], [3, 0, 0], [30, 1, 0]],
+        (false, true) => [[1, 0, 0], [2, 0, 0], [30, 2, 0]],
+    });
+    if has_offset {
+        let levels = FromZero { bits, negative_offset: false };
+        kernel::encode(&Legacy { kind, bits, search: OneLevel { levels, budgets } }, request, bytes)
+    } else {
+        kernel::encode(
+            &Legacy { kind, bits, search: OneLevel { levels: Signed { bits }, budgets } },
+            request,
+            bytes,
+        )
+    }
+}
 
 struct Legacy<L> {
     kind: GgmlType,
     bits: u32,
     search: OneLevel<L>,
-}
-
-fn symmetric(kind: GgmlType, bits: u32, table: [[usize; 3]; 3]) -> Legacy<Signed> {
-    Legacy { kind, bits, search: OneLevel { levels: Signed { bits }, budgets: budgets(table) } }
-}
-
-fn with_offset(kind: GgmlType, bits: u32) -> Legacy<FromZero> {
-    let levels = FromZero { bits, negative_offset: false };
-    Legacy {
-        kind,
-        bits,
-        search: OneLevel { levels, budgets: budgets([[4, 0, 0], [10, 1, 0], [32, 2, 0]]) },
-    }
 }
 
 impl<L: Levels> Kernel for Legacy<L> {

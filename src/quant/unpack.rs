@@ -22,9 +22,13 @@ pub(super) fn half_at(bytes: &[u8], offset: usize) -> f32 {
 /// The inverse of `Packed::put_fields`: adds each field of `bits` bits to its code, `shift` bits up.
 #[inline(always)]
 pub(super) fn fields(bytes: &[u8], codes: &mut [u8], shift: u32, bits: u32) {
-    for (field, codes) in (0..).zip(codes.chunks_exact_mut(bytes.len())) {
-        for (code, byte) in codes.iter_mut().zip(bytes) {
-            *code |= (byte >> (field * bits) & u8::MAX >> (8 - bits)) << shift;
+    // Four bytes at a time, because vectors have no shift of single bytes.
+    let mask = ((1 << bits) - 1) * 0x0101_0101;
+    for field in 0..8 / bits {
+        let codes = codes[field as usize * bytes.len()..].as_chunks_mut().0;
+        for (codes, bytes) in codes.iter_mut().zip(bytes.as_chunks().0) {
+            let field = u32::from_le_bytes(*bytes) >> (field * bits) & mask;
+            *codes = (u32::from_le_bytes(*codes) | field << shift).to_le_bytes();
         }
     }
 }

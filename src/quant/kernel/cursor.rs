@@ -5,7 +5,7 @@ use fearless_simd::prelude::*;
 use super::feedback::Feedback;
 use super::lanes::transpose;
 use super::splat;
-use crate::numeric::simd::F32s;
+use crate::numeric::simd::{F32s, vectorize};
 use crate::quant::{Covariance, Weights};
 
 /// A lighter column would be lost in the sums of its block.
@@ -16,7 +16,7 @@ pub(crate) struct Cursor<S: Simd> {
     /// What a squared error costs, for each column of the row.
     weights: Vec<f32>,
     feedback: Option<Feedback<S>>,
-    /// A window on the rows: one block, of the type or of the rotation, whichever is larger.
+    /// A window on the rows: whole blocks, of the type and of the rotation.
     values: Vec<F32s<S>>,
     window_start: usize,
     /// The next column, from the window's start.
@@ -41,22 +41,23 @@ impl<S: Simd> Cursor<S> {
             |weights: Weights<'_>| weights.channels.iter().map(|h| h.max(LEAST_WEIGHT)).collect();
         let mut weights = weights.map_or_else(|| vec![1.0; width], floored);
         let feedback = rotation.map(|size| Feedback::new(simd, &mut weights, size.max(step), step));
-        let values = vec![splat(simd, 0.0); block.max(rotation.unwrap_or(1))];
+        let mut window = block.max(rotation.unwrap_or(1));
+        while window < 128 && width.is_multiple_of(2 * window) {
+            window *= 2;
+        }
+        let values = vec![splat(simd, 0.0); window];
         Self { simd, weights, feedback, trial: values.clone(), values, window_start: 0, next: 0 }
     }
 
     /// Moves to the block at `column` of up to 16 `rows`. Blocks are visited in order.
     #[inline(never)]
     pub fn reach(&mut self, rows: &[f32], column: usize) {
-        self.next = column % self.values.len();
-        if self.next == 0 {
+        if column == 0 || column == self.window_start + self.values.len() {
             self.window_start = column;
             let (simd, width) = (self.simd, self.weights.len());
-            simd.vectorize(
-                #[inline(always)]
-                || transpose(simd, rows, width, column, &mut self.values),
-            );
+            vectorize!(simd, transpose(simd, rows, width, column, &mut self.values));
         }
+        self.next = column - self.window_start;
     }
 
     /// With feedback, values move as the columns before them are rounded: choose scales late.
@@ -132,11 +133,32 @@ fn walk<S: Simd, const STEP: usize>(
         }
         return cost;
     };
+    if STEP == 1 && feedback.takes_four() && (column | weights.len()).is_multiple_of(4) {
+        for (index, weights) in weights.chunks_exact(4).enumerate() {
+            let (values, later) =
+                values[4 * index..].split_first_chunk_mut().expect("a value per weight");
+            let errors = feedback.four_columns(
+                column + 4 * index,
+                values,
+                #[inline(always)]
+                |k, x| {
+                    errors_of(
+                        &[x; STEP],
+                        round(4 * index + k, &[x; STEP], &weights[k]),
+                        &weights[k],
+                        &mut cost,
+                    )[0]
+                },
+            );
+            feedback.absorb_transformed(column + 4 * index, errors, later);
+        }
+        return cost;
+    }
     for (index, weights) in weights.iter().enumerate() {
         let (values, later) =
             values[index * STEP..].split_first_chunk_mut::<STEP>().expect("a value per weight");
         let errors = errors_of(values, round(index * STEP, values, weights), weights, &mut cost);
-        feedback.absorb(column + index * STEP, &errors, later);
+        feedback.absorb(column + index * STEP, errors, later);
     }
     cost
 }

@@ -13,7 +13,7 @@ use fearless_simd::prelude::*;
 
 use super::splat;
 use crate::numeric::hadamard::along_vectors;
-use crate::numeric::simd::F32s;
+use crate::numeric::simd::{F32s, vectorize};
 
 /// Added to the importance, as a share of the block's mean.
 const DAMPING: f32 = 0.01;
@@ -55,39 +55,108 @@ impl<S: Simd> Feedback<S> {
         Self { block, gains, errors: zeros.clone(), shifts: zeros }
     }
 
-    /// Takes the errors of the `step` columns from `column` on, and moves the values after them.
-    /// `later` ends at a power-of-two boundary, and nothing past it is touched.
+    /// Whether [`four_columns`](Self::four_columns) can be used.
+    pub fn takes_four(&self) -> bool {
+        self.block >= 4
+    }
+
+    /// Rounds four single columns as [`absorb`](Self::absorb) would have it, but in registers.
+    /// `error_of` rounds a value and returns its error. The result is for `absorb_transformed`.
     #[inline(always)]
-    pub fn absorb(&mut self, column: usize, errors: &[F32s<S>], later: &mut [F32s<S>]) {
-        if later.is_empty() {
-            return;
+    pub fn four_columns(
+        &self,
+        column: usize,
+        x: &[F32s<S>; 4],
+        mut error_of: impl FnMut(usize, F32s<S>) -> F32s<S>,
+    ) -> [F32s<S>; 4] {
+        let (inner, outer) = (&self.gains[0][column..][..4], &self.gains[1][column..][..2]);
+        let e = error_of(0, x[0]);
+        let (u0, u1) = join(e, error_of(1, x[1] + e * inner[0]), inner[0]);
+        let (s0, s1) = (u0 * (0.5 * outer[0]), u1 * (0.5 * outer[1]));
+        let e = error_of(2, x[2] + (s0 + s1));
+        let (v0, v1) = join(e, error_of(3, x[3] + (s0 - s1) + e * inner[2]), inner[2]);
+        let ((a, c), (b, d)) = (join(u0, v0, outer[0]), join(u1, v1, outer[1]));
+        [a, b, c, d]
+    }
+
+    /// Takes the errors of the columns from `column` on, and moves the values after them. `later`
+    /// ends at a power-of-two boundary, and nothing past it is touched.
+    #[inline(always)]
+    pub fn absorb<const COUNT: usize>(
+        &mut self,
+        column: usize,
+        mut errors: [F32s<S>; COUNT],
+        later: &mut [F32s<S>],
+    ) {
+        along_vectors(&mut errors);
+        self.absorb_transformed(column, errors, later);
+    }
+
+    #[inline(always)]
+    pub fn absorb_transformed<const COUNT: usize>(
+        &mut self,
+        column: usize,
+        errors: [F32s<S>; COUNT],
+        later: &mut [F32s<S>],
+    ) {
+        if !later.is_empty() {
+            self.errors[column & (self.block - 1)..][..COUNT].copy_from_slice(&errors);
+            self.carry(column, COUNT, later);
         }
-        let (mut start, mut length) = (column & (self.block - 1), errors.len());
-        let block_start = column - start;
-        self.errors[start..][..length].copy_from_slice(errors);
-        along_vectors(&mut self.errors[start..][..length]);
-        while start & length != 0 {
-            start -= length;
+    }
+
+    #[inline(never)]
+    fn carry(&mut self, column: usize, mut length: usize, later: &mut [F32s<S>]) {
+        vectorize!(later[0].simd, {
+            let mut start = column & (self.block - 1);
+            let block_start = column - start;
+            while start & length != 0 {
+                start -= length;
+                let gains = &self.gains[length.ilog2() as usize][block_start + start..];
+                let (first, second) = self.errors[start..][..2 * length].split_at_mut(length);
+                for ((u, v), gain) in first.iter_mut().zip(second).zip(gains) {
+                    (*u, *v) = join(*u, *v, *gain);
+                }
+                length *= 2;
+            }
+            if length == self.block {
+                return;
+            }
             let gains = &self.gains[length.ilog2() as usize][block_start + start..];
-            let (first, second) = self.errors[start..][..2 * length].split_at_mut(length);
-            for ((u, v), gain) in first.iter_mut().zip(second).zip(gains) {
-                let unmoved = *v - *u * *gain;
-                (*u, *v) = (*u + unmoved, *u - unmoved);
+            let errors = &self.errors[start..];
+            // Short runs are the most frequent, and unroll when their length is a constant.
+            match length {
+                4 => shift(errors, gains, &mut [errors[0]; 4], later),
+                8 => shift(errors, gains, &mut [errors[0]; 8], later),
+                _ => shift(errors, gains, &mut self.shifts[..length], later),
             }
-            length *= 2;
-        }
-        if length < self.block {
-            let gains = &self.gains[length.ilog2() as usize][block_start + start..];
-            let shifts = &mut self.shifts[..length];
-            for ((shift, u), gain) in shifts.iter_mut().zip(&self.errors[start..]).zip(gains) {
-                *shift = *u * *gain;
-            }
-            along_vectors(shifts);
-            let norm = 1.0 / length as f32;
-            for (value, shift) in later.iter_mut().zip(&*shifts) {
-                *value += *shift * norm;
-            }
-        }
+        });
+    }
+}
+
+/// From the transformed errors of two halves, the second measured from its moved values, to the
+/// transformed errors of the whole.
+#[inline(always)]
+fn join<S: Simd>(u: F32s<S>, v: F32s<S>, gain: f32) -> (F32s<S>, F32s<S>) {
+    let unmoved = v - u * gain;
+    (u + unmoved, u - unmoved)
+}
+
+/// Moves `values` by the transform of g·u, working in `shifts`, whose length is the run's.
+#[inline(always)]
+fn shift<S: Simd>(
+    errors: &[F32s<S>],
+    gains: &[f32],
+    shifts: &mut [F32s<S>],
+    values: &mut [F32s<S>],
+) {
+    let length = shifts.len();
+    for ((shift, u), gain) in shifts.iter_mut().zip(&errors[..length]).zip(&gains[..length]) {
+        *shift = *u * (gain * (1.0 / length as f32));
+    }
+    along_vectors(shifts);
+    for (value, shift) in values[..length].iter_mut().zip(&*shifts) {
+        *value += *shift;
     }
 }
 

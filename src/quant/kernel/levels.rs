@@ -3,9 +3,10 @@
 use fearless_simd::prelude::*;
 use fearless_simd::{i32x16, u8x16, u8x64};
 
+use super::fit::Fit;
 use super::lanes::{ROUNDER, clamp_rounded};
 use super::{Cursor, fit, nearest_integer, reciprocal, splat, starts, to_code};
-use crate::numeric::simd::{F32s, U32s};
+use crate::numeric::simd::{F32s, U32s, vectorize};
 
 /// A value is level · scale + offset.
 #[derive(Clone, Copy)]
@@ -33,42 +34,36 @@ pub(crate) trait Levels: Copy {
         weights: &[f32],
         tries: usize,
         refits: usize,
-    ) -> Grid<S>;
+    ) -> Fit<S>;
 
     /// What rounding the cursor's next `count` columns to `grid` would cost.
     #[inline(never)]
     fn cost<S: Simd>(self, cursor: &mut Cursor<S>, count: usize, grid: Grid<S>) -> F32s<S> {
-        grid.scale.simd.vectorize(
-            #[inline(always)]
-            || {
-                let (inverse, shift) = grid.inverse();
-                cursor.cost(
-                    count,
-                    #[inline(always)]
-                    |_, &[x], _| [grid.value::<Self>(self.nearest(x, inverse, shift).1)],
-                )
-            },
-        )
+        vectorize!(grid.scale.simd, {
+            let (inverse, shift) = grid.inverse();
+            cursor.cost(
+                count,
+                #[inline(always)]
+                |_, &[x], _| [grid.value::<Self>(self.nearest(x, inverse, shift).1)],
+            )
+        })
     }
 
     /// Rounds the cursor's next columns to `grid`, one for each of `codes`.
     #[inline(never)]
     fn round<S: Simd>(self, cursor: &mut Cursor<S>, grid: Grid<S>, codes: &mut [U32s<S>]) {
-        grid.scale.simd.vectorize(
-            #[inline(always)]
-            || {
-                let (inverse, shift) = grid.inverse();
-                cursor.round(
-                    codes.len(),
-                    #[inline(always)]
-                    |column, &[x], _| {
-                        let (code, level) = self.nearest(x, inverse, shift);
-                        codes[column] = code;
-                        [grid.value::<Self>(level)]
-                    },
-                );
-            },
-        );
+        vectorize!(grid.scale.simd, {
+            let (inverse, shift) = grid.inverse();
+            cursor.round(
+                codes.len(),
+                #[inline(always)]
+                |column, &[x], _| {
+                    let (code, level) = self.nearest(x, inverse, shift);
+                    codes[column] = code;
+                    [grid.value::<Self>(level)]
+                },
+            );
+        });
     }
 }
 
@@ -122,7 +117,7 @@ impl Levels for Signed {
         weights: &[f32],
         tries: usize,
         refits: usize,
-    ) -> Grid<S> {
+    ) -> Fit<S> {
         fit::scale(
             simd,
             self,
@@ -164,7 +159,7 @@ impl Levels for FromZero {
         weights: &[f32],
         tries: usize,
         refits: usize,
-    ) -> Grid<S> {
+    ) -> Fit<S> {
         fit::scale_and_offset(
             simd,
             self,
@@ -229,7 +224,7 @@ impl Levels for NonLinear {
         weights: &[f32],
         tries: usize,
         refits: usize,
-    ) -> Grid<S> {
+    ) -> Fit<S> {
         fit::scale(simd, self, values, weights, starts::first(starts::NON_LINEAR, tries), refits)
     }
 }

@@ -5,9 +5,10 @@
 //! where error feedback happens, and puts the bytes into a [`Packed`].
 //!
 //! Vector code must be `#[inline(always)]`, closures included, up to an `#[inline(never)]` function
-//! that calls `simd.vectorize`. It must make no NaN, and let no zero's sign reach the bytes:
+//! that uses `vectorize!`. It must make no NaN, and let no zero's sign reach the bytes:
 //! `min` and `max` treat both differently across targets.
 
+mod budget;
 mod cursor;
 mod feedback;
 mod fit;
@@ -16,16 +17,19 @@ mod levels;
 mod packed;
 mod scales;
 mod starts;
+#[cfg(test)]
+mod tests;
 
 use fearless_simd::prelude::*;
 
+pub(crate) use budget::{Budgets, budgets};
 pub(crate) use cursor::Cursor;
 pub(crate) use lanes::{
     LARGEST_HALF, half_bits, nearest_half, nearest_integer, reciprocal, splat, to_code,
 };
 pub(crate) use levels::{FromZero, Grid, Levels, NonLinear, Signed};
 pub(crate) use packed::Packed;
-pub(crate) use scales::{Budgets, OneLevel, SuperBlock, TwoLevel, budgets};
+pub(crate) use scales::{OneLevel, SuperBlock, TwoLevel};
 
 use super::{Effort, GgmlType, Overflow, Request, all_below};
 use crate::numeric::simd::{LANES, dispatch};
@@ -63,17 +67,19 @@ fn encode_rows<S: Simd>(simd: S, kernel: &impl Kernel, request: Request<'_>, byt
     let kind = kernel.kind();
     let row_bytes = kind.bytes(request.width);
     let mut cursor = Cursor::new(simd, request.width, request.weights, kind.block(), kernel.step());
-    let mut packed = Packed::default();
+    let mut packed = Packed::new();
     for (rows, bytes) in
         request.values.chunks(LANES * request.width).zip(bytes.chunks_mut(LANES * row_bytes))
     {
-        for column in (0..request.width).step_by(kind.block()) {
-            cursor.reach(rows, column);
+        for block in 0..request.width / kind.block() {
+            cursor.reach(rows, block * kind.block());
             kernel.block(simd, &mut cursor, request.effort, &mut packed);
-            for (lane, row) in bytes.chunks_exact_mut(row_bytes).enumerate() {
-                row[kind.bytes(column)..][..kind.block_bytes()]
-                    .copy_from_slice(&packed.lane(lane)[..kind.block_bytes()]);
-            }
+            packed.end_block(
+                kind.block_bytes(),
+                (block + 1) * kind.block_bytes(),
+                bytes,
+                row_bytes,
+            );
         }
     }
 }

@@ -4,25 +4,45 @@ use fearless_simd::prelude::*;
 
 use crate::numeric::simd::{LANES, U32s};
 
-/// No block is longer than 256 bytes; the slack spares `put` a bounds check.
-pub(crate) struct Packed([[u8; 260]; LANES]);
+const CAPACITY: usize = 512;
 
-impl Default for Packed {
-    fn default() -> Self {
-        Self([[0; 260]; LANES])
-    }
+/// Collects several short blocks, since copying each by itself would be slow.
+pub(crate) struct Packed {
+    /// The slack spares `put` a bounds check.
+    lanes: [[u8; CAPACITY + 4]; LANES],
+    /// Where the current block starts.
+    filled: usize,
 }
 
 impl Packed {
-    pub fn lane(&self, lane: usize) -> &[u8] {
-        &self.0[lane]
+    pub(super) fn new() -> Self {
+        Self { lanes: [[0; CAPACITY + 4]; LANES], filled: 0 }
     }
 
-    /// Stores the low `BYTES` bytes of each lane's word at `offset`, little-endian.
+    /// Ends a block that runs up to byte `end` of each of `rows`.
+    #[inline]
+    pub(super) fn end_block(
+        &mut self,
+        block_bytes: usize,
+        end: usize,
+        rows: &mut [u8],
+        row_bytes: usize,
+    ) {
+        self.filled += block_bytes;
+        if end == row_bytes || self.filled + block_bytes > CAPACITY {
+            for (row, lane) in rows.chunks_exact_mut(row_bytes).zip(&self.lanes) {
+                row[end - self.filled..end].copy_from_slice(&lane[..self.filled]);
+            }
+            self.filled = 0;
+        }
+    }
+
+    /// Stores the low `BYTES` bytes of each lane's word at `offset` in the block, little-endian.
     #[inline(always)]
     pub fn put<const BYTES: usize, S: Simd>(&mut self, offset: usize, words: U32s<S>) {
-        for (lane, word) in self.0.iter_mut().zip(words.as_array()) {
-            lane[offset % 256..][..BYTES].copy_from_slice(&word.to_le_bytes()[..BYTES]);
+        let offset = (self.filled + offset) % CAPACITY;
+        for (lane, word) in self.lanes.iter_mut().zip(words.as_array()) {
+            lane[offset..][..BYTES].copy_from_slice(&word.to_le_bytes()[..BYTES]);
         }
     }
 

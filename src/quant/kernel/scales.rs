@@ -2,79 +2,45 @@
 
 use fearless_simd::prelude::*;
 
-use super::{Cursor, Grid, LARGEST_HALF, Levels, nearest_half, nearest_integer, reciprocal, splat};
-use crate::numeric::simd::{F32s, U32s};
+use super::budget::Budget;
+use super::fit::Fit;
+use super::{
+    Budgets, Cursor, Grid, LARGEST_HALF, Levels, nearest_half, nearest_integer, reciprocal, splat,
+};
+use crate::numeric::simd::{F32s, U32s, vectorize};
 use crate::quant::Effort;
-
-/// How many times each sub-block is rounded on trial.
-#[derive(Clone, Copy)]
-pub(crate) struct Budget {
-    /// Starting points for the fit.
-    pub starts: usize,
-    pub refits: usize,
-    /// Storable grids near the fitted one, each judged by its true cost.
-    pub neighbours: usize,
-}
-
-/// A type's budgets for fast, default and max.
-pub(crate) type Budgets = [Budget; 3];
-
-pub(crate) const fn budgets(table: [[usize; 3]; 3]) -> Budgets {
-    const fn budget([starts, refits, neighbours]: [usize; 3]) -> Budget {
-        Budget { starts, refits, neighbours }
-    }
-    [budget(table[0]), budget(table[1]), budget(table[2])]
-}
-
-fn budget(budgets: &Budgets, effort: Effort, feedback: bool) -> Budget {
-    let budget = budgets[effort as usize];
-    // Feedback moves the values that the fit saw, so only a trial tells a grid's worth.
-    let least = if feedback { [2, 6, 16][effort as usize] } else { 0 };
-    Budget { neighbours: budget.neighbours.max(least), ..budget }
-}
 
 /// Moves of the scale and the offset away from the nearest storable grid, most promising first. A
 /// positive move goes toward the fitted value and past it.
-const MOVES: &[(f32, f32)] = &[
-    (0., 0.),
-    (1., 1.),
-    (0., 1.),
-    (1., 0.),
-    (-1., 0.),
-    (-1., -1.),
-    (0., -1.),
-    (1., -1.),
-    (-1., 1.),
-    (2., 1.),
-    (2., 2.),
-    (-2., -1.),
-    (2., 0.),
-    (-2., -2.),
-    (1., 2.),
-    (-2., 0.),
-];
-const SCALE_MOVES: &[(f32, f32)] = &[
-    (0., 0.),
-    (1., 0.),
-    (-1., 0.),
-    (2., 0.),
-    (-2., 0.),
-    (3., 0.),
-    (-3., 0.),
-    (4., 0.),
-    (-4., 0.),
-    (5., 0.),
-    (-5., 0.),
-    (6., 0.),
-    (-6., 0.),
-    (7., 0.),
-    (-7., 0.),
-    (8., 0.),
+#[rustfmt::skip]
+const MOVES: [(f32, f32); 20] = [
+    (0., 0.), (1., 0.), (-1., 0.), (0., 1.), (2., 0.), (1., 1.), (-2., 0.), (-1., 1.), (3., 0.), (2., 1.),
+    (-3., 0.), (-2., 1.), (4., 0.), (-4., 0.), (0., -1.), (3., 1.), (1., -1.), (5., 0.), (-5., 0.), (-3., 1.),
 ];
 
 #[inline(always)]
-fn moves<L: Levels>(budget: Budget) -> &'static [(f32, f32)] {
-    &(if L::HAS_OFFSET { MOVES } else { SCALE_MOVES })[..budget.neighbours]
+fn moves<L: Levels>(count: usize) -> impl Iterator<Item = &'static (f32, f32)> {
+    MOVES.iter().filter(|(_, offset)| L::HAS_OFFSET || *offset == 0.0).take(count)
+}
+
+/// Feedback widens sub-blocks after the units are fixed, and clipping the widest is costly.
+const HEADROOM: f32 = 1.08;
+
+/// The budget for the sub-block with these weights, and its fit.
+#[inline(always)]
+fn fit<S: Simd>(
+    simd: S,
+    levels: impl Levels,
+    values: &[F32s<S>],
+    weights: &[f32],
+    budget: Budget,
+) -> (Budget, Fit<S>) {
+    let mut sums = [0.0; 4];
+    for weights in weights.chunks(4) {
+        sums.iter_mut().zip(weights).for_each(|(sum, weight)| *sum += weight);
+    }
+    let budget = budget.for_weight(sums.iter().sum::<f32>() / weights.len() as f32);
+    (budget, levels.fit(simd, values, weights, budget.starts, budget.refits))
 }
 
 /// The cheapest of the grids offered so far, in each lane.
@@ -123,35 +89,30 @@ impl<L: Levels> OneLevel<L> {
         effort: Effort,
         codes: &mut [U32s<S>],
     ) -> Grid<S> {
-        simd.vectorize(
-            #[inline(always)]
-            || {
-                let budget = budget(&self.budgets, effort, cursor.has_feedback());
-                let (values, weights) = cursor.peek(codes.len());
-                let fitted = self.levels.fit(simd, values, weights, budget.starts, budget.refits);
-                let mut best = Cheapest::new(Grid {
-                    scale: nearest_half(fitted.scale),
-                    offset: nearest_half(fitted.offset),
-                });
-                let (low, high) = self.levels.ends();
-                for &(scale_move, offset_move) in moves::<L>(budget) {
-                    // A move shifts the outermost level by about a quarter of a step.
-                    let scale = fitted.scale
-                        * (1.0
-                            + scale_move * tune(0, 0.5)
-                                / (high - low).min(if high == 113.0 { 20.0 } else { 1e3 }));
-                    let offset = if L::HAS_OFFSET {
-                        fitted.offset - fitted.scale * (offset_move * tune(0, 0.5) * 0.5)
-                    } else {
-                        fitted.offset
-                    };
-                    let grid = Grid { scale: nearest_half(scale), offset: nearest_half(offset) };
-                    best.offer(grid, self.levels.cost(cursor, codes.len(), grid));
-                }
-                self.levels.round(cursor, best.grid, codes);
-                best.grid
-            },
-        )
+        vectorize!(simd, {
+            let (values, weights) = cursor.peek(codes.len());
+            let budget = Budget::of(&self.budgets, effort, cursor.has_feedback());
+            let (budget, Fit { grid: fitted, mean_level }) =
+                fit(simd, self.levels, values, weights, budget);
+            let mut best = Cheapest::new(Grid {
+                scale: nearest_half(fitted.scale),
+                offset: nearest_half(fitted.offset),
+            });
+            let (low, high) = self.levels.ends();
+            for &(scale_move, offset_move) in moves::<L>(budget.neighbours) {
+                // A move shifts the outermost levels by about an eighth of a step.
+                let change = fitted.scale * (scale_move * 0.25 / (high - low).min(32.0));
+                let offset =
+                    fitted.offset - change * mean_level - fitted.scale * (offset_move * 0.1);
+                let grid = Grid {
+                    scale: nearest_half(fitted.scale + change),
+                    offset: nearest_half(offset),
+                };
+                best.offer(grid, self.levels.cost(cursor, codes.len(), grid));
+            }
+            self.levels.round(cursor, best.grid, codes);
+            best.grid
+        })
     }
 }
 
@@ -193,44 +154,42 @@ impl<L: Levels> TwoLevel<L> {
         effort: Effort,
         block: &mut SuperBlock<S>,
     ) {
-        simd.vectorize(
-            #[inline(always)]
-            || {
-                let budget = budget(&self.budgets, effort, cursor.has_feedback());
-                let (values, weights) = cursor.peek(256);
-                let mut fitted = block.multiples;
-                let sub_blocks =
-                    values.chunks_exact(self.sub_block).zip(weights.chunks_exact(self.sub_block));
-                for (fitted, (values, weights)) in fitted.iter_mut().zip(sub_blocks) {
-                    *fitted = self.levels.fit(simd, values, weights, budget.starts, budget.refits);
+        vectorize!(simd, {
+            let budget = Budget::of(&self.budgets, effort, cursor.has_feedback());
+            let (values, weights) = cursor.peek(256);
+            let mut fits = [(budget, Fit { grid: block.units, mean_level: splat(simd, 0.0) }); 16];
+            let fits = &mut fits[..256 / self.sub_block];
+            // With feedback these fits only size the units.
+            let first_budget = if cursor.has_feedback() { Budget::LEAST } else { budget };
+            let sub_blocks =
+                values.chunks_exact(self.sub_block).zip(weights.chunks_exact(self.sub_block));
+            for (slot, (values, weights)) in fits.iter_mut().zip(sub_blocks) {
+                *slot = fit(simd, self.levels, values, weights, first_budget);
+            }
+            block.units =
+                self.units(simd, fits, if cursor.has_feedback() { HEADROOM } else { 1.0 });
+            for (index, codes) in block.codes.chunks_exact_mut(self.sub_block).enumerate() {
+                if cursor.has_feedback() {
+                    let (values, weights) = cursor.peek(self.sub_block);
+                    fits[index] = fit(simd, self.levels, values, weights, budget);
                 }
-                block.units =
-                    self.units(simd, &fitted[..256 / self.sub_block], cursor.has_feedback());
-                for (index, codes) in block.codes.chunks_exact_mut(self.sub_block).enumerate() {
-                    if cursor.has_feedback() && index > 0 {
-                        let (values, weights) = cursor.peek(self.sub_block);
-                        fitted[index] =
-                            self.levels.fit(simd, values, weights, budget.starts, budget.refits);
-                    }
-                    block.multiples[index] =
-                        self.settle(cursor, block.units, fitted[index], budget);
-                    self.levels.round(cursor, times(block.multiples[index], block.units), codes);
-                }
-            },
-        );
+                let (budget, fit) = &fits[index];
+                block.multiples[index] = self.settle(cursor, block.units, fit, budget.neighbours);
+                self.levels.round(cursor, times(block.multiples[index], block.units), codes);
+            }
+        });
     }
 
     /// The units under which the largest fitted scale and offset just fit.
     #[inline(always)]
-    fn units<S: Simd>(&self, simd: S, fitted: &[Grid<S>], feedback: bool) -> Grid<S> {
+    fn units<S: Simd>(&self, simd: S, fits: &[(Budget, Fit<S>)], headroom: f32) -> Grid<S> {
         let (mut scale, mut offset) = (splat(simd, 0.0), splat(simd, 0.0));
-        for grid in fitted {
+        for (_, Fit { grid, .. }) in fits {
             scale = grid.scale.abs().simd_gt(scale.abs()).select(grid.scale, scale);
             offset = offset.min(grid.offset);
         }
         let furthest = if L::HAS_OFFSET { self.multiples.1 } else { self.multiples.0 };
-        // Feedback makes later sub-blocks a little wider.
-        let share = if feedback { tune(1, 1.03) } else { 1.0 } / furthest;
+        let share = headroom / furthest;
         Grid { scale: unit(scale * share), offset: unit(offset * share) }
     }
 
@@ -240,30 +199,28 @@ impl<L: Levels> TwoLevel<L> {
         &self,
         cursor: &mut Cursor<S>,
         units: Grid<S>,
-        fitted: Grid<S>,
-        budget: Budget,
+        fit: &Fit<S>,
+        neighbours: usize,
     ) -> Grid<S> {
         let (least, greatest) = self.multiples;
-        let (one, middle) = (splat(units.scale.simd, 1.0), self.levels.ends().1 / 2.0);
+        let (one, fitted) = (splat(units.scale.simd, 1.0), fit.grid);
         let exact_scale = fitted.scale * reciprocal(units.scale);
         let per_offset = reciprocal(units.offset);
         let nearest_scale = nearest_integer(exact_scale, least, greatest);
         let toward = exact_scale.simd_lt(nearest_scale).select(-one, one);
         let mut best = Cheapest::new(fitted);
-        for &(scale_move, offset_move) in
-            moves::<L>(Budget { neighbours: budget.neighbours.max(1), ..budget })
-        {
+        for &(scale_move, offset_move) in moves::<L>(neighbours.max(1)) {
             let scale = nearest_integer(nearest_scale + toward * scale_move, least, greatest);
-            // The offset follows the scale, so that the grid's middle stays where it was fitted.
-            let exact_offset =
-                (fitted.offset + (fitted.scale - scale * units.scale) * middle) * per_offset;
+            let exact_offset = (fitted.offset
+                + (fitted.scale - scale * units.scale) * fit.mean_level)
+                * per_offset;
             let nearest_offset = nearest_integer(exact_offset, least, greatest);
             let toward = exact_offset.simd_lt(nearest_offset).select(-one, one);
             let multiples = Grid {
                 scale,
                 offset: nearest_integer(nearest_offset + toward * offset_move, least, greatest),
             };
-            if budget.neighbours == 0 {
+            if neighbours == 0 {
                 return multiples;
             }
             best.offer(
@@ -285,8 +242,4 @@ fn times<S: Simd>(multiples: Grid<S>, units: Grid<S>) -> Grid<S> {
 fn unit<S: Simd>(x: F32s<S>) -> F32s<S> {
     const NEARLY_HALF_A_STEP: f32 = 2.9e-8;
     nearest_half(x + splat(x.simd, NEARLY_HALF_A_STEP).copysign(x))
-}
-
-fn tune(_: usize, default: f32) -> f32 {
-    default
 }
