@@ -14,17 +14,12 @@ mod tile;
 pub(crate) use destination::Destination;
 pub(crate) use fact::{Fact, Fold};
 pub(crate) use job::{Job, Sink};
-pub(crate) use node::{Extent, Map, Node, Read, Tiles};
+pub(crate) use node::{Map, Node, Read, Tiles};
 pub(crate) use output::{Content, Listed, Output, Size};
 pub(crate) use tile::Tile;
 
+pub(crate) use crate::format::Extent;
+pub(crate) use crate::numeric::least_common_multiple;
+
 /// Every tile starts at a multiple of this many rows, and folds merge groups of this many.
 pub(crate) const GROUP_ROWS: usize = crate::numeric::simd::LANES;
-
-pub(crate) fn least_common_multiple(a: usize, b: usize) -> usize {
-    let (mut divisor, mut rest) = (a, b);
-    while rest != 0 {
-        (divisor, rest) = (rest, divisor % rest);
-    }
-    a / divisor * b
-}

@@ -4,18 +4,11 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::{GROUP_ROWS, Job, Tile, least_common_multiple};
+use super::{Extent, GROUP_ROWS, Job, Tile, least_common_multiple};
 use crate::error::Result;
 use crate::format::InputFile;
 use crate::quant::Encoding;
 use crate::tensor::Shape;
-
-/// A range of an input file.
-#[derive(Clone, Debug)]
-pub(crate) struct Extent {
-    pub file: Arc<InputFile>,
-    pub range: Range<usize>,
-}
 
 /// Produces rows from input files.
 pub(crate) trait Read: Send + Sync {
@@ -93,8 +86,9 @@ impl Node {
         self.encoding().row_bytes(self.shape().width())
     }
 
+    /// Its size in a file.
     pub fn bytes(&self) -> usize {
-        self.shape().rows() * self.row_bytes()
+        self.encoding().bytes(self.shape())
     }
 
     /// Equal for clones of one node. Never let its order reach a result.

@@ -20,6 +20,29 @@ pub(crate) struct InputFile {
     pub sha256: OnceLock<[u8; 32]>,
 }
 
+/// A range of an input file.
+#[derive(Clone, Debug)]
+pub(crate) struct Extent {
+    pub file: Arc<InputFile>,
+    pub range: Range<usize>,
+}
+
+impl Extent {
+    pub fn bytes(&self) -> &[u8] {
+        &self.file.bytes()[self.range.clone()]
+    }
+
+    /// `range` counts from this extent's start.
+    pub fn part(&self, range: Range<usize>) -> Self {
+        let start = self.range.start;
+        Self { file: self.file.clone(), range: start + range.start..start + range.end }
+    }
+
+    pub fn release(&self) {
+        self.file.release(self.range.clone());
+    }
+}
+
 impl InputFile {
     pub fn open(path: &Path) -> Result<Arc<Self>> {
         let unreadable = |cause| Fault::io("read", path, cause);

@@ -15,6 +15,7 @@ pub(crate) use tensor::{Change, Rounding, Tensor};
 
 use crate::error::Fault;
 use crate::format::gguf::Metadata;
+use crate::format::mnn::Net;
 
 /// A model as some stage has it. It holds no weights, so a stage clones its input and edits that.
 #[derive(Clone, Default)]
@@ -26,6 +27,8 @@ pub(crate) struct Model {
     pub unsettled: Vec<(String, Fault)>,
     /// How `load` made each tensor from a checkpoint, by GGUF name. Empty for other sources.
     pub origins: Arc<BTreeMap<String, checkpoint::Origin>>,
+    /// The MNN model that the tensors came from, and that they stay in the order of.
+    pub graph: Option<Arc<Net>>,
 }
 
 impl Model {

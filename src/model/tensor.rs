@@ -13,6 +13,10 @@ pub(crate) struct Tensor {
     /// Its name in the checkpoint that it came from.
     pub checkpoint_name: Option<String>,
     pub node: Node,
+    /// The weights of one input channel in a row: a convolution kernel's area, or 1.
+    pub kernel_area: usize,
+    /// What it is, if its source cannot hold it quantized.
+    pub exemption: Option<&'static str>,
     pub importance: Option<Fact<Importance>>,
     /// The changes of basis since `load`, first first.
     pub changes: Vec<Arc<dyn Change>>,
@@ -41,6 +45,8 @@ impl Tensor {
             name: name.into(),
             checkpoint_name: None,
             node,
+            kernel_area: 1,
+            exemption: None,
             importance: None,
             changes: Vec::new(),
             rounding: None,

@@ -3,3 +3,11 @@
 pub(crate) mod hadamard;
 pub(crate) mod random;
 pub(crate) mod simd;
+
+pub(crate) fn least_common_multiple(a: usize, b: usize) -> usize {
+    let (mut divisor, mut rest) = (a, b);
+    while rest != 0 {
+        (divisor, rest) = (rest, divisor % rest);
+    }
+    a / divisor * b
+}

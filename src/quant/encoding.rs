@@ -2,12 +2,14 @@
 
 use std::fmt;
 
-use super::{GgmlType, Weights};
+use super::{GgmlType, Grid, Weights};
+use crate::tensor::Shape;
 
 /// Every row of a tensor takes the same number of bytes, so any range of rows stands alone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Encoding {
     Ggml(GgmlType),
+    Grid(Grid),
 }
 
 /// How long the search for scales goes on.
@@ -39,22 +41,33 @@ pub(crate) struct Overflow(pub usize);
 impl Encoding {
     pub const F32: Self = Self::Ggml(GgmlType::F32);
 
-    /// The bytes of a row whose width the block divides.
+    /// The bytes in a tile of a row whose width the block divides.
     pub fn row_bytes(self, width: usize) -> usize {
         match self {
             Self::Ggml(kind) => kind.bytes(width),
+            Self::Grid(grid) => grid.row_bytes(width),
         }
     }
 
-    pub fn decode(self, bytes: &[u8], _width: usize, values: &mut [f32]) {
+    /// The bytes of a tensor in a file.
+    pub fn bytes(self, shape: &Shape) -> usize {
+        match self {
+            Self::Ggml(_) => shape.rows() * self.row_bytes(shape.width()),
+            Self::Grid(grid) => grid.packed_bytes(shape.rows(), shape.width()),
+        }
+    }
+
+    pub fn decode(self, bytes: &[u8], width: usize, values: &mut [f32]) {
         match self {
             Self::Ggml(kind) => kind.decode(bytes, values),
+            Self::Grid(grid) => grid.decode(bytes, width, values),
         }
     }
 
     pub fn encode(self, request: Request<'_>, bytes: &mut [u8]) -> Result<(), Overflow> {
         match self {
             Self::Ggml(kind) => kind.encode(request, bytes),
+            Self::Grid(grid) => grid.encode(request, bytes),
         }
     }
 }
@@ -63,6 +76,7 @@ impl fmt::Display for Encoding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Ggml(kind) => kind.fmt(f),
+            Self::Grid(grid) => grid.fmt(f),
         }
     }
 }

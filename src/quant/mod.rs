@@ -3,6 +3,7 @@
 mod encoding;
 mod float;
 mod fp4;
+mod grid;
 mod importance;
 mod iq4;
 mod k_offset;
@@ -18,6 +19,7 @@ mod vector;
 
 pub(crate) use encoding::{Effort, Encoding, Overflow, Request};
 pub(crate) use float::all_below;
+pub(crate) use grid::{Grid, GroupScale, Scales};
 pub(crate) use importance::{Covariance, Importance, Weights};
 pub(crate) use loss::Loss;
 pub(crate) use types::GgmlType;

@@ -11,7 +11,8 @@ const SOURCE: &str = "/source";
 #[derive(Debug, serde::Deserialize, schemars::JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Load {
-    /// A GGUF file, a Hugging Face folder, a safetensors file or `hf:owner/name[@revision][/file]`.
+    /// A GGUF file, a Hugging Face folder, a safetensors file, a `.mnn` model or
+    /// `hf:owner/name[@revision][/file]`.
     source: String,
 }
 

@@ -2,6 +2,7 @@
 
 mod folder;
 mod gguf;
+mod mnn;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -46,6 +47,8 @@ const FILE_FORMATS: &[FileFormat] = &[
         recognises: safetensors::Header::is_at_start_of,
         open: checkpoint::open_bare,
     },
+    // A FlatBuffer of MNN's has no magic number.
+    FileFormat { name: "MNN", extension: "mnn", recognises: |_| false, open: mnn::open },
 ];
 
 /// Opens a model's file or folder.

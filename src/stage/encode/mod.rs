@@ -2,12 +2,16 @@
 //! pushes it to the binder; `write` has what they share.
 
 mod gguf;
+mod idst;
+mod mnn;
+mod packing;
 mod setting;
 mod split;
 mod write;
 
 use std::collections::BTreeMap;
 
+use packing::Sparse;
 use setting::Setting;
 
 use super::{Binder, Edge, Stage};
@@ -28,6 +32,8 @@ pub(super) struct Encode {
     metadata: BTreeMap<String, Setting>,
     #[serde(default)]
     runtime: Runtime,
+    /// When `mnn` and `idst` store only the weights that are not zero. The default is `"never"`.
+    sparse: Option<Sparse>,
 }
 
 /// The kind of file.
@@ -35,6 +41,10 @@ pub(super) struct Encode {
 #[serde(rename_all = "lowercase")]
 enum Format {
     Gguf,
+    /// An MNN model, for a source that is one.
+    Mnn,
+    /// MNN's weight buffers with no graph, in a safetensors file.
+    Idst,
 }
 
 /// What may be asked of the program that runs the file.
@@ -53,6 +63,10 @@ impl Stage for Encode {
         if input.rotated_online {
             faults.extend(self.allow_online_rotation().err());
         }
+        if self.sparse.is_some() && !self.is_for_mnn() {
+            let fault = fault!("`sparse` applies only to the formats `mnn` and `idst`");
+            faults.push(fault.at("/sparse").hint("remove it"));
+        }
         if self.format == Format::Gguf {
             gguf::check(self, faults);
         } else {
@@ -67,6 +81,8 @@ impl Stage for Encode {
         }
         match self.format {
             Format::Gguf => gguf::bind(self, input, binder)?,
+            Format::Mnn => mnn::bind(self, input, binder).map_err(|fault| fault.at("/format"))?,
+            Format::Idst => idst::bind(self, input, binder).map_err(|fault| fault.at("/format"))?,
         }
         Ok(input.clone())
     }
@@ -77,7 +93,16 @@ impl Stage for Encode {
 }
 
 impl Encode {
+    fn is_for_mnn(&self) -> bool {
+        matches!(self.format, Format::Mnn | Format::Idst)
+    }
+
     fn allow_online_rotation(&self) -> Result<()> {
+        if self.is_for_mnn() {
+            let fault =
+                fault!("the model has an online Hadamard rotation, which MNN cannot record");
+            return Err(fault.at("/format").hint("use a fused rotation, which runs anywhere"));
+        }
         if self.runtime == Runtime::Hadamard {
             return Ok(());
         }

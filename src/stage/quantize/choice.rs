@@ -1,7 +1,7 @@
 //! Decides each tensor's type: exemptions, then rules, then the type or preset, then the fallback.
 
 use super::Quantize;
-use super::eligible::{exemption, fitting};
+use super::eligible::{exemption, fitting, for_kernel};
 use super::mix::{Mix, Role, is_tied};
 use super::presets::Preset;
 use crate::error::{Fault, Result, fault};
@@ -176,6 +176,7 @@ impl Rule {
 
 fn settle(tensor: &Tensor, asked: Option<Encoding>, mut reason: String, by: Decider) -> Choice<'_> {
     let (held, width) = (tensor.node.encoding(), tensor.shape().width());
+    let asked = asked.map(|asked| for_kernel(asked, tensor));
     let encoding = asked.map_or(held, |asked| fitting(asked, width));
     let fell_back_from = asked.filter(|asked| *asked != encoding);
     if let Some(asked) = fell_back_from {

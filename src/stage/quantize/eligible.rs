@@ -1,7 +1,7 @@
 //! Which tensors are quantized at all, and in which types their rows fit.
 
 use crate::model::Tensor;
-use crate::quant::{Encoding, GgmlType};
+use crate::quant::{Encoding, GgmlType, Grid};
 
 /// Parts of the names of matrices that are tiny, or that runtimes read only as floats.
 #[rustfmt::skip]
@@ -39,7 +39,18 @@ pub(super) fn exemption(tensor: &Tensor) -> Option<&'static str> {
         (matches!(name, "position_embd.weight" | "token_types.weight"), "a position or type table"),
         (has_any(SMALL), "a small control tensor"),
     ];
-    reasons.into_iter().find_map(|(holds, reason)| holds.then_some(reason))
+    tensor.exemption.or(reasons.into_iter().find_map(|(holds, reason)| holds.then_some(reason)))
+}
+
+/// A grid's block counts input channels, each of which has a whole kernel of weights.
+pub(super) fn for_kernel(asked: Encoding, tensor: &Tensor) -> Encoding {
+    match asked {
+        Encoding::Grid(grid @ Grid { block: Some(block), .. }) => {
+            let (width, area) = (tensor.shape().width(), tensor.kernel_area);
+            Encoding::Grid(grid.with_group(block.saturating_mul(area), width, area))
+        }
+        _ => asked,
+    }
 }
 
 /// The type itself if rows of this width fit it, or else its fallback.
@@ -50,6 +61,8 @@ pub(super) fn fitting(asked: Encoding, width: usize) -> Encoding {
             let fitting = [kind, with_small_blocks(kind)].into_iter().find(fits);
             Encoding::Ggml(fitting.unwrap_or(GgmlType::F16))
         }
+        Encoding::Grid(grid) if width.is_multiple_of(grid.group(width)) => asked,
+        Encoding::Grid(grid) => Encoding::Grid(Grid { block: None, area: 1, ..grid }),
     }
 }
 

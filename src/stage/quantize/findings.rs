@@ -136,7 +136,7 @@ fn misleading_label(choices: &[Choice<'_>], preset: &Preset) -> Option<Fault> {
 pub(super) fn bytes_by_type(choices: &[Choice<'_>]) -> Vec<(Encoding, f64)> {
     let mut totals = BTreeMap::new();
     for Choice { tensor, encoding, .. } in choices {
-        let bytes = tensor.shape().rows() * encoding.row_bytes(tensor.shape().width());
+        let bytes = encoding.bytes(tensor.shape());
         *totals.entry(*encoding).or_insert(0.0) += bytes as f64;
     }
     let mut totals = Vec::from_iter(totals);

@@ -6,7 +6,7 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 
 use super::presets::Preset;
 use crate::error::{Result, fault};
-use crate::quant::{Encoding, GgmlType};
+use crate::quant::{Encoding, GgmlType, Grid, Scales};
 use crate::stage::matching::{Layers, Match};
 
 /// Gives some tensors a type of their own.
@@ -39,6 +39,37 @@ pub(super) enum Fallback {
 #[schemars(inline)]
 pub(super) enum Type<const KEEP: bool = false> {
     Ggml(TypeName<KEEP>),
+    Grid(GridType),
+}
+
+/// MNN's grid.
+#[derive(Debug, serde::Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct GridType {
+    /// The bits of a weight.
+    #[schemars(range(min = 1, max = 8))]
+    bits: u8,
+    /// The input channels that share a scale: a multiple of 16. Without it, each output channel has one.
+    #[schemars(range(min = 1))]
+    block: Option<u32>,
+    /// Whether a group has only a scale, and no least value.
+    #[serde(default)]
+    symmetric: bool,
+    #[serde(default)]
+    scales: Scales,
+}
+
+impl GridType {
+    fn parse(&self) -> Result<Grid> {
+        let Self { bits, block, symmetric, scales } = *self;
+        match block.map(|block| block as usize) {
+            Some(block) if !block.is_multiple_of(Grid::BLOCK_MULTIPLE) => {
+                Err(fault!("MNN's low-memory mode would misread blocks of {block}")
+                    .hint("use a multiple of 16, such as 32 or 64, or leave `block` out"))
+            }
+            block => Ok(Grid { bits, block, area: 1, symmetric, scales }),
+        }
+    }
 }
 
 impl<const KEEP: bool> Type<KEEP> {
@@ -46,6 +77,7 @@ impl<const KEEP: bool> Type<KEEP> {
     pub fn encoding(&self) -> Result<Option<Encoding>> {
         match self {
             Self::Ggml(name) => Ok(name.parse()?.map(Encoding::Ggml)),
+            Self::Grid(grid) => Ok(Some(Encoding::Grid(grid.parse()?))),
         }
     }
 }

@@ -209,6 +209,6 @@ pub(super) fn demands_importance(encoding: Encoding, preset: Option<&Preset>) ->
     match encoding {
         Encoding::Ggml(IQ1_S | IQ1_M | IQ2_XXS | IQ2_XS | IQ2_S | IQ3_XXS) => true,
         Encoding::Ggml(Q2_K) => preset.is_some_and(|preset| preset.name == "Q2_K_S"),
-        Encoding::Ggml(_) => false,
+        _ => false,
     }
 }

@@ -101,7 +101,7 @@ impl Map for Round {
             Encoding::Ggml(F32 | F16 | BF16) => return 0.3,
             Encoding::Ggml(Q8_0 | Q1_0) => 1.0,
             Encoding::Ggml(IQ1_S | IQ1_M | IQ2_XXS | IQ2_XS | IQ2_S | IQ3_XXS | IQ3_S) => 20.0,
-            Encoding::Ggml(_) => 3.0,
+            _ => 3.0,
         };
         match self.effort {
             Effort::Fast => searching * 0.6,
