@@ -6,6 +6,7 @@
 
 mod destination;
 mod fact;
+mod finite;
 mod job;
 mod node;
 mod output;
@@ -13,6 +14,7 @@ mod tile;
 
 pub(crate) use destination::Destination;
 pub(crate) use fact::{Fact, Fold};
+pub(crate) use finite::{finite, position};
 pub(crate) use job::{Job, Sink};
 pub(crate) use node::{Map, Node, Read, Tiles};
 pub(crate) use output::{Content, Listed, Output, Size};

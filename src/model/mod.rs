@@ -3,15 +3,18 @@
 pub(crate) mod architecture;
 pub(crate) mod checkpoint;
 mod config;
+pub(crate) mod rotation;
 mod source;
 mod tensor;
 mod tokenizer;
+mod wiring;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 pub(crate) use source::{Folder, Opened, open};
 pub(crate) use tensor::{Change, Rounding, Tensor};
+pub(crate) use wiring::{Link, Space, Wires};
 
 use crate::error::Fault;
 use crate::format::gguf::Metadata;

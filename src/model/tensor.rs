@@ -29,6 +29,10 @@ pub(crate) struct Tensor {
 pub(crate) trait Change: Send + Sync {
     fn apply(&self, node: &Node) -> Node;
     fn undo(&self, node: &Node) -> Node;
+
+    fn mixes_columns(&self) -> bool {
+        false
+    }
 }
 
 /// What `quantize` did to a tensor.
@@ -56,6 +60,11 @@ impl Tensor {
 
     pub fn shape(&self) -> &Shape {
         self.node.shape()
+    }
+
+    /// How many channels it produces: the rows of each matrix, or a vector's elements.
+    pub fn outputs(&self) -> usize {
+        if self.shape().is_vector() { self.shape().width() } else { self.shape().matrix_rows() }
     }
 
     /// The names that a `match` is tried on.

@@ -53,6 +53,17 @@ impl Importance {
         Self { channels: channels.collect(), mean, covariance: Covariance::Diagonal }
     }
 
+    /// The covariance's diagonal alone. Within a rotated block, that is the block's mean.
+    pub fn diagonal(&self) -> Self {
+        let mut channels = self.channels.clone();
+        if let Covariance::Hadamard(block) = self.covariance {
+            for channels in channels.chunks_exact_mut(block) {
+                channels.fill(channels.iter().sum::<f32>() / block as f32);
+            }
+        }
+        Self { channels, mean: self.mean, covariance: Covariance::Diagonal }
+    }
+
     /// Cuts `rows` of a tensor where its experts meet, and gives each part its weights. The ranges
     /// index the values of those rows.
     pub fn parts<'a>(

@@ -116,7 +116,7 @@ impl ImatrixWeight {
 fn refuse_transformed(metadata: &Metadata) -> Result<()> {
     match metadata
         .keys()
-        .find(|key| *key == "pipe.transforms" || key.starts_with("prism.hadamard."))
+        .find(|key| *key == super::basis::TRANSFORMS || crate::model::rotation::is_key(key))
     {
         Some(key) => Err(fault!(
             "the model was equalized or rotated before it was saved (it has `{key}`), so its \

@@ -31,6 +31,7 @@ impl Stage for Load {
             file: member.file,
         }));
         binder.warnings.extend(opened.warnings.into_iter().map(|warning| warning.at(SOURCE)));
+        model::rotation::read(&opened.model).map_err(|fault| fault.at(SOURCE))?;
         Ok(opened.model)
     }
 }

@@ -1,12 +1,15 @@
 //! The kinds of stage. Each file holds one: its typed config, its check and its work.
 
+mod basis;
 mod binder;
 mod encode;
+mod equalize;
 mod imatrix_weight;
 mod load;
 mod matching;
 mod provenance;
 mod quantize;
+mod rotate;
 mod stats;
 
 use schemars::{JsonSchema, Schema, SchemaGenerator};
@@ -21,6 +24,8 @@ use crate::model::Model;
 pub(crate) const KINDS: &[Kind] = &[
     Kind::source::<load::Load>("load"),
     Kind::step::<imatrix_weight::ImatrixWeight>("imatrix-weight"),
+    Kind::step::<equalize::Equalize>("equalize"),
+    Kind::step::<rotate::Rotate>("rotate"),
     Kind::step::<quantize::Quantize>("quantize"),
     Kind::step::<encode::Encode>("encode"),
     Kind::step::<stats::Stats>("stats"),

@@ -29,6 +29,10 @@ impl Shape {
         self.0.iter().product()
     }
 
+    pub fn is_vector(&self) -> bool {
+        self.0.len() < 2
+    }
+
     pub fn width(&self) -> usize {
         self.0.last().copied().unwrap_or(1)
     }

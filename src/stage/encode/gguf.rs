@@ -7,7 +7,7 @@ use super::{Encode, split};
 use crate::error::{Fault, Result, fault, some_of};
 use crate::flow::{Content, Destination, Output, Size};
 use crate::format::gguf::{Header, Metadata, Value};
-use crate::model::{Model, Tensor};
+use crate::model::{Model, Tensor, rotation};
 use crate::quant::{Encoding, GgmlType};
 use crate::stage::{Binder, Provenance};
 
@@ -68,6 +68,9 @@ fn pointer(key: &str) -> String {
 fn metadata(stage: &Encode, model: &Model, binder: &mut Binder<'_>) -> Metadata {
     let mut metadata = model.metadata.clone();
     metadata.retain(|key, _| !key.starts_with("split.") && key != Provenance::KEY);
+    binder.faults.extend(
+        rotation::restate_for_gguf(model, &mut metadata).err().map(|fault| fault.at("/format")),
+    );
     for (key, setting) in &stage.metadata {
         match setting.value(metadata.get(key)) {
             Ok(value) => drop(metadata.insert(key.clone(), value)),

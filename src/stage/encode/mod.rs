@@ -76,7 +76,7 @@ impl Stage for Encode {
     }
 
     fn bind(&self, input: &Model, binder: &mut Binder<'_>) -> Result<Model> {
-        if input.metadata.keys().any(|key| key.starts_with("prism.hadamard.")) {
+        if input.metadata.keys().any(|key| crate::model::rotation::is_key(key)) {
             binder.faults.extend(self.allow_online_rotation().err());
         }
         match self.format {

@@ -3,12 +3,10 @@
 use std::ops::Range;
 
 use super::choice::Choice;
-use crate::error::{Fault, Result, fault};
-use crate::flow::{Fact, Fold, Job, Map, Tile};
+use crate::error::{Result, fault};
+use crate::flow::{Fact, Fold, Job, Map, Tile, finite, position};
 use crate::model::{Rounding, Tensor};
-use crate::quant::{
-    Effort, Encoding, GgmlType, Importance, Loss, Overflow, Request, Weights, all_below,
-};
+use crate::quant::{Effort, Encoding, GgmlType, Importance, Loss, Overflow, Request, Weights};
 use crate::tensor::Shape;
 
 /// The tensor in its chosen type.
@@ -76,7 +74,7 @@ impl Map for Round {
     fn apply(&self, rows: Range<usize>, input: &Tile<'_>) -> Result<Tile<'static>> {
         let (shape, encoding) = (&self.rows.shape, self.encoding);
         let (width, row_bytes) = (shape.width(), encoding.row_bytes(shape.width()));
-        let values = finite(shape, &rows, input)?;
+        let values = finite(shape, &rows, input.values())?;
         let mut bytes = vec![0; rows.len() * row_bytes];
         for (part, weights) in self.rows.by_expert(rows.clone()) {
             let request =
@@ -116,27 +114,7 @@ struct CheckedCopy(Shape);
 
 impl Map for CheckedCopy {
     fn apply(&self, rows: Range<usize>, input: &Tile<'_>) -> Result<Tile<'static>> {
-        finite(&self.0, &rows, input)?;
+        finite(&self.0, &rows, input.values())?;
         Ok(Tile::encoded(input.encoding(), input.width(), input.bytes().to_vec()))
     }
-}
-
-fn finite<'a>(shape: &Shape, rows: &Range<usize>, tile: &'a Tile<'_>) -> Result<&'a [f32]> {
-    let values = tile.values();
-    all_below(values, f32::INFINITY).map_err(|Overflow(index)| -> Fault {
-        fault!("the value at {} is {}", position(shape, rows, index), values[index])
-            .hint("the source is damaged, or overflowed when it was saved")
-    })?;
-    Ok(values)
-}
-
-/// Where the value at `index` of `rows` lies in the tensor.
-fn position(shape: &Shape, rows: &Range<usize>, index: usize) -> String {
-    let (row, column) = (rows.start + index / shape.width(), index % shape.width());
-    let (expert, row_of_expert) = (row / shape.matrix_rows(), row % shape.matrix_rows());
-    let expert = if shape.matrices() > 1 { format!("expert {expert}, ") } else { String::new() };
-    format!(
-        "{expert}row {row_of_expert}, column {column} (element {})",
-        row * shape.width() + column
-    )
 }
