@@ -1,6 +1,8 @@
 //! `quantize`: which type each tensor gets, and what is said about it.
 
-use crate::support::{Gguf, Llama, Project, Tensor, Value, chain, imatrix_for, kind, relative_error};
+use crate::support::{
+    Gguf, Llama, Project, Tensor, Value, chain, imatrix_for, kind, relative_error,
+};
 
 const LOAD: (&str, &str) = ("load", "source = 'model.gguf'");
 const ENCODE: (&str, &str) = ("encode", "format = 'gguf'\npath = 'out.gguf'");
@@ -15,7 +17,12 @@ fn project(model: &Gguf, keys: &str) -> Project {
 fn weighted(model: &Gguf, imatrix: &Gguf, keys: &str) -> Project {
     let project = Project::with_model(model);
     project.write("imatrix.gguf", imatrix.to_bytes());
-    project.recipe(chain(&[LOAD, ("imatrix-weight", "file = 'imatrix.gguf'"), ("quantize", keys), ENCODE]));
+    project.recipe(chain(&[
+        LOAD,
+        ("imatrix-weight", "file = 'imatrix.gguf'"),
+        ("quantize", keys),
+        ENCODE,
+    ]));
     project
 }
 
@@ -73,7 +80,10 @@ fn the_first_matching_rule_wins_even_with_the_presets_own_type() {
         { match = 'absent', type = 'Q8_0', optional = true },
     ]";
     let out = output(&project(&Llama::TINY.build(), keys));
-    let found = kinds(&out, ["blk.1.attn_v", "blk.1.ffn_up", "blk.0.ffn_up", "blk.1.attn_q", "blk.1.attn_norm"]);
+    let found = kinds(
+        &out,
+        ["blk.1.attn_v", "blk.1.ffn_up", "blk.0.ffn_up", "blk.1.attn_q", "blk.1.attn_norm"],
+    );
     assert_eq!(found, [kind::Q4_K, kind::BF16, kind::Q4_K, kind::Q8_0, kind::F32]);
 }
 
@@ -112,7 +122,10 @@ fn rows_that_a_block_does_not_divide_fall_back_or_fail() {
         let model = Llama { ffn_width: width, ..Llama::TINY }.build();
         let (auto, width) = (project(&model, "type = 'Q4_K'"), format!("rows of {width}"));
         auto.run(&[]).succeeds().says(&[&width, "Q4_K", &format!("falling back to {name}")]);
-        assert_eq!(kinds(&auto.gguf("dist/out.gguf"), ["blk.0.ffn_down", "blk.0.ffn_up"]), [fallback, kind::Q4_K]);
+        assert_eq!(
+            kinds(&auto.gguf("dist/out.gguf"), ["blk.0.ffn_down", "blk.0.ffn_up"]),
+            [fallback, kind::Q4_K]
+        );
         let strict = project(&model, "type = 'Q4_K'\nfallback = 'error'");
         strict.plan(&[]).fails_with(&[&width, "blk.0.ffn_down.weight", "blk.1.ffn_down.weight"]);
     }
@@ -129,7 +142,9 @@ fn a_label_that_does_not_describe_the_file_gets_a_warning() {
 fn the_smallest_types_demand_importance() {
     let model = Llama::TINY.build();
     for keys in ["preset = 'IQ2_XS'", "preset = 'IQ3_XS'", "preset = 'Q2_K_S'", "type = 'IQ1_M'"] {
-        project(&model, keys).plan(&[]).fails_with(&["needs an importance matrix", "imatrix-weight"]);
+        project(&model, keys)
+            .plan(&[])
+            .fails_with(&["needs an importance matrix", "imatrix-weight"]);
         weighted(&model, &imatrix_for(&model), keys).run(&[]).succeeds();
     }
     project(&model, "preset = 'IQ3_S'").run(&[]).succeeds();
@@ -181,7 +196,10 @@ fn check_finds_faults_in_the_keys() {
         ),
     ];
     for (keys, phrases) in cases {
-        Project::new().recipe(chain(&[LOAD, ("quantize", keys), ENCODE])).check().fails_with(phrases);
+        Project::new()
+            .recipe(chain(&[LOAD, ("quantize", keys), ENCODE]))
+            .check()
+            .fails_with(phrases);
     }
 }
 

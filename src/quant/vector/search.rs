@@ -32,8 +32,9 @@ const TOPS: [f32; 8] = [1.1, 1.07, 1.04, 1.01, 0.98, 0.95, 0.92, 0.89];
 /// The top of the ladder over the largest estimate, when there are no trials to go by.
 const HEADROOM: f32 = 1.12;
 
-/// How far [`correction`] goes from the least error toward no bias.
-const UNBIASING: f32 = 0.0;
+/// How far [`correction`] goes from the least error toward no bias. For IQ2_XS on SmolLM2-135M,
+/// halfway gave 5% less KL divergence than either end.
+const UNBIASING: f32 = 0.5;
 
 /// The weighted sums of x·l and l² over values x and their levels l.
 #[derive(Clone, Copy)]
@@ -362,7 +363,7 @@ fn scaled<S: Simd>(mut levels: [F32s<S>; GROUP], scale: F32s<S>) -> [F32s<S>; GR
 }
 
 /// What to multiply a rounded block by. Least squares shrinks it by its relative squared error, and
-/// a model suffers more from that, layer after layer, than from the noise. So this goes from the
+/// that bias adds up from layer to layer, unlike the noise. So this goes part of the way from the
 /// least-squares factor toward the one that leaves no bias.
 #[inline(always)]
 fn correction<S: Simd>(sums: Sums<S>, energy: F32s<S>) -> F32s<S> {
