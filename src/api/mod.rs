@@ -2,10 +2,12 @@
 //! private.
 
 mod error;
+mod inspect;
 mod run;
 mod verify;
 
 pub use error::{Diagnostic, Error};
+pub use inspect::Description;
 pub use run::{Options, Plan, Recipe, Summary};
 pub use verify::{Verification, Verified};
 

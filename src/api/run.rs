@@ -111,6 +111,11 @@ impl Plan {
         json(&self.report())
     }
 
+    /// The stages and the passes as a Mermaid flowchart, which `pipe plan --graph` prints.
+    pub fn to_mermaid(&self) -> String {
+        crate::report::graph::mermaid(&self.plan)
+    }
+
     /// Makes and publishes the outputs and the lock. If it fails, earlier outputs stay as they were.
     pub fn run(self, observer: &dyn Observer) -> Result<Summary, Error> {
         let mut settings = self.options.settings();

@@ -1,8 +1,9 @@
 //! Binds each stage in order, and collects every fault.
 
+use std::collections::HashSet;
 use std::path::Path;
 
-use super::{Companions, Plan, Product, Setup, Source, paths};
+use super::{Companions, Plan, PlannedStage, Product, Setup, Source, paths};
 use crate::error::{Fault, Result, fault};
 use crate::model::Model;
 use crate::recipe::{Graph, Instance};
@@ -33,6 +34,7 @@ pub(super) fn bind(graph: &Graph, setup: &Setup) -> Result<Plan, Vec<Fault>> {
         companions: Companions::of(&setup.recipe),
         recipe: graph.resolved(),
         left_out: Vec::new(),
+        stages: Vec::new(),
         sources: Vec::new(),
         products: Vec::new(),
         warnings: Vec::new(),
@@ -116,7 +118,9 @@ impl<'a> Binding<'a> {
             self.plan.products.push(Product { stage, label, provenance, output });
             self.makers.push(instance);
         }
-        Some(Bound { model: model.ok()?, provenance })
+        let model = model.ok()?;
+        self.plan.stages.push(planned(self.bound.len(), instance, &input.model, &model));
+        Some(Bound { model, provenance })
     }
 
     fn finish(mut self) -> Result<Plan, Vec<Fault>> {
@@ -137,6 +141,14 @@ impl<'a> Binding<'a> {
         let key = writes.iter().find(|(_, written)| Some(*written) == path).or(writes.first());
         self.graph.locate(instance, fault.at(key.map_or("", |(key, _)| key)))
     }
+}
+
+fn planned(index: usize, instance: &Instance, before: &Model, after: &Model) -> PlannedStage {
+    let given: HashSet<_> = before.tensors.iter().map(|tensor| tensor.node.id()).collect();
+    let nodes = after.tensors.iter().map(|tensor| &tensor.node);
+    let made = nodes.filter(|node| !given.contains(&node.id())).cloned().collect();
+    let Instance { kind, input, reference, .. } = *instance;
+    PlannedStage { index, label: instance.label(), kind, input, reference, made }
 }
 
 /// The repeats of a stage often say the same thing.

@@ -12,7 +12,7 @@ pub(crate) use passes::{Group, Pass, schedule, with_needs};
 pub(crate) use paths::Companions;
 
 use crate::error::Fault;
-use crate::flow::{Job, Output};
+use crate::flow::{Job, Node, Output};
 use crate::format::InputFile;
 use crate::recipe::Graph;
 use crate::stage::Provenance;
@@ -36,9 +36,22 @@ pub(crate) struct Plan {
     pub recipe: serde_json::Value,
     /// The stages that `--only` leaves out.
     pub left_out: Vec<String>,
+    pub stages: Vec<PlannedStage>,
     pub sources: Vec<Source>,
     pub products: Vec<Product>,
     pub warnings: Vec<Fault>,
+}
+
+/// A repeat of a stage that the run includes.
+pub(crate) struct PlannedStage {
+    /// Its place among the graph's instances, which `input` and `reference` also give.
+    pub index: usize,
+    pub label: String,
+    pub kind: &'static str,
+    pub input: Option<usize>,
+    pub reference: Option<usize>,
+    /// The tensors that it reads or changes.
+    pub made: Vec<Node>,
 }
 
 /// A file that the run reads.

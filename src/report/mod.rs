@@ -1,5 +1,7 @@
 //! What the commands print: tables and JSON.
 
+pub(crate) mod graph;
+pub(crate) mod inspect;
 pub(crate) mod plan;
 pub(crate) mod run;
 

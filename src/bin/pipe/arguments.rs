@@ -23,6 +23,14 @@ pub enum Command {
     Plan(Plan),
     /// Check the files beside a lock against it
     Verify(Verify),
+    /// Describe a model, an importance matrix or a lock
+    Inspect {
+        /// The file, or a checkpoint's folder
+        file: PathBuf,
+        /// Print the description as JSON
+        #[arg(long)]
+        json: bool,
+    },
     /// Run a recipe on Slurm, as a job array and a job that assembles its work
     Submit(Submit),
     /// Print the JSON schema of recipes
@@ -78,6 +86,9 @@ pub struct Plan {
     /// Print the plan as JSON
     #[arg(long)]
     pub json: bool,
+    /// Print the stages and the passes as a Mermaid flowchart
+    #[arg(long, conflicts_with = "json")]
+    pub graph: bool,
 }
 
 #[derive(Args)]

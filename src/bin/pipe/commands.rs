@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::CommandFactory;
-use quantpipe::{Options, Recipe, Verification};
+use quantpipe::{Description, Options, Recipe, Verification};
 
 use crate::arguments::{Command, Plan, Run, Verify};
 use crate::console::{Console, Failure, print, warn};
@@ -15,6 +15,10 @@ pub fn execute(command: Command) -> Result<(), Failure> {
         Command::Check { recipes } => check(&recipes),
         Command::Plan(arguments) => plan(&arguments),
         Command::Verify(arguments) => verify(&arguments),
+        Command::Inspect { file, json } => {
+            let description = Description::of(file)?;
+            if json { print(description.to_json()) } else { print(description) }
+        }
         Command::Submit(arguments) => slurm::submit(&arguments),
         Command::Schema => print(quantpipe::schema()),
         Command::Completions { shell } => {
@@ -49,6 +53,9 @@ fn check(recipes: &[PathBuf]) -> Result<(), Failure> {
 fn plan(arguments: &Plan) -> Result<(), Failure> {
     let plan = arguments.job.recipe()?.plan(&arguments.job.options())?;
     warn(plan.warnings());
+    if arguments.graph {
+        return print(plan.to_mermaid());
+    }
     if arguments.json { print(plan.to_json()) } else { print(plan) }
 }
 
