@@ -1,0 +1,105 @@
+"""The HTML report in headless Chromium."""
+
+import shutil
+
+import gguf
+import numpy as np
+import peers
+import pytest
+from playwright.sync_api import sync_playwright
+
+HOSTILE = '</script><script>window.hacked=1</script><img src=x onerror="window.hacked=1">'
+LAYERS, ROLES = 200, 10
+SHOWN = "#list tbody tr:not([hidden])"
+
+
+@pytest.fixture(scope="module")
+def report(pipe, tmp_path_factory):
+    """Of 2,001 tensors, with markup for the name of the model, of a role and of the reference."""
+    folder, random = tmp_path_factory.mktemp("report"), np.random.default_rng(1)
+    writer = gguf.GGUFWriter(folder / "model.gguf", "test")
+    writer.add_name(HOSTILE)
+    roles = ['"><img src=x onerror=hacked=1>', *(f"role{role}" for role in range(1, ROLES))]
+    for layer in range(LAYERS):
+        for role in roles:
+            writer.add_tensor(f"blk.{layer}.{role}.weight", random.standard_t(3, (16, 64)).astype(np.float32))
+    writer.add_tensor("<script>hacked=1</script>", np.ones(4, np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    (folder / "recipe.toml").write_text(f"""version = 1
+        stages.'{HOSTILE}' = {{ kind = "load", source = "model.gguf" }}
+        stages.small = {{ kind = "quantize", input = '{HOSTILE}', type = "Q4_0" }}
+        stages.stats = {{ kind = "stats", input = "small", reference = '{HOSTILE}', html = "report.html" }}""")
+    peers.run(pipe, "run", "recipe.toml", cwd=folder)
+    return (folder / "dist/report.html").as_uri()
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = shutil.which("chromium") or shutil.which("chromium-browser")
+    assert program, "Chromium is not on PATH: .ci/install-peers installs it"
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=["--disable-gpu", "--disable-quic"])
+
+
+@pytest.fixture
+def page(browser, report):
+    """The report, which must neither complain nor ask for anything while a test uses it."""
+    page, complaints, requests = browser.new_page(), [], []
+    page.on("console", lambda message: complaints.append(message.text))
+    page.on("pageerror", complaints.append)
+    page.on("request", lambda request: requests.append(request.url))
+    page.goto(report)
+    yield page
+    page.close()
+    assert complaints == []
+    assert requests == [report]
+
+
+def column(page, title):
+    index = page.locator("#list thead th").all_text_contents().index(title)
+    return page.locator(f"{SHOWN} > :nth-child({index + 1})").all_text_contents()
+
+
+def test_names_stay_text(page):
+    assert page.evaluate("[window.hacked, document.scripts.length, document.images.length]") == [None, 1, 0]
+    assert page.text_content("h1") == HOSTILE
+    page.fill("#filter", "<script>")
+    assert column(page, "tensor") == ["<script>hacked=1</script>"]
+
+
+def test_the_table_sorts_all_its_rows(page):
+    def errors():
+        return [float(text.rstrip("%")) for text in column(page, "error")]
+
+    worst = errors()
+    assert worst == sorted(worst, reverse=True)
+    page.click("#list button:text-is('error')")
+    assert errors() == worst
+    page.click("#list button:text-is('error')")
+    assert errors() == sorted(errors()) and errors()[-1] < worst[-1]
+    page.fill("#filter", "role3")
+    page.click("#list button:text-is('tensor')")
+    assert column(page, "tensor") == [f"blk.{layer}.role3.weight" for layer in range(LAYERS)]
+
+
+def test_the_table_filters_by_words_and_by_a_cell_of_the_heat_map(page):
+    page.fill("#filter", "BLK.17. q4_0")
+    assert page.locator(SHOWN).count() == ROLES
+    page.click(".heat [data-name='blk.2.role5.weight']")
+    assert column(page, "tensor") == ["blk.2.role5.weight"]
+    page.fill("#filter", "")
+    page.click("#all")
+    assert page.locator(SHOWN).count() == LAYERS * ROLES + 1
+
+
+def test_it_fits_a_phone_and_follows_dark_mode(page):
+    assert page.locator("#changes svg circle").count() == 2 * LAYERS * ROLES
+    page.set_viewport_size({"width": 360, "height": 740})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    colours = "[getComputedStyle(document.body).backgroundColor, getComputedStyle(document.querySelector('text')).fill]"
+    light = page.evaluate(colours)
+    page.emulate_media(color_scheme="dark")
+    assert all(before != after for before, after in zip(light, page.evaluate(colours), strict=True))
