@@ -54,7 +54,10 @@ fn a_lock_shows_its_inputs_and_outputs() {
     let project = Project::with_model(&Llama::TINY.build());
     project.recipe(release()).run(&[]).succeeds();
     let (found, text) = inspect(&project, "dist/recipe.lock");
-    assert_eq!((&found["kind"], &found["inputs"][0]["path"]), (&json!("lock"), &json!("model.gguf")));
+    assert_eq!(
+        (&found["kind"], &found["inputs"][0]["path"]),
+        (&json!("lock"), &json!("model.gguf"))
+    );
     assert_eq!(found["outputs"][0]["bytes"], project.read("dist/out.gguf").len());
     assert_eq!(found["outputs"][0]["types"][0]["type"], "Q8_0");
     assert!(text.contains(&found["outputs"][0]["sha256"].as_str().unwrap()[..12]));

@@ -1,5 +1,7 @@
 //! End-to-end tests: each runs the binary in a temporary folder. One file per behaviour.
 
+mod inspect;
 mod quantize;
+mod stats;
 #[allow(dead_code, unused_imports)]
 mod support;

@@ -91,7 +91,8 @@ fn a_reference_or_a_match_that_does_not_fit_is_named() {
         project.plan(&[])
     };
     let shallow = || Llama { layers: 1, ..Llama::TINY };
-    against(Llama { ffn_width: 512, ..Llama::TINY }, "").fails_with(&["[256, 512], not [256, 256]"]);
+    against(Llama { ffn_width: 512, ..Llama::TINY }, "")
+        .fails_with(&["[256, 512], not [256, 256]"]);
     against(shallow(), "").succeeds().says(&["nothing to compare with `blk.1."]);
     against(shallow(), "match = 'blk.1.*'").fails_with(&["nothing to compare with"]);
     against(Llama::TINY, "match = '*ffn_dwon*'").fails_with(&["ffn_down.weight"]);
