@@ -37,13 +37,18 @@ fn chart<'a, 'b>(area: &'a Area<'b>, x: Axis<'_>, y: Axis<'_>) -> Drawn<Chart<'a
     let mut builder = ChartBuilder::on(area);
     builder.margin(8).margin_right(16).x_label_area_size(40).y_label_area_size(52);
     let mut chart = builder.build_cartesian_2d(x.range, y.range)?;
-    (chart.configure_mesh().max_light_lines(0).x_labels(7).y_labels(6))
-        .label_style(("sans-serif", 14))
-        .x_desc(x.title)
-        .y_desc(y.title)
-        .x_label_formatter(x.label)
-        .y_label_formatter(y.label)
-        .draw()?;
+    (chart
+        .configure_mesh()
+        .max_light_lines(1)
+        .light_line_style(TRANSPARENT)
+        .x_labels(7)
+        .y_labels(6))
+    .label_style(("sans-serif", 14))
+    .x_desc(x.title)
+    .y_desc(y.title)
+    .x_label_formatter(x.label)
+    .y_label_formatter(y.label)
+    .draw()?;
     Ok(chart)
 }
 
