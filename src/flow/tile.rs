@@ -1,7 +1,7 @@
 //! Whole rows of one tensor, as bytes and as values, each made when first asked for.
 
 use std::borrow::Cow;
-use std::cell::OnceCell;
+use std::cell::{OnceCell, RefCell};
 
 use crate::quant::Encoding;
 
@@ -10,7 +10,27 @@ pub(crate) struct Tile<'a> {
     width: usize,
     /// Absent when the tile was computed as F32: the values are the bytes.
     bytes: Option<Cow<'a, [u8]>>,
-    values: OnceCell<Vec<f32>>,
+    values: OnceCell<Values>,
+}
+
+/// A buffer that the thread's next tile decodes into, which saves clearing a new one.
+struct Values(Vec<f32>);
+
+/// A tile and its rounded form.
+const MOST_SPARE: usize = 2;
+
+thread_local! {
+    static SPARE: RefCell<Vec<Vec<f32>>> = const { RefCell::new(Vec::new()) };
+}
+
+impl Drop for Values {
+    fn drop(&mut self) {
+        SPARE.with_borrow_mut(|spare| {
+            if spare.len() < MOST_SPARE {
+                spare.push(std::mem::take(&mut self.0));
+            }
+        });
+    }
 }
 
 impl<'a> Tile<'a> {
@@ -19,7 +39,7 @@ impl<'a> Tile<'a> {
     }
 
     pub fn computed(width: usize, values: Vec<f32>) -> Self {
-        Self { encoding: Encoding::F32, width, bytes: None, values: values.into() }
+        Self { encoding: Encoding::F32, width, bytes: None, values: Values(values).into() }
     }
 
     pub fn encoding(&self) -> Encoding {
@@ -35,12 +55,14 @@ impl<'a> Tile<'a> {
     }
 
     pub fn values(&self) -> &[f32] {
-        self.values.get_or_init(|| {
+        let Values(values) = self.values.get_or_init(|| {
             let bytes = self.bytes();
             let rows = bytes.len().checked_div(self.encoding.row_bytes(self.width)).unwrap_or(0);
-            let mut values = vec![0.0; rows * self.width];
+            let mut values = SPARE.with_borrow_mut(Vec::pop).unwrap_or_default();
+            values.resize(rows * self.width, 0.0);
             self.encoding.decode(bytes, self.width, &mut values);
-            values
-        })
+            Values(values)
+        });
+        values
     }
 }
