@@ -149,6 +149,11 @@ impl Summary {
         self.0.outputs.iter().map(|output| output.location.as_path())
     }
 
+    /// The lock's file. A shard writes none.
+    pub fn lock(&self) -> Option<&Path> {
+        self.0.lock.as_deref()
+    }
+
     /// The tables of stages that print instead of writing a file.
     pub fn printed(&self) -> impl Iterator<Item = &str> {
         self.0.printed.iter().map(String::as_str)

@@ -38,7 +38,7 @@ impl Folder {
         };
         let own = state.join(format!("{}.d", plan.companions.stem));
         let folder = Self { out: out.clone(), own, access, _turn: turn };
-        fs::create_dir_all(&folder.own).map_err(unwritable)?;
+        fs::create_dir_all(folder.all_work()).map_err(unwritable)?;
         let paths = plan.products.iter().filter_map(|product| product.output.path.as_ref());
         let parents = paths.filter_map(|path| Some(out.join(path).parent()?.to_owned()));
         for parent in parents.chain([out.clone()]).collect::<BTreeSet<_>>() {
@@ -50,9 +50,13 @@ impl Folder {
         Ok(folder)
     }
 
+    pub fn all_work(&self) -> PathBuf {
+        self.own.join("work")
+    }
+
     /// Where the unfinished forms of a product lie.
     pub fn work(&self, product: &Product) -> PathBuf {
-        self.own.join("work").join(memory::fingerprint(product))
+        self.all_work().join(memory::fingerprint(product))
     }
 
     /// The list of renames that are under way in an output folder.
@@ -70,9 +74,9 @@ impl Folder {
             return;
         }
         let ours: BTreeSet<_> = plan.products.iter().map(|product| self.work(product)).collect();
-        for entry in fs::read_dir(self.own.join("work")).into_iter().flatten().flatten() {
+        for entry in fs::read_dir(self.all_work()).into_iter().flatten().flatten() {
             if !ours.contains(&entry.path()) {
-                let _ = fs::remove_dir_all(entry.path());
+                let _ = fs::remove_file(entry.path()).or_else(|_| fs::remove_dir_all(entry.path()));
             }
         }
     }
@@ -85,7 +89,7 @@ impl Drop for Folder {
             return;
         }
         let state = self.out.join(Companions::STATE);
-        let _ = fs::remove_dir(self.own.join("work"));
+        let _ = fs::remove_dir(self.all_work());
         let _ = fs::remove_dir(&self.own);
         if fs::read_dir(&state).is_ok_and(|entries| entries.count() == 1) {
             let _ = fs::remove_file(state.join(TURN));

@@ -46,7 +46,7 @@ pub(super) fn run(plan: &Plan, shard: Shard, crew: &Crew<'_>) -> Result<Outcome>
     let ours = |piece: &ledger::Piece| share.contains(&piece.jobs[0].id());
     let name = format!("{}-of-{}", shard.index, shard.count);
     // A scheduler may start a task again while its first attempt still runs.
-    let turn = folder.own.join(format!("{name}.turn"));
+    let turn = folder.all_work().join(format!("{name}.turn"));
     let _turn = wait_for(&turn, Access::Alone, &plan.out, crew.observer)?;
     let busy = stale.into_iter().filter(|&it| ledger::pieces(&plan.products[it]).iter().any(ours));
     let drafts = busy.map(|product| Draft::start(&folder, plan, product, &name, ours));

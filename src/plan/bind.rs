@@ -9,6 +9,9 @@ use crate::model::Model;
 use crate::recipe::{Graph, Instance};
 use crate::stage::{Binder, Input, KINDS, Provenance, Stage};
 
+/// The keys whose text, or list of texts, names inputs.
+const INPUT_KEYS: [&str; 2] = ["source", "file"];
+
 /// What a stage hands on.
 #[derive(Default)]
 struct Bound {
@@ -176,11 +179,7 @@ fn with_moved_inputs(instance: &Instance, setup: &Setup) -> Result<Option<Box<dy
     let kind = KINDS.iter().find(|kind| kind.name == instance.kind);
     let Some(kind) = kind.filter(|_| !setup.moved.is_empty()) else { return Ok(None) };
     let mut keys = instance.keys.clone();
-    let written = instance.stage.writes();
-    for (key, value) in &mut keys {
-        if written.iter().any(|(pointer, _)| pointer[1..] == *key) {
-            continue;
-        }
+    for (_, value) in keys.iter_mut().filter(|(key, _)| INPUT_KEYS.contains(&key.as_str())) {
         let paths = match value {
             serde_json::Value::Array(paths) => paths.as_mut_slice(),
             path => std::slice::from_mut(path),

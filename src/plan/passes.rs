@@ -188,3 +188,81 @@ fn uses(jobs: &[Job]) -> Vec<(Node, Range<usize>)> {
     }
     uses.into_values().collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::error::Result;
+    use crate::flow::{Map, Sink, Tile};
+    use crate::quant::Encoding;
+    use crate::tensor::Shape;
+
+    struct Needing(Vec<Job>);
+
+    impl Sink for Needing {
+        fn take(&self, _: Range<usize>, _: &[&Tile<'_>]) -> Result<()> {
+            Ok(())
+        }
+
+        fn needs(&self) -> Vec<Job> {
+            self.0.clone()
+        }
+    }
+
+    struct Mixing(usize);
+
+    impl Map for Mixing {
+        fn apply(&self, _: Range<usize>, input: &Tile<'_>) -> Result<Tile<'static>> {
+            Ok(Tile::computed(input.width(), input.values().to_vec()))
+        }
+
+        fn row_multiple(&self) -> usize {
+            self.0
+        }
+    }
+
+    /// Scheduling reads no values.
+    fn root(rows: usize, width: usize) -> Node {
+        Node::constant(Shape::new(vec![rows, width]).unwrap(), Vec::new())
+    }
+
+    fn job(name: &str, inputs: &[&Node], needs: &[&Job]) -> Job {
+        let needs = Needing(needs.iter().copied().cloned().collect());
+        Job::new(name, inputs.iter().copied().cloned().collect(), Arc::new(needs))
+    }
+
+    fn outline(passes: &[Pass]) -> Vec<Vec<String>> {
+        let group = |group: &Group| group.steps.iter().map(|step| step.job.tensor()).collect();
+        passes.iter().map(|pass| pass.groups.iter().map(group).collect()).collect()
+    }
+
+    #[test]
+    fn a_job_that_nothing_waits_for_shares_the_last_read() {
+        let (x, y, z) = (root(16, 4), root(16, 4), root(16, 4));
+        let a = job("a", &[&x], &[]);
+        let b = job("b", &[&x], &[&a]);
+        let late = job("l", &[&x], &[]);
+        let jobs = [job("c", &[&x], &[&b, &late]), job("d", &[&y], &[]), job("e", &[&z], &[])];
+        let joining = job("f", &[&y, &x], &[]);
+        let passes = schedule(jobs.into_iter().chain([joining]));
+        assert_eq!(outline(&passes), [vec!["a"], vec!["bl"], vec!["cfd", "e"]]);
+    }
+
+    #[test]
+    fn tiles_suit_every_branch_and_a_ladder_takes_the_memory_of_one_rung() {
+        let source = root(10_000, 1024);
+        let rung = |multiple| job("r", &[&source.map(Encoding::F32, Mixing(multiple))], &[]);
+        let ladder = &schedule([3, 5, 1, 1].map(rung))[0];
+        let group = &ladder.groups[0];
+        assert_eq!((group.rows_of(1), group.rows_of(group.tiles() - 1)), (240..480, 9840..10_000));
+        assert_eq!(ladder.memory(2), schedule([rung(15)])[0].memory(2));
+    }
+
+    #[test]
+    fn wide_rows_on_many_threads_stay_within_the_memory() {
+        let pass = &schedule([job("w", &[&root(1 << 20, 53_248)], &[])])[0];
+        assert!(pass.memory(256) < 400 << 20 && pass.workers(256) > 16 && pass.workers(2) == 2);
+    }
+}

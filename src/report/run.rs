@@ -16,7 +16,8 @@ pub(crate) struct RunReport {
     version: u32,
     pub outputs: Vec<OutputReport>,
     /// Absent for a shard, which publishes nothing.
-    lock: Option<String>,
+    #[serde(skip)]
+    pub lock: Option<PathBuf>,
     shard: Option<String>,
     passes: usize,
     tensors_computed: usize,
@@ -59,7 +60,7 @@ impl RunReport {
         Self {
             version: 1,
             outputs: outcome.files.into_iter().map(output).collect(),
-            lock: settings.shard.is_none().then(|| plan.companions.lock.clone()),
+            lock: settings.shard.is_none().then(|| plan.out.join(&plan.companions.lock)),
             shard: settings.shard.map(|shard| shard.to_string()),
             passes: outcome.passes,
             tensors_computed: outcome.tensors_computed,

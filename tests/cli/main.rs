@@ -5,3 +5,9 @@ mod quantize;
 mod stats;
 #[allow(dead_code, unused_imports)]
 mod support;
+
+mod gguf_output;
+mod locks;
+mod publishing;
+mod resuming;
+mod running;

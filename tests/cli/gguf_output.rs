@@ -1,0 +1,134 @@
+//! `encode` to GGUF: keys, parts, provenance and what it refuses.
+
+use sha2::{Digest, Sha256};
+
+use crate::running::outputs;
+use crate::support::{Gguf, Llama, Project, Tensor, Value, chain, kind};
+
+fn converting(model: &Gguf, keys: &str) -> Project {
+    let project = Project::with_model(model);
+    let encode = format!("format = 'gguf'\npath = 'out.gguf'\n{keys}");
+    project.recipe(chain(&[("load", "source = 'model.gguf'"), ("encode", &encode)]));
+    project
+}
+
+#[test]
+fn a_copy_keeps_every_key_and_tensor_and_adds_its_provenance() {
+    let mut model = Llama::TINY.build();
+    model.set("general.alignment", Value::U32(64));
+    model.tensors.insert(1, Tensor::new("odd", &[3, 3], kind::F16, &[1.0; 9]));
+    let project = converting(&model, "");
+    project.run(&[]).succeeds();
+    let sum = hex::encode(Sha256::digest(project.read("model.gguf")));
+    model.set("pipe.provenance", &*format!(r#"[{{"kind":"load","source":"sha256:{sum}"}}]"#));
+    let copy = project.gguf("dist/out.gguf");
+    assert!(copy == model && copy.metadata.keys().eq(model.metadata.keys()));
+}
+
+#[test]
+fn an_existing_key_keeps_its_type_and_a_new_one_gets_the_plainest() {
+    let mut model = Llama::TINY.build();
+    model.set("old.wide", Value::U64(1)).set("old.real", Value::F32(0.5));
+    let project = converting(
+        &model,
+        "metadata = { 'old.wide' = 2, 'old.real' = 3, 'general.name' = 'Small', a = 4, b = 0.25, \
+         c = true, d = { i16 = -5 }, e = ['x', 'y'] }",
+    );
+    project.run(&[]).succeeds();
+    let metadata = project.gguf("dist/out.gguf").metadata;
+    for (key, value) in [
+        ("old.wide", Value::U64(2)),
+        ("old.real", Value::F32(3.0)),
+        ("general.name", "Small".into()),
+        ("a", Value::U32(4)),
+        ("b", Value::F32(0.25)),
+        ("c", Value::Bool(true)),
+        ("d", Value::I16(-5)),
+        ("e", Value::Array(vec!["x".into(), "y".into()])),
+    ] {
+        assert_eq!(metadata[key], value);
+    }
+}
+
+#[test]
+fn keys_that_cannot_be_set_so_are_refused() {
+    let model = Llama::TINY.build();
+    for (setting, phrase) in [
+        ("'llama.block_count' = 'two'", "has it as a u32, and this is a string"),
+        ("'llama.block_count' = 2.5", "has it as a u32, and this is an f32"),
+        ("'llama.block_count' = { u64 = 2 }", "has it as a u32, and this is a u64"),
+        ("new = -1", "-1 does not fit in u32"),
+        ("new = 1e300", "does not fit in f32"),
+        ("'general.alignment' = 0", "alignment"),
+        ("'split.count' = 2", "`split.count` cannot be set"),
+    ] {
+        converting(&model, &format!("metadata = {{ {setting} }}")).plan(&[]).fails_with(&[phrase]);
+    }
+}
+
+#[test]
+fn parts_stay_within_the_size_and_read_back_as_the_model() {
+    let mut model = Llama::TINY.build();
+    model.set("general.alignment", Value::U32(64));
+    let project = converting(&model, "split = '0.4MB'");
+    let summary = project.run(&["--json"]).succeeds().json();
+    let (count, mut tensors) = (outputs(&summary).len(), Vec::new());
+    assert!((5..=6).contains(&count), "1.6 MB in tensors of up to 0.13 MB made {count} parts");
+    for index in 0..count {
+        let path = format!("dist/out-{:05}-of-{count:05}.gguf", index + 1);
+        assert!(project.read(&path).len() <= 400_000);
+        let part = project.gguf(&path);
+        assert_eq!(part.metadata["split.no"], Value::U16(index as u16));
+        assert_eq!(part.metadata["split.count"], Value::U16(count as u16));
+        assert_eq!(part.metadata["split.tensors.count"], Value::I32(model.tensors.len() as i32));
+        assert_eq!(part.metadata.contains_key("general.name"), index == 0);
+        tensors.extend(part.tensors);
+    }
+    assert!(tensors == model.tensors);
+    let source = format!("source = 'dist/out-00002-of-{count:05}.gguf'");
+    let encode = "format = 'gguf'\npath = 'one.gguf'\nsplit = '1GB'";
+    project.recipe(chain(&[("load", &source), ("encode", encode)])).run(&[]).succeeds();
+    let mut joined = project.gguf("dist/one.gguf");
+    joined.metadata.shift_remove("pipe.provenance");
+    assert!(joined == model);
+}
+
+#[test]
+fn a_size_that_is_none_or_cannot_be_kept_is_named() {
+    let model = Llama::TINY.build();
+    converting(&model, "split = '4 gigs'").check().fails_with(&["`4 gigs` is not a size"]);
+    converting(&model, "split = '100KB'").plan(&[]).succeeds().says(&["larger than `split`"]);
+}
+
+#[test]
+fn nan_and_infinity_are_refused_even_in_a_copy() {
+    for (kind, bad) in
+        [(kind::F32, f32::NEG_INFINITY), (kind::F16, f32::INFINITY), (kind::BF16, f32::NAN)]
+    {
+        let mut values = [65504.0; 120];
+        let tensors = vec![Tensor::new("w", &[3, 40], kind, &values)];
+        converting(&Gguf { tensors, ..Gguf::default() }, "").run(&[]).succeeds();
+        values[2 * 40 + 39] = bad;
+        let tensors = vec![Tensor::new("w", &[3, 40], kind, &values)];
+        let project = converting(&Gguf { tensors, ..Gguf::default() }, "");
+        project.run(&[]).fails_with(&["tensor `w`", "row 2, column 39", &bad.to_string()]);
+        assert_eq!(project.files("dist"), [""; 0]);
+    }
+}
+
+#[test]
+fn a_rotated_file_is_written_only_for_a_runtime_that_applies_the_rotation() {
+    let mut model = Llama::TINY.build();
+    for (key, value) in [
+        ("version", Value::U32(1)),
+        ("block_size", Value::U32(64)),
+        ("transform", "normalized-sylvester-walsh-hadamard".into()),
+        ("axis", "input-last-dimension".into()),
+        ("sign_mode", "identity".into()),
+        ("weight_names", Value::Array(vec!["blk.0.attn_q.weight".into()])),
+    ] {
+        model.set(&format!("prism.hadamard.{key}"), value);
+    }
+    converting(&model, "").plan(&[]).fails_with(&["prints nonsense", "runtime = \"hadamard\""]);
+    converting(&model, "runtime = 'hadamard'").run(&[]).succeeds();
+}

@@ -1,0 +1,163 @@
+//! Work is done once: unchanged outputs, interrupted runs, shards, and runs at the same time.
+
+use std::process::{Child, Command, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::{Duration, Instant};
+
+use quantpipe::{Observer, Options, Recipe};
+use serde_json::Value;
+
+use crate::publishing::release;
+use crate::running::{ladder, ladder_project, outputs};
+use crate::support::{Llama, Project};
+
+/// In all three files of the ladder.
+const TENSORS: u64 = 3 * 21;
+
+fn made(project: &Project) -> Vec<String> {
+    let summary = project.run(&["--json"]).succeeds().json();
+    let made = outputs(&summary).iter().filter(|output| output["unchanged"] == false);
+    made.map(|output| output["path"].as_str().unwrap().replace(".gguf", "")).collect()
+}
+
+fn computed_and_reused(summary: &Value) -> (u64, u64) {
+    (summary["tensors_computed"].as_u64().unwrap(), summary["tensors_reused"].as_u64().unwrap())
+}
+
+fn start(project: &Project, arguments: &[&str]) -> Child {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_pipe"));
+    command.current_dir(project.path("")).args(["run", "recipe.toml", "--json"]).args(arguments);
+    command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+}
+
+fn summary_of(run: Child) -> Value {
+    let output = run.wait_with_output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    serde_json::from_slice(&output.stdout).unwrap()
+}
+
+#[test]
+fn only_what_changed_is_made_again() {
+    let project = Project::with_model(&Llama::TINY.build());
+    assert_eq!(made(project.recipe(ladder())), ["Q4_K_M", "Q5_K_M", "Q8_0"]);
+    let first = release(&project, "dist");
+    assert_eq!(project.run(&["--json"]).succeeds().json()["passes"], 0);
+    assert!(release(&project, "dist") == first);
+
+    let mut damaged = project.read("dist/Q8_0.gguf");
+    damaged[5000] ^= 1;
+    project.write("dist/Q8_0.gguf", damaged);
+    std::fs::remove_file(project.path("dist/Q4_K_M.gguf")).unwrap();
+    assert_eq!(made(&project), ["Q4_K_M", "Q8_0"]);
+    assert!(release(&project, "dist") == first);
+
+    assert_eq!(made(project.recipe(ladder().replace("Q5_K_M", "Q6_K"))), ["Q6_K"]);
+    assert_eq!(made(project.recipe(ladder() + "metadata = { a = 1 }")).len(), 3);
+    project.write("model.gguf", Llama { seed: 2, ..Llama::TINY }.build().to_bytes());
+    assert_eq!(made(&project).len(), 3);
+    project.pipe(&["verify", "--rebuild", "dist/recipe.lock"]).succeeds();
+}
+
+struct StopAt(f64, AtomicBool);
+
+impl Observer for StopAt {
+    fn progress(&self, fraction: f64) {
+        self.1.fetch_or(fraction >= self.0, SeqCst);
+    }
+
+    fn interrupted(&self) -> bool {
+        self.1.load(SeqCst)
+    }
+}
+
+#[test]
+fn an_interrupted_run_goes_on_where_it_stopped() {
+    let project = ladder_project();
+    project.run(&["--out", "plain"]).succeeds();
+    let recipe = Recipe::read(project.path("recipe.toml")).unwrap();
+    let options = Options::new(project.path("dist")).threads(2.try_into().unwrap());
+    let run = |observer: &dyn Observer| recipe.plan(&options).unwrap().run(observer);
+    for fraction in [0.3, 0.5] {
+        assert_eq!(run(&StopAt(fraction, false.into())).unwrap_err().to_string(), "interrupted");
+        assert_eq!(release(&project, "dist"), []);
+    }
+    let summary = serde_json::from_str(&run(&()).unwrap().to_json()).unwrap();
+    let (computed, reused) = computed_and_reused(&summary);
+    assert!(computed > 0 && reused >= 3 * 7 && computed + reused == TENSORS, "{summary}");
+    assert!(release(&project, "dist") == release(&project, "plain"));
+}
+
+#[cfg(unix)]
+#[test]
+fn a_signal_at_any_moment_leaves_a_whole_release() {
+    let project = ladder_project();
+    project.run(&["--out", "old"]).succeeds();
+    let old = release(&project, "old");
+    project
+        .write("model.gguf", Llama { seed: 2, ffn_width: 1024, ..Llama::TINY }.build().to_bytes());
+    let began = Instant::now();
+    project.run(&["--out", "new"]).succeeds();
+    let (new, took) = (release(&project, "new"), began.elapsed());
+    for (moment, signal) in (0..10).zip(["-INT", "-KILL"].iter().cycle()) {
+        let out = format!("out{moment}");
+        old.iter().for_each(|(name, bytes)| _ = project.write(&format!("{out}/{name}"), bytes));
+        let run = start(&project, &["--out", &out]);
+        std::thread::sleep(took * moment / 9);
+        let kill = ["-c", "kill \"$0\" \"$1\"", signal, &run.id().to_string()];
+        assert!(Command::new("sh").args(kill).status().unwrap().success());
+        let output = run.wait_with_output().unwrap();
+        let found = release(&project, &out);
+        if project.path(&format!("{out}/.pipe/publishing.json")).exists() {
+            assert!(found.iter().all(|file| old.contains(file) || new.contains(file)));
+        } else {
+            assert!(found == old || found == new, "{signal} at {moment}");
+        }
+        if output.status.code() == Some(130) {
+            assert!(
+                found == old && String::from_utf8_lossy(&output.stderr).contains("interrupted")
+            );
+        }
+        project.run(&["--out", &out]).succeeds();
+        assert!(release(&project, &out) == new, "after {signal} at {moment}");
+    }
+}
+
+#[test]
+fn shards_make_each_tensor_once_and_assembling_makes_none() {
+    let project = ladder_project();
+    project.run(&["--out", "plain"]).succeeds();
+    let shards = ["1/3", "2/3", "3/3"].map(|shard| start(&project, &["--shard", shard]));
+    let counts = shards.map(|run| computed_and_reused(&summary_of(run)).0);
+    assert!(counts.iter().sum::<u64>() == TENSORS && !counts.contains(&0), "{counts:?}");
+    assert_eq!(release(&project, "dist"), []);
+    let again = summary_of(start(&project, &["--shard", "2/3"]));
+    assert_eq!(computed_and_reused(&again), (0, counts[1]));
+    let assembled = summary_of(start(&project, &[]));
+    assert_eq!((computed_and_reused(&assembled), &assembled["passes"]), ((0, TENSORS), &0.into()));
+    assert!(release(&project, "dist") == release(&project, "plain"));
+    assert!(!project.files("dist").iter().any(|name| name.ends_with(".part")));
+}
+
+#[test]
+fn assembling_makes_up_for_lost_shards_and_takes_none_of_another_source() {
+    let project = Project::with_model(&Llama { seed: 2, ..Llama::TINY }.build());
+    project.recipe(ladder()).run(&["--shard", "2/2"]).succeeds();
+    project.write("model.gguf", Llama::TINY.build().to_bytes());
+    let (shared, _) = computed_and_reused(&summary_of(start(&project, &["--shard", "1/2"])));
+    assert_eq!(computed_and_reused(&summary_of(start(&project, &[]))), (TENSORS - shared, shared));
+    project.run(&["--out", "plain"]).succeeds();
+    assert!(release(&project, "dist") == release(&project, "plain"));
+}
+
+#[test]
+fn runs_on_one_folder_take_turns() {
+    let project = ladder_project();
+    let runs = [0, 20, 40].map(|delay| {
+        std::thread::sleep(Duration::from_millis(delay));
+        start(&project, &[])
+    });
+    let mut counts = runs.map(|run| computed_and_reused(&summary_of(run)).0);
+    counts.sort();
+    assert_eq!(counts, [0, 0, TENSORS]);
+    project.pipe(&["verify", "dist/recipe.lock"]).succeeds();
+}
