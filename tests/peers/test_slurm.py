@@ -1,0 +1,78 @@
+"""`pipe submit` on a real Slurm cluster of one node."""
+
+import fcntl
+import json
+import os
+import re
+import time
+
+import peers
+import pytest
+
+RECIPE = """
+version = 1
+vars = { model = "", name = "plain" }
+
+[stages]
+model = { kind = "load", source = "${model}" }
+quantized = { kind = "quantize", input = "model", preset = "Q4_K_M" }
+release = { kind = "encode", input = "quantized", format = "gguf", path = "m.gguf", metadata = { note = "${name}" } }
+"""
+AWKWARD = "it's $(touch ran) `touch ran`; \"x\" %j\n#SBATCH --hold"
+
+pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="Slurm's daemons need root")
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    folder, script = tmp_path_factory.mktemp("slurm"), peers.ROOT / ".ci/slurm"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
+        try:
+            peers.run(script, "start", folder)
+            yield
+        finally:
+            peers.run(script, "stop", folder)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline, peers.run("squeue")
+        time.sleep(0.02)
+
+
+@pytest.mark.parametrize("kill_a_task", [False, True])
+def test_submit_gives_the_bytes_of_a_plain_run(cluster, pipe, small_model, tmp_path, kill_a_task):
+    folder = tmp_path / "a b's $HOME"
+    folder.mkdir()
+    (folder / "recipe.toml").write_text(RECIPE)
+    job = ["recipe.toml", "--set", f"model={small_model / 'bf16.gguf'}", "--set", f"name={AWKWARD}"]
+    plain = json.loads(peers.run(pipe, "run", *job, "--out", "plain", "--json", cwd=folder))
+
+    # Taking the folder's turn holds the tasks up, so that one is surely running when it is killed.
+    (folder / "dist/.pipe").mkdir(parents=True)
+    with open(folder / "dist/.pipe/turn", "w") as turn:
+        fcntl.flock(turn, fcntl.LOCK_EX)
+        said = peers.run(pipe, "submit", *job, "--jobs", 3, "--", "--cpus-per-task=1", cwd=folder)
+        array, last = re.findall(r"(?:array|job) (\d+)", said)
+        if kill_a_task:
+            second = folder / f"slurm-{array}_2.out"
+            wait_until(lambda: second.exists() and "waiting" in second.read_text())
+            peers.run("scancel", "--full", "--signal=KILL", f"{array}_2")
+            wait_until(lambda: f"{array}_2" not in peers.run("squeue", "--array"))
+    wait_until(lambda: not peers.run("squeue", "--noheader"))
+
+    log = (folder / f"slurm-{last}.out").read_text()
+    reused = int(re.search(r"(\d+) tensors already made", log)[1])
+    assert (reused < plain["tensors_computed"]) == kill_a_task, log
+    assert (folder / "dist/recipe.lock").read_text() == (folder / "plain/recipe.lock").read_text()
+    peers.run(pipe, "verify", folder / "dist/recipe.lock")
+    assert not (folder / "ran").exists()
+
+
+def test_a_refusal_by_sbatch_is_passed_on(cluster, pipe, small_model, tmp_path):
+    (tmp_path / "recipe.toml").write_text(RECIPE)
+    job = ["recipe.toml", "--set", f"model={small_model / 'bf16.gguf'}"]
+    with pytest.raises(RuntimeError, match="(?s)exited with 1.*invalid partition.*did not take"):
+        peers.run(pipe, "submit", *job, "--jobs", 2, "--", "--partition=absent", cwd=tmp_path)
