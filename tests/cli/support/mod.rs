@@ -2,11 +2,13 @@
 
 mod gguf;
 mod llama;
+mod mnn;
 mod project;
 mod random;
 
 pub use gguf::{Gguf, Tensor, Value, kind};
 pub use llama::{Llama, imatrix_for};
+pub use mnn::Mnn;
 pub use project::{Outcome, Project, chain};
 pub use random::Random;
 
