@@ -1,0 +1,50 @@
+"""The jobs that the benchmarks compare: each as a pipe command and as a llama-quantize command."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import peers
+
+PRESET_RECIPE = """version = 1
+vars = { model = "", imatrix = "", name = "", type = "" }
+
+[stages]
+model = { kind = "load", source = "${model}" }
+weighted = { kind = "imatrix-weight", input = "model", file = "${imatrix}" }
+quantized = { kind = "quantize", input = "weighted", preset = "${type}" }
+release = { kind = "encode", input = "quantized", format = "gguf", path = "${name}.gguf" }
+"""
+
+
+@dataclass(frozen=True)
+class Job:
+    """`Q4_K_M` is that preset. `any-runtime:Q4_K` is that recipe of `pipelines/` at that type, beside
+    llama-quantize at the same types. `hadamard-runtime:Q4_K:256` also sets the rotation's block size."""
+
+    name: str
+
+    @property
+    def parts(self) -> list[str]:
+        return self.name.split(":")
+
+    @property
+    def their_arguments(self) -> tuple[str, ...]:
+        return (self.name,) if len(self.parts) == 1 else ("--pure", "--token-embedding-type", "q8_0", self.parts[1])
+
+    def theirs(self, fixture: Path, output: Path, threads: int) -> list[object]:
+        *flags, kind = self.their_arguments
+        imatrix = ["--imatrix", fixture / "imatrix.gguf"]
+        return [peers.LLAMA / "llama-quantize", *imatrix, *flags, fixture / "bf16.gguf", output, kind, threads]
+
+    def ours(self, pipe: Path, source: Path, folder: Path, threads: int) -> list[object]:
+        """Writes the recipe into `folder`, which also receives the one GGUF file."""
+        text, kind = PRESET_RECIPE, self.name
+        if len(self.parts) > 1:
+            recipe, kind, *block = self.parts
+            text = (peers.ROOT / f"pipelines/{recipe}.toml").read_text()
+            text = text.replace('block_size = "auto"', f"block_size = {block[0]}") if block else text
+        folder.mkdir(exist_ok=True)
+        (folder / "recipe.toml").write_text(text)
+        settings = {"model": source, "imatrix": source.parent / "imatrix.gguf", "name": "ours", "type": kind}
+        flags = [f"--set={name}={value}" for name, value in settings.items()]
+        return [pipe, "run", folder / "recipe.toml", *flags, "--out", folder, "--threads", threads, "--quiet"]

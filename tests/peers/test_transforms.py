@@ -1,0 +1,73 @@
+"""Transformed models in real llama.cpp, and their keys in ferrum."""
+
+import json
+import os
+import re
+import subprocess
+
+import gguf
+import peers
+import pytest
+from divergence import divergence, predictions
+from recipes import Job
+
+TEXT = peers.ROOT / "docs/architecture.md"
+PROJECTIONS = """{ match = ["blk.*.attn_{q,k,v,output}.weight", "blk.*.ffn_{gate,up,down}.weight"], \
+application = "before_matmul", signs = { seed = 1 } }"""
+EMBEDDING = '{ match = "token_embd.weight", application = "after_embedding_lookup", signs = { seed = 1 } }'
+VALUES = '{ application = { fused = "values" }, signs = { seed = 2 } }'
+RESIDUAL = '{ application = { fused = "residual" }, signs = { seed = 3 } }'
+
+
+def recipe(model, specs, runtime, kind="F32"):
+    """Writes `plain.gguf`, and `changed.gguf`, which is equalized and then rotated."""
+    return f"""version = 1
+    [stages]
+    model = {{ kind = "load", source = '{model}/bf16.gguf' }}
+    wide = {{ kind = "quantize", input = "model", type = "{kind}" }}
+    plain = {{ kind = "encode", input = "wide", format = "gguf", path = "plain.gguf" }}
+    weighted = {{ kind = "imatrix-weight", input = "model", file = '{model}/imatrix.gguf' }}
+    equalized = {{ kind = "equalize", input = "weighted" }}
+    rotated = {{ kind = "rotate", input = "equalized", hadamard = [{", ".join(specs)}] }}
+    typed = {{ kind = "quantize", input = "rotated", type = "{kind}" }}
+    changed = {{ kind = "encode", input = "typed", format = "gguf", path = "changed.gguf", runtime = "{runtime}" }}
+    """
+
+
+@pytest.mark.parametrize("specs", [[VALUES], [VALUES, RESIDUAL]], ids=["values", "residual"])
+def test_equalized_and_fused_files_compute_the_same_in_build_9222(run_recipe, small_model, specs):
+    out = run_recipe(recipe(small_model, specs, "any"))
+    common = [peers.LLAMA / "llama-perplexity", "-c", 256, "--chunks", 1, "--kl-divergence-base", out / "base"]
+    peers.run(*common, "-m", out / "plain.gguf", "-f", TEXT)
+    printed = peers.run(*common, "-m", out / "changed.gguf", "--kl-divergence")
+    assert abs(float(re.search(r"Mean\s+KLD:\s+(\S+)", printed)[1])) < 1e-4
+
+
+@pytest.mark.parametrize("specs", [[PROJECTIONS], [PROJECTIONS, EMBEDDING]], ids=["version 1", "tied"])
+def test_online_files_compute_the_same_in_a_hadamard_runtime(run_recipe, small_model, specs):
+    out, text = run_recipe(recipe(small_model, specs, "hadamard")), TEXT.read_bytes()
+    assert divergence(list(predictions(out / "plain.gguf", text, 1)), out / "changed.gguf", text) < 1e-4
+
+
+def test_the_shipped_recipes_lose_less_than_llama_quantize(pipe, small_model, tmp_path):
+    text = TEXT.read_bytes()
+    expected = list(predictions(small_model / "bf16.gguf", text, 2))
+    found = []
+    for job in Job("any-runtime:Q4_0"), Job("hadamard-runtime:Q4_0"):
+        peers.run(*job.ours(pipe, small_model / "bf16.gguf", tmp_path / job.parts[0], 2))
+        found.append(divergence(expected, next((tmp_path / job.parts[0]).glob("*.gguf")), text))
+    peers.run(*job.theirs(small_model, tmp_path / "theirs.gguf", 2))
+    theirs = divergence(expected, tmp_path / "theirs.gguf", text)
+    assert found[0] < 0.85 * theirs and found[1] < 0.7 * theirs
+
+
+def test_ferrum_reads_version_1_keys(run_recipe, small_model):
+    path = run_recipe(recipe(small_model, [PROJECTIONS], "hadamard", "Q8_0"), "--only", "changed") / "changed.gguf"
+    # Building through clippy lints the reader without a second pass over ferrum's dependencies.
+    linted = {**os.environ, "RUSTC_WORKSPACE_WRAPPER": "clippy-driver"}
+    printed = subprocess.check_output(["cargo", "run", "--locked", "-q", path], env=linted,
+                                      cwd=peers.ROOT / "tests/peers/ferrum")
+    read = json.loads(printed)
+    assert (read["version"], read["block_size"], len(read["weights"])) == (1, 64, 30 * 7)
+    signs = read["signs"]["by_width"]
+    assert signs["576"] + signs["1536"] == gguf.GGUFReader(path).fields["prism.hadamard.sign_values"].contents()
