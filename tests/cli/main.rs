@@ -13,3 +13,4 @@ mod locks;
 mod publishing;
 mod resuming;
 mod running;
+mod transforms;

@@ -5,14 +5,16 @@ use crate::support::{Gguf, Llama, Project, Value, chain, imatrix_for, kind, rela
 const LOAD: (&str, &str) = ("load", "source = 'model.gguf'");
 const WEIGHT: (&str, &str) = ("imatrix-weight", "file = 'imatrix.gguf'");
 const ANYWHERE: (&str, &str) = ("encode", "format = 'gguf'\npath = 'out.gguf'");
-const HADAMARD: (&str, &str) = ("encode", "format = 'gguf'\npath = 'out.gguf'\nruntime = 'hadamard'");
+const HADAMARD: (&str, &str) =
+    ("encode", "format = 'gguf'\npath = 'out.gguf'\nruntime = 'hadamard'");
 const PROJECTIONS: &str = "match = ['blk.*.attn_{q,k,v,output}.weight', 'blk.*.ffn_{gate,up,down}.weight'], application = 'before_matmul'";
 const EMBEDDING: &str = "match = 'token_embd.weight', application = 'after_embedding_lookup'";
 const VALUES: &str = "application = { fused = 'values' }, signs = { seed = 1 }";
 const RESIDUAL: &str = "application = { fused = 'residual' }, signs = { seed = 2 }";
 
 /// Widths that are no powers of two, and query heads that share values.
-const ODD: Llama = Llama { width: 96, ffn_width: 160, heads: 4, kv_heads: 2, kind: kind::F32, ..Llama::TINY };
+const ODD: Llama =
+    Llama { width: 96, ffn_width: 160, heads: 4, kv_heads: 2, kind: kind::F32, ..Llama::TINY };
 
 fn specs(specs: &[&str]) -> String {
     let tables: Vec<_> = specs.iter().map(|spec| format!("{{ {spec} }}")).collect();
@@ -21,7 +23,10 @@ fn specs(specs: &[&str]) -> String {
 
 fn project(model: &Gguf, stages: &[(&str, &str)]) -> Project {
     let project = Project::new();
-    project.write("model.gguf", model.to_bytes()).write("imatrix.gguf", imatrix_for(model).to_bytes()).recipe(chain(stages));
+    project
+        .write("model.gguf", model.to_bytes())
+        .write("imatrix.gguf", imatrix_for(model).to_bytes())
+        .recipe(chain(stages));
     project
 }
 
@@ -34,30 +39,56 @@ fn output(model: &Gguf, stages: &[(&str, &str)]) -> Gguf {
 /// The logits after one token, for which attention just passes the values on. The queries and keys
 /// are added, since they would otherwise not count. A stack of experts is summed by its router.
 fn logits(model: &Gguf, token: usize) -> Vec<f32> {
-    let has = |name: &str| model.tensors.iter().any(|tensor| tensor.name == format!("{name}.weight"));
+    let has =
+        |name: &str| model.tensors.iter().any(|tensor| tensor.name == format!("{name}.weight"));
     let values = |name: &str| model.tensor(&format!("{name}.weight")).values();
-    let times = |matrix: &[f32], x: &[f32]| -> Vec<f32> { matrix.chunks(x.len()).map(|row| row.iter().zip(x).map(|(w, x)| w * x).sum()).collect() };
+    let times = |matrix: &[f32], x: &[f32]| -> Vec<f32> {
+        matrix.chunks(x.len()).map(|row| row.iter().zip(x).map(|(w, x)| w * x).sum()).collect()
+    };
     let norm = |name: &str, x: &[f32]| -> Vec<f32> {
         let rms = (x.iter().map(|x| x * x).sum::<f32>() / x.len() as f32).sqrt();
         x.iter().zip(values(name)).map(|(x, gain)| x / rms * gain).collect()
     };
-    let (mut stream, mut seen) = (values("token_embd")[token * ODD.width..][..ODD.width].to_vec(), Vec::new());
+    let (mut stream, mut seen) =
+        (values("token_embd")[token * ODD.width..][..ODD.width].to_vec(), Vec::new());
     for layer in 0..ODD.layers {
         let name = |part: &str| format!("blk.{layer}.{part}");
         let x = norm(&name("attn_norm"), &stream);
         seen.extend(["attn_q", "attn_k"].iter().flat_map(|part| times(&values(&name(part)), &x)));
         let shared = times(&values(&name("attn_v")), &x);
-        let heads: Vec<_> = shared.chunks(ODD.width / ODD.heads).flat_map(|head| head.repeat(ODD.heads / ODD.kv_heads)).collect();
-        stream.iter_mut().zip(times(&values(&name("attn_output")), &heads)).for_each(|(x, y)| *x += y);
+        let heads: Vec<_> = shared
+            .chunks(ODD.width / ODD.heads)
+            .flat_map(|head| head.repeat(ODD.heads / ODD.kv_heads))
+            .collect();
+        stream
+            .iter_mut()
+            .zip(times(&values(&name("attn_output")), &heads))
+            .for_each(|(x, y)| *x += y);
         let x = norm(&name("ffn_norm"), &stream);
-        let (suffix, routes) = if has(&name("ffn_gate_inp")) { ("_exps", times(&values(&name("ffn_gate_inp")), &x)) } else { ("", vec![1.0]) };
-        let [gate, up, down] = ["gate", "up", "down"].map(|part| values(&name(&format!("ffn_{part}{suffix}"))));
-        let hidden: Vec<_> = times(&gate, &x).iter().zip(times(&up, &x)).map(|(gate, up)| gate.tanh() * up).collect();
-        for ((route, hidden), down) in routes.iter().zip(hidden.chunks(ODD.ffn_width)).zip(down.chunks(ODD.width * ODD.ffn_width)) {
+        let (suffix, routes) = if has(&name("ffn_gate_inp")) {
+            ("_exps", times(&values(&name("ffn_gate_inp")), &x))
+        } else {
+            ("", vec![1.0])
+        };
+        let [gate, up, down] =
+            ["gate", "up", "down"].map(|part| values(&name(&format!("ffn_{part}{suffix}"))));
+        let hidden: Vec<_> = times(&gate, &x)
+            .iter()
+            .zip(times(&up, &x))
+            .map(|(gate, up)| gate.tanh() * up)
+            .collect();
+        for ((route, hidden), down) in routes
+            .iter()
+            .zip(hidden.chunks(ODD.ffn_width))
+            .zip(down.chunks(ODD.width * ODD.ffn_width))
+        {
             stream.iter_mut().zip(times(down, hidden)).for_each(|(x, y)| *x += route * y);
         }
     }
-    seen.extend(times(&values(if has("output") { "output" } else { "token_embd" }), &norm("output_norm", &stream)));
+    seen.extend(times(
+        &values(if has("output") { "output" } else { "token_embd" }),
+        &norm("output_norm", &stream),
+    ));
     seen
 }
 
@@ -67,20 +98,34 @@ fn equalized_and_fused_models_compute_the_same() {
         let mut model = shape.build();
         model.tensor_mut("blk.0.attn_norm.weight").edit(|gains| gains[5] = 0.0);
         let (values, both) = (specs(&[VALUES]), specs(&[RESIDUAL, VALUES]));
-        let (equalize, values, both) = (("equalize", "strength = 1"), ("rotate", &*values), ("rotate", &*both));
-        for transforms in [&[equalize][..], &[values], &[both], &[equalize, both], &[values, equalize]] {
+        let (equalize, values, both) =
+            (("equalize", "strength = 1"), ("rotate", &*values), ("rotate", &*both));
+        for transforms in
+            [&[equalize][..], &[values], &[both], &[equalize, both], &[values, equalize]]
+        {
             let changed = output(&model, &[&[LOAD, WEIGHT], transforms, &[ANYWHERE]].concat());
-            assert!(relative_error(&logits(&model, 3), &logits(&changed, 3)) < 1e-4, "{transforms:?}");
+            assert!(
+                relative_error(&logits(&model, 3), &logits(&changed, 3)) < 1e-4,
+                "{transforms:?}"
+            );
             let name = "blk.1.attn_v.weight";
-            assert!(relative_error(&model.tensor(name).values(), &changed.tensor(name).values()) > 0.1);
+            assert!(
+                relative_error(&model.tensor(name).values(), &changed.tensor(name).values()) > 0.1
+            );
         }
     }
 }
 
 #[test]
 fn a_residual_rotation_unties_the_head_and_says_what_that_costs() {
-    let project = project(&Llama { tied: true, ..ODD }.build(), &[LOAD, ("rotate", &specs(&[RESIDUAL])), ANYWHERE]);
-    project.plan(&[]).succeeds().says(&["untied", &format!("{} bytes", 4 * ODD.width * ODD.vocabulary)]);
+    let project = project(
+        &Llama { tied: true, ..ODD }.build(),
+        &[LOAD, ("rotate", &specs(&[RESIDUAL])), ANYWHERE],
+    );
+    project
+        .plan(&[])
+        .succeeds()
+        .says(&["untied", &format!("{} bytes", 4 * ODD.width * ODD.vocabulary)]);
     project.run(&[]).succeeds();
     assert_eq!(project.gguf("dist/out.gguf").tensor("output_norm.weight").values(), [1.0; 96]);
 }
@@ -91,17 +136,24 @@ fn an_online_rotation_is_what_its_keys_say() {
     let seeded = [PROJECTIONS, EMBEDDING].map(|spec| format!("{spec}, signs = {{ seed = 7 }}"));
     let rotated = output(&model, &[LOAD, ("rotate", &specs(&[&seeded[0], &seeded[1]])), HADAMARD]);
     let key = |key: &str| &rotated.metadata[&format!("prism.hadamard.{key}")];
-    assert_eq!([key("version"), key("tied_output"), key("block_size")], [&Value::U32(2), &Value::Bool(true), &Value::U32(32)]);
+    assert_eq!(
+        [key("version"), key("tied_output"), key("block_size")],
+        [&Value::U32(2), &Value::Bool(true), &Value::U32(32)]
+    );
     assert_eq!(key("sign_widths"), &Value::Array(vec![Value::I32(96), Value::I32(160)]));
     assert_eq!(key("inverse_weight_names"), &Value::Array(vec!["token_embd.weight".into()]));
     let Value::Array(signs) = key("sign_values") else { panic!("no array") };
-    for (name, signs) in [("token_embd.weight", &signs[..96]), ("blk.1.ffn_down.weight", &signs[96..])] {
+    for (name, signs) in
+        [("token_embd.weight", &signs[..96]), ("blk.1.ffn_down.weight", &signs[96..])]
+    {
         let row = model.tensor(name).values();
         let term = |i: usize, j: usize| {
             let flips = (i & j & 31).count_ones() + u32::from(signs[j] == Value::I32(-1));
             row[j] * if flips.is_multiple_of(2) { 1.0 } else { -1.0 } / 32f32.sqrt()
         };
-        let expected: Vec<f32> = (0..signs.len()).map(|i| (i / 32 * 32..i / 32 * 32 + 32).map(|j| term(i, j)).sum()).collect();
+        let expected: Vec<f32> = (0..signs.len())
+            .map(|i| (i / 32 * 32..i / 32 * 32 + 32).map(|j| term(i, j)).sum())
+            .collect();
         assert!(relative_error(&expected, &rotated.tensor(name).values()[..signs.len()]) < 1e-6);
     }
 }
@@ -116,8 +168,12 @@ fn a_transformed_file_is_never_taken_for_a_plain_one() {
     }
     let rotated = output(&model, &[LOAD, ("rotate", &online), HADAMARD]);
     project(&rotated, &[LOAD, ANYWHERE]).run(&[]).fails_with(&["nonsense"]);
-    project(&rotated, &[LOAD, ("rotate", &online), HADAMARD]).run(&[]).fails_with(&["already has an online"]);
-    project(&rotated, &[LOAD, ("rotate", &fused), HADAMARD]).run(&[]).fails_with(&["cannot follow"]);
+    project(&rotated, &[LOAD, ("rotate", &online), HADAMARD])
+        .run(&[])
+        .fails_with(&["already has an online"]);
+    project(&rotated, &[LOAD, ("rotate", &fused), HADAMARD])
+        .run(&[])
+        .fails_with(&["cannot follow"]);
     let copied = output(&rotated, &[LOAD, ("quantize", "type = 'Q8_0'"), HADAMARD]);
     let names = "prism.hadamard.weight_names";
     assert_eq!(copied.metadata[names], rotated.metadata[names]);
@@ -126,10 +182,22 @@ fn a_transformed_file_is_never_taken_for_a_plain_one() {
 #[test]
 fn a_rotated_model_has_the_same_bytes_for_any_threads_and_instructions() {
     let rotate = specs(&[VALUES, &PROJECTIONS.replace(",output", "")]);
-    let stages = [LOAD, WEIGHT, ("equalize", ""), ("rotate", &rotate), ("quantize", "type = 'Q4_K'"), HADAMARD];
+    let stages = [
+        LOAD,
+        WEIGHT,
+        ("equalize", ""),
+        ("rotate", &rotate),
+        ("quantize", "type = 'Q4_K'"),
+        HADAMARD,
+    ];
     let run = |(threads, simd)| {
         let project = project(&Llama::TINY.build(), &stages);
-        project.command().args(["run", "recipe.toml", "--threads", threads]).env("PIPE_SIMD", simd).assert().success();
+        project
+            .command()
+            .args(["run", "recipe.toml", "--threads", threads])
+            .env("PIPE_SIMD", simd)
+            .assert()
+            .success();
         project.read("dist/out.gguf")
     };
     let [first, second, third] = [("1", "avx512"), ("3", "avx2"), ("2", "baseline")].map(run);
@@ -138,7 +206,8 @@ fn a_rotated_model_has_the_same_bytes_for_any_threads_and_instructions() {
 
 #[test]
 fn faults_of_the_recipe_alone_come_from_check() {
-    let extents = "input_permutation = { inner_extent = 4, first_outer_extent = 8, second_outer_extent = 3 }";
+    let extents =
+        "input_permutation = { inner_extent = 4, first_outer_extent = 8, second_outer_extent = 3 }";
     let cases = [
         (format!("{PROJECTIONS}, block_size = 48"), "not a power of two"),
         (format!("{PROJECTIONS}, signs = {{ explicit = [1, 0] }}"), "0 is not a sign"),
@@ -148,7 +217,9 @@ fn faults_of_the_recipe_alone_come_from_check() {
         (format!("{VALUES} }}, {{ {VALUES}"), "already rotated"),
     ];
     for (spec, phrase) in cases {
-        project(&ODD.build(), &[LOAD, ("rotate", &specs(&[&spec])), HADAMARD]).check().fails_with(&[phrase]);
+        project(&ODD.build(), &[LOAD, ("rotate", &specs(&[&spec])), HADAMARD])
+            .check()
+            .fails_with(&[phrase]);
     }
     let (rotate, quantize) = (("rotate", &*specs(&[PROJECTIONS])), ("quantize", "type = 'Q8_0'"));
     let orders = [
@@ -164,8 +235,11 @@ fn faults_of_the_recipe_alone_come_from_check() {
 
 #[test]
 fn faults_that_headers_reveal_come_from_plan() {
-    let one = |part: &str, keys: &str| format!("match = 'blk.*.{part}.weight', application = 'before_matmul', {keys}");
-    let extents = "input_permutation = { inner_extent = 4, first_outer_extent = 8, second_outer_extent = 3 }";
+    let one = |part: &str, keys: &str| {
+        format!("match = 'blk.*.{part}.weight', application = 'before_matmul', {keys}")
+    };
+    let extents =
+        "input_permutation = { inner_extent = 4, first_outer_extent = 8, second_outer_extent = 3 }";
     let cases = [
         (vec![one("attn_q", "block_size = 64")], "does not divide"),
         (vec![one("attn_q", "signs = { explicit = [1, -1] }")], "2 signs"),
@@ -177,11 +251,19 @@ fn faults_that_headers_reveal_come_from_plan() {
         (vec![format!("{VALUES}, block_size = 16")], "head size"),
         (vec![EMBEDDING.into()], "embedding alone"),
         (vec![one("attn_q", extents)], "column order"),
-        (vec![one("attn_q", "block_size = 8"), one("attn_k", "block_size = 16")], "two block sizes"),
-        (vec![one("attn_q", "signs = { seed = 1 }"), one("attn_k", "signs = { seed = 2 }")], "two sign vectors"),
+        (
+            vec![one("attn_q", "block_size = 8"), one("attn_k", "block_size = 16")],
+            "two block sizes",
+        ),
+        (
+            vec![one("attn_q", "signs = { seed = 1 }"), one("attn_k", "signs = { seed = 2 }")],
+            "two sign vectors",
+        ),
     ];
     let mut model = Llama { tied: true, ..ODD }.build();
-    let plan = |model: &Gguf, tables: &[&str]| project(model, &[LOAD, ("rotate", &specs(tables)), HADAMARD]).plan(&[]);
+    let plan = |model: &Gguf, tables: &[&str]| {
+        project(model, &[LOAD, ("rotate", &specs(tables)), HADAMARD]).plan(&[])
+    };
     for (tables, phrase) in cases {
         plan(&model, &tables.iter().map(String::as_str).collect::<Vec<_>>()).fails_with(&[phrase]);
     }
@@ -200,6 +282,8 @@ fn a_nan_is_named_before_a_transform_spreads_it() {
     model.tensor_mut("blk.1.attn_v.weight").edit(|values| values[2 * 96 + 7] = f32::NAN);
     let (online, fused) = (specs(&[PROJECTIONS]), specs(&[VALUES]));
     for transform in [("equalize", ""), ("rotate", &online), ("rotate", &fused)] {
-        project(&model, &[LOAD, WEIGHT, transform, HADAMARD]).run(&[]).fails_with(&["blk.1.attn_v.weight", "row 2, column 7"]);
+        project(&model, &[LOAD, WEIGHT, transform, HADAMARD])
+            .run(&[])
+            .fails_with(&["blk.1.attn_v.weight", "row 2, column 7"]);
     }
 }
