@@ -149,7 +149,9 @@ impl Release<'_> {
                 Some(entry) => {
                     outcome.files.push(Made { product: draft.index, entry, unchanged: false });
                 }
-                None => outcome.printed.push(draft.text()?),
+                None => {
+                    outcome.printed.push(format!("{}:\n{}", draft.product.label, draft.text()?))
+                }
             }
         }
         outcome.files.sort_by_key(|made| made.product);

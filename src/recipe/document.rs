@@ -87,6 +87,10 @@ fn syntax_hint(line: &str) -> &'static str {
         "use straight quotes, not typographic ones"
     } else if line.contains('\u{a0}') {
         "this line has a no-break space: type it again with plain spaces"
+    } else if line.contains('\r') {
+        "save the file with LF or CRLF line endings"
+    } else if line.starts_with("```") {
+        "remove the Markdown fence"
     } else if line.contains('\\') {
         r"between double quotes `\` starts an escape: write a path with `/`, or as 'C:\models'"
     } else {

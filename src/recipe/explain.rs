@@ -50,6 +50,10 @@ fn choices(form: &Value) -> impl Iterator<Item = &Value> {
     items(&form["enum"]).chain(form.get("const"))
 }
 
+fn has_choices(schema: &Value) -> bool {
+    forms(schema).into_iter().any(|form| choices(form).next().is_some())
+}
+
 fn keys(table: &Value) -> impl Iterator<Item = &str> {
     table.as_object().into_iter().flat_map(|table| table.keys().map(String::as_str))
 }
@@ -124,7 +128,9 @@ impl<'a> Site<'a> {
         let hint = match known[key]["description"].as_str() {
             _ if key == "version" => format!("begin it with `version = {}`", super::VERSION),
             _ if key == "stages" => FIRST_STAGE.into(),
-            Some(about) if key != "kind" => format!("add `{key}`. {}", about.replace('\n', " ")),
+            Some(about) if !has_choices(&known[key]) => {
+                format!("add `{key}`. {}", about.replace('\n', " "))
+            }
             _ => format!("add `{key}`, which is {}", describe(&known[key])),
         };
         (!misspelt).then(|| fault!("{} has no `{key}`", self.subject()).hint(hint).at(self.pointer))
@@ -221,8 +227,7 @@ fn show(value: &Value) -> String {
 
 /// What a schema admits, in words.
 fn describe(schema: &Value) -> String {
-    let forms = forms(schema);
-    let listed = forms.iter().any(|form| choices(form).next().is_some());
+    let (forms, listed) = (forms(schema), has_choices(schema));
     // Beside a list of names, a pattern only admits their other spellings.
     let forms = forms.into_iter().filter(|form| !listed || form.get("pattern").is_none());
     join(forms.flat_map(describe_form), "or")

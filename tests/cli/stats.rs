@@ -97,3 +97,83 @@ fn a_reference_or_a_match_that_does_not_fit_is_named() {
     against(shallow(), "match = 'blk.1.*'").fails_with(&["nothing to compare with"]);
     against(Llama::TINY, "match = '*ffn_dwon*'").fails_with(&["ffn_down.weight"]);
 }
+
+const FUSED: &str = "hadamard = [
+    { application = { fused = 'values' }, block_size = 'auto', signs = { seed = 1 } },
+    { application = { fused = 'residual' }, block_size = 'auto', signs = { seed = 2 } },
+]";
+const ONLINE: &str = "hadamard = [{ match = 'blk.*.ffn_down.weight', block_size = 64, \
+    signs = { seed = 3 }, application = 'before_matmul' }]";
+
+#[test]
+fn transforms_are_undone_in_either_direction_and_across_branches() {
+    let model = Llama { tied: true, ..Llama::TINY }.build();
+    let project = Project::with_model(&model);
+    project.write("imatrix.gguf", imatrix_for(&model).to_bytes());
+    let mut recipe = chain(&[LOAD, WEIGHT, ("equalize", ""), ("rotate", FUSED)]);
+    recipe += &format!("[stages.online]\nkind = 'rotate'\ninput = 'equalize'\n{ONLINE}\n");
+    let pairs = [("rotate", "load"), ("load", "online"), ("rotate", "online"), ("online", "load")];
+    for (at, (input, reference)) in pairs.iter().enumerate() {
+        recipe += &format!("[stages.s{at}]\nkind = 'stats'\njson = '{at}'\n");
+        recipe += &format!("input = '{input}'\nreference = '{reference}'\n");
+    }
+    project.recipe(recipe).run(&[]).succeeds();
+    for at in 0..pairs.len() {
+        for tensor in project.json(&format!("dist/{at}"))["tensors"].as_array().unwrap() {
+            let error = tensor["error"]["relative"].as_f64().unwrap();
+            assert!(error < 1e-5, "{:?} {}: {error}", pairs[at], tensor["name"]);
+        }
+    }
+    let peak = |file| measures(&project, file, DOWN)["magnitude"]["max"].clone();
+    assert_ne!(peak("dist/0"), peak("dist/1"));
+}
+
+#[test]
+fn the_weighted_error_is_the_same_in_the_basis_of_a_rotation_and_in_the_original() {
+    let project = project();
+    let mut recipe = chain(&[LOAD, WEIGHT, ("rotate", ONLINE), ("quantize", "type = 'Q4_0'")]);
+    let references = ["rotate", "imatrix-weight", "load"];
+    for reference in references {
+        recipe += &format!("[stages.to-{reference}]\nkind = 'stats'\ninput = 'quantize'\n");
+        recipe += &format!("reference = '{reference}'\njson = '{reference}'\n");
+    }
+    project.recipe(recipe).run(&[]).succeeds();
+    for measure in ["relative", "weighted_relative"] {
+        let errors = references.map(|file| {
+            measures(&project, &format!("dist/{file}"), DOWN)["error"][measure].as_f64().unwrap()
+        });
+        assert!(errors.iter().all(|error| (error / errors[0] - 1.0).abs() < 1e-5), "{errors:?}");
+    }
+}
+
+#[test]
+fn a_transform_inside_a_loaded_file_gets_a_warning() {
+    let project = project();
+    let encode = ("encode", "format = 'gguf'\npath = 'out.gguf'");
+    project.recipe(chain(&[LOAD, ("rotate", FUSED), encode])).run(&[]).succeeds();
+    let stats = "[stages]\nfile = { kind = 'load', source = 'dist/out.gguf' }
+        stats = { kind = 'stats', input = 'file', reference = 'load' }";
+    project.recipe(chain(&[LOAD]) + stats).plan(&[]).succeeds().says(&["already transformed"]);
+}
+
+/// What reads a stored report must be able to read a new one.
+#[test]
+fn every_field_of_the_version_1_sample_is_still_written() {
+    fn assert_covers(new: &serde_json::Value, old: &serde_json::Value, pointer: &str) {
+        let found = new.pointer(pointer).unwrap_or_else(|| panic!("{pointer} is gone"));
+        assert_eq!(std::mem::discriminant(found), std::mem::discriminant(old), "{pointer}");
+        let keys = old.as_object().into_iter().flatten().map(|(key, it)| (key.as_str(), it));
+        for (key, old) in keys.chain(old.get(0).map(|first| ("0", first))) {
+            assert_covers(new, old, &format!("{pointer}/{key}"));
+        }
+    }
+    let project = project();
+    let stats = ("stats", &*format!("json = 'stats.json'\nmatch = '{DOWN}'"));
+    project
+        .recipe(chain(&[LOAD, WEIGHT, ("quantize", "type = 'Q4_0'"), stats]))
+        .run(&[])
+        .succeeds();
+    let sample = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/samples/stats-v1.json");
+    let old = serde_json::from_slice(&std::fs::read(sample).unwrap()).unwrap();
+    assert_covers(&project.json("dist/stats.json"), &old, "");
+}

@@ -8,6 +8,7 @@ mod html;
 mod layers;
 mod measures;
 mod moments;
+mod reference;
 mod table;
 mod tally;
 #[cfg(test)]
@@ -20,7 +21,7 @@ use moments::Moments;
 
 use super::matching::{Match, Matcher};
 use super::{Binder, Edge, Stage};
-use crate::error::{Fault, Result, fault, some_of};
+use crate::error::{Fault, Result};
 use crate::flow::{Content, Destination, Fact, Output};
 use crate::model::{Model, Tensor};
 
@@ -77,7 +78,8 @@ impl Stage for Stats {
 
     fn bind(&self, input: &Model, binder: &mut Binder<'_>) -> Result<Model> {
         let tensors = self.matched(input)?;
-        let references = counterparts(&tensors, binder).map_err(|fault| fault.at("/reference"))?;
+        let references = reference::counterparts(input, &tensors, binder)
+            .map_err(|fault| fault.at("/reference"))?;
         let measure = |(tensor, reference): (&&Tensor, &Option<&Tensor>)| {
             let error = match self.reference {
                 Some(_) => reference.map(|reference| difference::against(tensor, reference)),
@@ -147,46 +149,6 @@ impl Stats {
         output.jobs.extend(jobs);
         output
     }
-}
-
-/// Each tensor's namesake in the reference, if there is a reference and it has one.
-fn counterparts<'a>(
-    tensors: &[&Tensor],
-    binder: &mut Binder<'a>,
-) -> Result<Vec<Option<&'a Tensor>>> {
-    let Some(reference) = binder.reference else { return Ok(vec![None; tensors.len()]) };
-    let by_name: std::collections::HashMap<_, _> =
-        reference.tensors.iter().map(|tensor| (tensor.name.as_str(), tensor)).collect();
-    let find = |tensor: &&Tensor| {
-        // A tied model's head is its embedding.
-        let tied = (tensor.name == "output.weight").then_some("token_embd.weight");
-        tensor.names().chain(tied).find_map(|name| by_name.get(name).copied())
-    };
-    let found: Vec<_> = tensors.iter().map(find).collect();
-
-    let (mut absent, mut misshapen) = (Vec::new(), Vec::new());
-    for (tensor, found) in tensors.iter().zip(&found) {
-        let (name, shape) = (&tensor.name, tensor.shape());
-        match found.map(Tensor::shape) {
-            None => absent.push(format!("`{name}`")),
-            Some(other) if other != shape => {
-                misshapen.push(format!("`{name}` {other}, not {shape}"))
-            }
-            Some(_) => {}
-        }
-    }
-    const HINT: &str = "compare with a stage of the same model, or narrow `match`";
-    if !misshapen.is_empty() {
-        return Err(fault!("the reference has other shapes: {}", some_of(&misshapen)).hint(HINT));
-    }
-    if !absent.is_empty() {
-        let fault = fault!("the reference has nothing to compare with {}", some_of(&absent));
-        if absent.len() == tensors.len() {
-            return Err(fault.hint(HINT));
-        }
-        binder.warnings.push(fault.hint("they are reported without an error").at("/reference"));
-    }
-    Ok(found)
 }
 
 fn report(
