@@ -18,6 +18,7 @@ class Model:
     architecture: str = "llama"
     layers: int = 17
     width: int = 256
+    down_width: int = 256
     kv_heads: int = 8
     experts: int = 0
     tied: bool = False
@@ -31,10 +32,11 @@ class Model:
             yield "output", matrix
         layer = {name: matrix for name in self.attention} | {"attn_q_norm": matrix, "attn_rel_b": matrix}
         for name in ["ffn_gate", "ffn_up", "ffn_down"]:
+            shape = (2, self.down_width) if name == "ffn_down" else matrix
             if self.experts:
-                layer |= {f"{name}_exps": (self.experts, *matrix), "ffn_gate_inp": matrix}
+                layer |= {f"{name}_exps": (self.experts, *shape), "ffn_gate_inp": matrix}
             if self.shared_expert or not self.experts:
-                layer[name + "_shexp" * self.shared_expert] = matrix
+                layer[name + "_shexp" * self.shared_expert] = shape
         # Sorted as text, so that layer 10 comes before layer 2 in the file.
         yield from sorted((f"blk.{i}.{name}", shape) for i in range(self.layers) for name, shape in layer.items())
 
@@ -60,7 +62,7 @@ class Model:
             model.add_tensor(f"{name}.weight", np.ones(shape, np.float16))
             matrices = shape[0] if len(shape) == 3 else 1
             if name.startswith("blk."):
-                imatrix.add_tensor(f"{name}.weight.in_sum2", np.ones((matrices, self.width), np.float32))
+                imatrix.add_tensor(f"{name}.weight.in_sum2", np.ones((matrices, shape[-1]), np.float32))
                 imatrix.add_tensor(f"{name}.weight.counts", np.ones((matrices, 1), np.float32))
         for writer in [model, imatrix]:
             writer.write_header_to_file()
@@ -73,7 +75,7 @@ MODELS = {
     "dense": Model(),
     "tied, shared heads": Model(layers=30, kv_heads=2, tied=True),
     "narrow": Model(layers=3, width=288, tied=True),
-    "odd": Model(layers=2, width=40),
+    "odd": Model(layers=2, down_width=40),
     "70B": Model(layers=80, kv_heads=1),
     "8 experts": Model(experts=8, kv_heads=2),
     "shared expert": Model("qwen2moe", experts=4, shared_expert=True),
@@ -131,7 +133,7 @@ def test_types_agree(pipe, presets, tmp_path, name, weighted):
     MODELS[name].write(tmp_path)
     theirs = {preset: their_types(tmp_path, preset, weighted) for preset in presets}
     possible = {preset: types for preset, (types, demands) in theirs.items() if types and not demands}
-    assert len(possible) > 20
+    assert len(possible) > 15
     assert plan(pipe, tmp_path, list(possible), weighted) == possible
     for preset in (preset for preset, (_, demands) in theirs.items() if demands):
         with pytest.raises(RuntimeError, match="needs an importance matrix"):

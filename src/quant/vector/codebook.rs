@@ -10,7 +10,7 @@ use std::sync::OnceLock;
 use fearless_simd::i32x16;
 use fearless_simd::prelude::*;
 
-use crate::numeric::simd::{F32s, U32s};
+use crate::numeric::simd::{F32s, U32s, vectorize};
 use crate::quant::kernel::{splat, to_code};
 
 /// Entries are 8 coordinates of 3 levels, or 4 of 8. A digit is the number of a level.
@@ -31,6 +31,8 @@ pub(super) struct Derived {
     pub vectors: Vec<f32>,
     /// The entry that has these digits, packed as the search returns them.
     pub entry_of: Vec<u16>,
+    /// The highest level that fills a whole entry.
+    pub uniform_level: f32,
     /// Pairs of slots of the table whose minimum many second halves need. Each makes a new slot.
     shared: Vec<[u8; 2]>,
     /// A second half's slot, and four of the slots that it goes with.
@@ -77,9 +79,12 @@ impl Codebook {
                 }
                 entry_of[digits] = entry;
             }
+            let entries = vectors.chunks_exact(self.size());
+            let uniform = entries.filter(|entry| entry.iter().all(|level| *level == entry[0]));
+            let uniform_level = uniform.map(|entry| entry[0]).fold(0.0, f32::max);
             let mut partners = self.partners();
             let shared = share_minima(&mut partners);
-            Derived { vectors, entry_of, shared, runs: runs(&partners, halves) }
+            Derived { vectors, entry_of, uniform_level, shared, runs: runs(&partners, halves) }
         })
     }
 
@@ -101,34 +106,30 @@ impl Codebook {
         weights: &[f32; SIZE],
     ) -> U32s<S> {
         let (simd, derived) = (point[0].simd, self.derived());
-        simd.vectorize(
-            #[inline(always)]
-            || {
-                self.cost_halves(table, point, weights);
-                for (slot, [a, b]) in (2 * self.bitmap.len()..256).zip(&derived.shared) {
-                    table[slot] = table[usize::from(*a)].min(table[usize::from(*b)]);
-                }
-                let mut best = U32s::splat(simd, u32::MAX);
-                for (second, [a, b, c, d]) in &derived.runs {
-                    let first = table[usize::from(*a)]
-                        .min(table[usize::from(*b)])
-                        .min(table[usize::from(*c)])
-                        .min(table[usize::from(*d)]);
-                    best = best.min(first + table[usize::from(*second)]);
-                }
-                let (levels, bits) = (self.levels, DIGITS / SIZE as u32);
-                let mut digits = best;
-                for coordinate in point {
-                    let digit = (digits & ((1 << bits) - 1)).bitcast::<i32x16<S>>();
-                    let even = digit.to_float::<F32s<S>>() * (levels[1] - levels[0]) + levels[0];
-                    let last = level_count(SIZE) - 1;
-                    *coordinate =
-                        digit.simd_eq(last as i32).select(splat(simd, levels[last]), even);
-                    digits >>= bits;
-                }
-                best & ((1 << DIGITS) - 1)
-            },
-        )
+        vectorize!(simd, {
+            self.cost_halves(table, point, weights);
+            for (slot, [a, b]) in (2 * self.bitmap.len()..256).zip(&derived.shared) {
+                table[slot] = table[usize::from(*a)].min(table[usize::from(*b)]);
+            }
+            let mut best = U32s::splat(simd, u32::MAX);
+            for (second, [a, b, c, d]) in &derived.runs {
+                let first = table[usize::from(*a)]
+                    .min(table[usize::from(*b)])
+                    .min(table[usize::from(*c)])
+                    .min(table[usize::from(*d)]);
+                best = best.min(first + table[usize::from(*second)]);
+            }
+            let (levels, bits) = (self.levels, DIGITS / SIZE as u32);
+            let mut digits = best;
+            for coordinate in point {
+                let digit = (digits & ((1 << bits) - 1)).bitcast::<i32x16<S>>();
+                let even = digit.to_float::<F32s<S>>() * (levels[1] - levels[0]) + levels[0];
+                let last = level_count(SIZE) - 1;
+                *coordinate = digit.simd_eq(last as i32).select(splat(simd, levels[last]), even);
+                digits >>= bits;
+            }
+            best & ((1 << DIGITS) - 1)
+        })
     }
 
     #[inline(always)]

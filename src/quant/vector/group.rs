@@ -4,7 +4,7 @@ use fearless_simd::prelude::*;
 
 use super::codebook::Table;
 use super::{GROUP, SHIFT, Signs, Vector};
-use crate::numeric::simd::{F32s, U32s};
+use crate::numeric::simd::{F32s, U32s, vectorize};
 use crate::quant::kernel::{reciprocal, splat};
 
 /// The grid of a sub-block.
@@ -34,24 +34,21 @@ impl Vector {
         weights: &[f32; GROUP],
     ) -> Group<S> {
         let simd = setting.scale.simd;
-        simd.vectorize(
-            #[inline(always)]
-            || {
-                let (inverse, mut point) = (reciprocal(setting.scale), *values);
-                for x in &mut point {
-                    *x *= inverse;
-                }
-                if matches!(self.signs, Signs::Free | Signs::Even) {
-                    return self.signed(table, point, weights);
-                }
-                let mut best = self.shifted(table, point, weights, setting.shift);
-                if self.signs == Signs::ShiftedGroups {
-                    let other = self.shifted(table, point, weights, -setting.shift);
-                    best.take_if_nearer(&other, &point, weights);
-                }
-                best
-            },
-        )
+        vectorize!(simd, {
+            let (inverse, mut point) = (reciprocal(setting.scale), *values);
+            for x in &mut point {
+                *x *= inverse;
+            }
+            if matches!(self.signs, Signs::Free | Signs::Even) {
+                return self.signed(table, point, weights);
+            }
+            let mut best = self.shifted(table, point, weights, setting.shift);
+            if self.signs == Signs::ShiftedGroups {
+                let other = self.shifted(table, point, weights, -setting.shift);
+                best.take_if_nearer(&other, &point, weights);
+            }
+            best
+        })
     }
 
     #[inline(always)]

@@ -5,6 +5,7 @@
 
 mod codebook;
 mod group;
+mod ladder;
 mod layout;
 mod search;
 mod tables;

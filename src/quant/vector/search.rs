@@ -8,12 +8,12 @@ use fearless_simd::prelude::*;
 
 use super::codebook::Table;
 use super::group::Setting;
+use super::ladder::{Cheapest, Ladder, Sums, Trial};
 use super::layout::Writer;
 use super::{BLOCK, GROUP, SHIFT, Signs, Vector};
-use crate::numeric::simd::{F32s, U32s};
+use crate::numeric::simd::{F32s, U32s, vectorize};
 use crate::quant::kernel::{
-    Cursor, Kernel, LARGEST_HALF, Packed, half_bits, nearest_half, nearest_integer, reciprocal,
-    splat, to_code,
+    Cursor, Kernel, LARGEST_HALF, Packed, half_bits, nearest_half, reciprocal, splat, to_code,
 };
 use crate::quant::{Effort, GgmlType};
 
@@ -36,107 +36,13 @@ const HEADROOM: f32 = 1.12;
 /// halfway gave 5% less KL divergence than either end.
 const UNBIASING: f32 = 0.5;
 
-/// The weighted sums of x·l and l² over values x and their levels l.
-#[derive(Clone, Copy)]
-struct Sums<S: Simd> {
-    cross: F32s<S>,
-    square: F32s<S>,
-}
-
-impl<S: Simd> Sums<S> {
-    #[inline(always)]
-    fn new(simd: S) -> Self {
-        Self { cross: splat(simd, 0.0), square: splat(simd, 0.0) }
-    }
-
-    #[inline(always)]
-    fn add(&mut self, values: &[F32s<S>], levels: &[F32s<S>], weights: &[f32]) {
-        for ((x, level), weight) in values.iter().zip(levels).zip(weights) {
-            let weighted = *level * *weight;
-            self.cross += weighted * *x;
-            self.square += weighted * *level;
-        }
-    }
-
-    #[inline(always)]
-    fn best_scale(self) -> F32s<S> {
-        self.cross * reciprocal(self.square)
-    }
-
-    /// The error at this scale, less the weighted sum of x².
-    #[inline(always)]
-    fn cost(self, scale: F32s<S>) -> F32s<S> {
-        scale * (scale * self.square - self.cross * 2.0)
-    }
-}
-
-struct Trial<S: Simd> {
-    sums: Sums<S>,
-    /// The setting that suits its entries best.
-    fitted: Setting<S>,
-}
-
-/// The cheapest setting offered so far, in each lane.
-struct Cheapest<S: Simd> {
-    setting: Setting<S>,
-    cost: F32s<S>,
-}
-
-impl<S: Simd> Cheapest<S> {
-    #[inline(always)]
-    fn new(simd: S) -> Self {
-        Self {
-            setting: Setting { scale: splat(simd, 0.0), shift: splat(simd, SHIFT) },
-            cost: splat(simd, f32::INFINITY),
-        }
-    }
-
-    #[inline(always)]
-    fn offer(&mut self, setting: Setting<S>, cost: F32s<S>) {
-        let cheaper = cost.simd_lt(self.cost);
-        self.cost = cheaper.select(cost, self.cost);
-        self.setting.scale = cheaper.select(setting.scale, self.setting.scale);
-        self.setting.shift = cheaper.select(setting.shift, self.setting.shift);
-    }
-}
-
-/// The scales that a block can store.
-#[derive(Clone, Copy)]
-struct Ladder<S: Simd> {
-    unit: F32s<S>,
-    per_rung: F32s<S>,
-    largest: f32,
-}
-
-impl<S: Simd> Ladder<S> {
-    #[inline(always)]
-    fn multiple(self, scale: F32s<S>) -> F32s<S> {
-        nearest_integer(scale * self.per_rung - 0.5, 0.0, self.largest)
-    }
-
-    #[inline(always)]
-    fn nearest(self, setting: Setting<S>) -> Setting<S> {
-        Setting { scale: (self.multiple(setting.scale) * 2.0 + 1.0) * self.unit, ..setting }
-    }
-
-    #[inline(always)]
-    fn cheapest(self, trials: &[Trial<S>]) -> Cheapest<S> {
-        let mut best = Cheapest::new(self.unit.simd);
-        for trial in trials {
-            let setting = self.nearest(trial.fitted);
-            best.offer(setting, trial.sums.cost(setting.scale));
-        }
-        best
-    }
-}
-
 impl Kernel for Vector {
     fn kind(&self) -> GgmlType {
         self.kind
     }
 
     fn limit(&self) -> f32 {
-        LARGEST_HALF * self.unit_factor * self.top_rung() * self.tuning.size
+        LARGEST_HALF * self.unit_factor * self.top_rung() * self.book.derived().uniform_level
     }
 
     fn step(&self) -> usize {
@@ -149,17 +55,18 @@ impl Kernel for Vector {
         // With feedback a trial speaks only for its own scale, so one more is worth its time.
         let count = self.tuning.trials[effort as usize] + usize::from(cursor.has_feedback());
         let mut whole = (Sums::new(simd), splat(simd, 0.0));
-        let trials =
-            if cursor.has_feedback() { Vec::new() } else { self.trials(table, cursor, count) };
-        let ladder = if cursor.has_feedback() {
-            self.estimated_ladder(simd, cursor)
+        let size = self.size_of_levels(cursor.peek(BLOCK).0);
+        let (trials, ladder) = if cursor.has_feedback() {
+            (Vec::new(), self.estimated_ladder(cursor, size))
         } else {
-            self.best_ladder(simd, &trials, count)
+            let trials = self.trials(table, cursor, size, count);
+            let ladder = self.best_ladder(simd, &trials, count);
+            (trials, ladder)
         };
         for index in 0..BLOCK / self.sub_block {
             let setting = match trials.get(index * count..(index + 1) * count) {
                 Some(trials) => ladder.cheapest(trials).setting,
-                None => self.best_with_feedback(table, cursor, ladder, count),
+                None => self.best_with_feedback(table, cursor, ladder, size, count),
             };
             writer.put(self.layout.multiples, index, to_code(ladder.multiple(setting.scale)));
             self.round_sub_block(table, cursor, setting, index, writer, &mut whole);
@@ -187,26 +94,38 @@ impl Vector {
         Ladder { unit, per_rung: reciprocal(unit * 2.0), largest: self.layout.largest_multiple() }
     }
 
+    /// The magnitude that a block's levels should have. One repeated value takes the entry that
+    /// repeats a level, which may be far below the usual ones.
+    #[inline(always)]
+    fn size_of_levels<S: Simd>(&self, values: &[F32s<S>]) -> F32s<S> {
+        let (simd, mut repeated) = (values[0].simd, values[0].simd_eq(values[1]));
+        for x in values {
+            repeated &= x.simd_eq(values[0]);
+            if repeated.all_false() {
+                break;
+            }
+        }
+        repeated
+            .select(splat(simd, self.book.derived().uniform_level), splat(simd, self.tuning.size))
+    }
+
     /// A scale for the values' magnitude, and a shift toward their mean.
     #[inline(never)]
-    fn estimate<S: Simd>(&self, values: &[F32s<S>], weights: &[f32]) -> Setting<S> {
+    fn estimate<S: Simd>(&self, values: &[F32s<S>], weights: &[f32], size: F32s<S>) -> Setting<S> {
         let simd = values[0].simd;
-        simd.vectorize(
-            #[inline(always)]
-            || {
-                let per_total = 1.0 / weights.iter().sum::<f32>();
-                let [mut first, mut second, mut fourth] = [splat(simd, 0.0); 3];
-                for (x, weight) in values.iter().zip(weights) {
-                    let weighted = *x * (weight * per_total);
-                    first += weighted;
-                    second += weighted * *x;
-                    fourth += weighted * *x * (*x * *x);
-                }
-                let magnitude = (fourth * reciprocal(second)).sqrt();
-                let shift = first.simd_lt(0.0).select(splat(simd, -SHIFT), splat(simd, SHIFT));
-                Setting { scale: magnitude / self.tuning.size, shift }
-            },
-        )
+        vectorize!(simd, {
+            let per_total = 1.0 / weights.iter().sum::<f32>();
+            let [mut first, mut second, mut fourth] = [splat(simd, 0.0); 3];
+            for (x, weight) in values.iter().zip(weights) {
+                let weighted = *x * (weight * per_total);
+                first += weighted;
+                second += weighted * *x;
+                fourth += weighted * *x * (*x * *x);
+            }
+            let magnitude = (fourth * reciprocal(second)).sqrt();
+            let shift = first.simd_lt(0.0).select(splat(simd, -SHIFT), splat(simd, SHIFT));
+            Setting { scale: magnitude / size, shift }
+        })
     }
 
     /// The setting of trial `index` of `count`. More trials lie closer and reach further.
@@ -226,6 +145,7 @@ impl Vector {
         &self,
         table: &mut Table<S>,
         cursor: &Cursor<S>,
+        size: F32s<S>,
         count: usize,
     ) -> Vec<Trial<S>> {
         let (values, weights) = cursor.peek(BLOCK);
@@ -233,7 +153,7 @@ impl Vector {
         for (values, weights) in
             values.chunks_exact(self.sub_block).zip(weights.chunks_exact(self.sub_block))
         {
-            let estimate = self.estimate(values, weights);
+            let estimate = self.estimate(values, weights, size);
             for index in 0..count {
                 let (setting, mut sums) =
                     (self.vary(estimate, index, count), Sums::new(estimate.scale.simd));
@@ -274,13 +194,13 @@ impl Vector {
     }
 
     #[inline(always)]
-    fn estimated_ladder<S: Simd>(&self, simd: S, cursor: &Cursor<S>) -> Ladder<S> {
+    fn estimated_ladder<S: Simd>(&self, cursor: &Cursor<S>, size: F32s<S>) -> Ladder<S> {
         let (values, weights) = cursor.peek(BLOCK);
-        let mut largest = splat(simd, 0.0);
+        let mut largest = splat(size.simd, 0.0);
         for (values, weights) in
             values.chunks_exact(self.sub_block).zip(weights.chunks_exact(self.sub_block))
         {
-            largest = largest.max(self.estimate(values, weights).scale);
+            largest = largest.max(self.estimate(values, weights, size).scale);
         }
         self.ladder(largest * HEADROOM)
     }
@@ -291,11 +211,12 @@ impl Vector {
         table: &mut Table<S>,
         cursor: &mut Cursor<S>,
         ladder: Ladder<S>,
+        size: F32s<S>,
         count: usize,
     ) -> Setting<S> {
         let (values, weights) = cursor.peek(self.sub_block);
         let (estimate, mut best) =
-            (self.estimate(values, weights), Cheapest::new(ladder.unit.simd));
+            (self.estimate(values, weights, size), Cheapest::new(ladder.unit.simd));
         for index in 0..count {
             let setting = ladder.nearest(self.vary(estimate, index, count));
             let cost = cursor.cost(

@@ -37,9 +37,8 @@ fn head(extents: &[usize], values: &[f32], covariance: Option<Covariance>) -> Te
     tensor
 }
 
-fn quantize(tensor: Tensor, kind: GgmlType, effort: &str) -> Tensor {
-    let stage: Quantize =
-        serde_json::from_value(json!({ "type": kind.name(), "effort": effort })).unwrap();
+fn quantize(tensor: Tensor, kind: GgmlType) -> Tensor {
+    let stage: Quantize = serde_json::from_value(json!({ "type": kind.name() })).unwrap();
     let policy = Policy::new(&stage).unwrap();
     let model = Model { tensors: vec![tensor], ..Model::default() };
     rounding::apply(&policy.choose(&model)[0], stage.effort)
@@ -51,7 +50,7 @@ fn bytes(tensor: &Tensor, rows: std::ops::Range<usize>) -> Result<Vec<u8>> {
 
 fn rounded(values: &[f32], kind: GgmlType, covariance: Option<Covariance>) -> Result<Vec<f32>> {
     let rows = values.len() / WIDTH;
-    let tensor = quantize(head(&[rows, WIDTH], values, covariance), kind, "default");
+    let tensor = quantize(head(&[rows, WIDTH], values, covariance), kind);
     let found = Tiles::new(0..rows).get(&tensor.node)?.values().to_vec();
     assert!(found.iter().all(|value| value.is_finite()), "{kind} {covariance:?}");
     Ok(found)
@@ -119,7 +118,7 @@ fn a_repeated_value_stays_near() {
     for (kind, covariance) in cases() {
         let values = [[0.3; WIDTH], [-0.02; WIDTH]].concat();
         let error = error(&values, &rounded(&values, kind, covariance).unwrap());
-        assert!(error < 0.5, "{kind} {covariance:?}: {error}");
+        assert!(error < 0.2, "{kind} {covariance:?}: {error}");
     }
 }
 
@@ -172,7 +171,7 @@ fn bytes_depend_on_neither_tiles_nor_instruction_set() {
     values[..300].fill(-0.0);
     values[3 * WIDTH] = 900.0;
     for (kind, covariance) in cases() {
-        let tensor = quantize(head(&[2, 10, WIDTH], &values, covariance), kind, "default");
+        let tensor = quantize(head(&[2, 10, WIDTH], &values, covariance), kind);
         let whole = same_at_every_level(|| bytes(&tensor, 0..20).unwrap());
         assert!(
             [0..16, 16..20].map(|rows| bytes(&tensor, rows).unwrap()).concat() == whole,
@@ -189,7 +188,7 @@ fn each_expert_is_rounded_by_its_own_importance() {
     second.importance = both.importance.as_ref().map(|fact| {
         fact.map(|both| Importance { channels: both.channels[WIDTH..].to_vec(), ..both.clone() })
     });
-    let [both, second] = [both, second].map(|tensor| quantize(tensor, GgmlType::IQ2_XS, "default"));
+    let [both, second] = [both, second].map(|tensor| quantize(tensor, GgmlType::IQ2_XS));
     assert!(bytes(&both, 0..8).unwrap().ends_with(&bytes(&second, 0..4).unwrap()));
 }
 
@@ -205,17 +204,7 @@ fn importance_and_feedback_lower_the_error_that_they_measure() {
             Importance::parts(Some(importance.get()), tensor.shape(), 0..16).next().unwrap();
         let blind =
             Loss::of(&values, &rounded(&values, kind, None).unwrap(), WIDTH, weights).relative();
-        let informed = loss(&quantize(tensor, kind, "default"));
+        let informed = loss(&quantize(tensor, kind));
         assert!(informed < blind, "{kind} {covariance:?}: {informed} against {blind}");
-    }
-}
-
-#[test]
-fn more_effort_loses_no_more() {
-    let tensor = head(&[16, WIDTH], &weights(16), Some(Covariance::Diagonal));
-    for kind in types().filter(|kind| kind.is_quantized()) {
-        let [fast, default, max] =
-            ["fast", "default", "max"].map(|effort| loss(&quantize(tensor.clone(), kind, effort)));
-        assert!(max <= default && default <= fast, "{kind}: {fast}, {default}, {max}");
     }
 }
