@@ -116,9 +116,9 @@ fn zeros_decode_to_zeros() {
 #[test]
 fn a_repeated_value_stays_near() {
     for (kind, covariance) in cases() {
-        let values = [[0.3; WIDTH], [-0.02; WIDTH]].concat();
+        let values = [[0.375; WIDTH], [-1.5 / 64.0; WIDTH]].concat();
         let error = error(&values, &rounded(&values, kind, covariance).unwrap());
-        assert!(error < 0.2, "{kind} {covariance:?}: {error}");
+        assert!(error < 0.1, "{kind} {covariance:?}: {error}");
     }
 }
 
