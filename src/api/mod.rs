@@ -16,6 +16,11 @@ pub fn schema() -> String {
     format!("{:#}", crate::recipe::schema())
 }
 
+/// A commented recipe that suits the model at `source`, which is what `load` takes.
+pub fn starter_recipe(source: &str) -> Result<String, Error> {
+    Ok(crate::report::starter::recipe(source)?)
+}
+
 fn json(document: &impl serde::Serialize) -> String {
     format!("{:#}", serde_json::json!(document))
 }

@@ -22,6 +22,11 @@ pub(crate) trait Read: Send + Sync {
 pub(crate) trait Map: Send + Sync {
     fn apply(&self, rows: Range<usize>, input: &Tile<'_>) -> Result<Tile<'static>>;
 
+    /// Whether it only checks its input, and hands it on as it is.
+    fn is_copy(&self) -> bool {
+        false
+    }
+
     /// Tiles start at a multiple of this, for a map that mixes rows.
     fn row_multiple(&self) -> usize {
         1
@@ -74,6 +79,11 @@ impl Node {
         Self(Arc::new(Inner { shape: self.shape().clone(), encoding, origin }))
     }
 
+    /// The same values as F32.
+    pub fn widened(&self) -> Self {
+        if self.encoding() == Encoding::F32 { self.clone() } else { self.map(Encoding::F32, Widen) }
+    }
+
     pub fn shape(&self) -> &Shape {
         &self.0.shape
     }
@@ -103,6 +113,15 @@ impl Node {
             Origin::Read(_) => None,
             Origin::Map(input, map) => Some((std::mem::replace(&mut next, input), &**map)),
         })
+    }
+
+    /// Whether it is `other`, or a copy of it.
+    pub fn copies(&self, other: &Self) -> bool {
+        match &self.0.origin {
+            _ if self.id() == other.id() => true,
+            Origin::Map(input, map) => map.is_copy() && input.copies(other),
+            Origin::Read(_) => false,
+        }
     }
 
     /// The node at the start of the chain, and how it is read.
@@ -144,6 +163,14 @@ impl<'a> Tiles<'a> {
     /// Frees the tiles of the nodes with these ids.
     pub fn forget(&mut self, nodes: &[usize]) {
         self.made.retain(|(id, _)| !nodes.contains(id));
+    }
+}
+
+struct Widen;
+
+impl Map for Widen {
+    fn apply(&self, _: Range<usize>, input: &Tile<'_>) -> Result<Tile<'static>> {
+        Ok(Tile::computed(input.width(), input.values().to_vec()))
     }
 }
 

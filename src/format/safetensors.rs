@@ -15,7 +15,7 @@ use crate::tensor::Shape;
 const LENGTH_BYTES: usize = 8;
 
 /// The types that both formats have and that any reader can use as they are.
-const SHARED_TYPES: [(Dtype, GgmlType); 8] = [
+pub(crate) const SHARED_TYPES: [(Dtype, GgmlType); 8] = [
     (Dtype::F32, GgmlType::F32),
     (Dtype::F16, GgmlType::F16),
     (Dtype::BF16, GgmlType::BF16),
@@ -49,7 +49,7 @@ impl TensorInfo {
     }
 }
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Header {
     pub metadata: BTreeMap<String, String>,
     pub tensors: Vec<TensorInfo>,

@@ -12,7 +12,7 @@ mod wiring;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-pub(crate) use source::{Folder, Opened, open};
+pub(crate) use source::{Address, Folder, Opened, open, open_source};
 pub(crate) use tensor::{Change, Rounding, Tensor};
 pub(crate) use wiring::{Link, Space, Wires};
 

@@ -4,6 +4,7 @@ pub(crate) mod graph;
 pub(crate) mod inspect;
 pub(crate) mod plan;
 pub(crate) mod run;
+pub(crate) mod starter;
 
 use comfy_table::{CellAlignment, Table};
 

@@ -3,7 +3,7 @@
 use super::binder::Input;
 use super::{Binder, Edge, Stage};
 use crate::error::{Fault, Result};
-use crate::model::{self, Model};
+use crate::model::{self, Address, Model};
 
 const SOURCE: &str = "/source";
 
@@ -17,12 +17,13 @@ pub(super) struct Load {
 }
 
 impl Stage for Load {
-    fn check(&self, input: Edge, _: &mut Vec<Fault>) -> Edge {
+    fn check(&self, input: Edge, faults: &mut Vec<Fault>) -> Edge {
+        faults.extend(Address::parse(&self.source).err().map(|fault| fault.at(SOURCE)));
         input
     }
 
     fn bind(&self, _: &Model, binder: &mut Binder<'_>) -> Result<Model> {
-        let opened = model::open(&binder.resolve(SOURCE, &self.source));
+        let opened = model::open_source(&self.source, &binder.resolve(SOURCE, &self.source));
         let opened = opened.map_err(|fault| fault.at(SOURCE))?;
         binder.inputs.extend(opened.files.into_iter().map(|member| Input {
             key: SOURCE.into(),

@@ -31,6 +31,11 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Print a commented recipe that suits a model
+    Init {
+        #[arg(help = "A model's file or folder, or hf:owner/name[@revision][/file]")]
+        source: String,
+    },
     /// Run a recipe on Slurm, as a job array and a job that assembles its work
     Submit(Submit),
     /// Print the JSON schema of recipes

@@ -19,6 +19,7 @@ pub fn execute(command: Command) -> Result<(), Failure> {
             let description = Description::of(file)?;
             if json { print(description.to_json()) } else { print(description) }
         }
+        Command::Init { source } => print(quantpipe::starter_recipe(&source)?.trim_end()),
         Command::Submit(arguments) => slurm::submit(&arguments),
         Command::Schema => print(quantpipe::schema()),
         Command::Completions { shell } => {

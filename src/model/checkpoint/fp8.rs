@@ -123,7 +123,8 @@ fn scaled(weight: &Stored, scale: Option<&Stored>, block: Option<Block>) -> Resu
 
 /// The shape of a weight's scales.
 fn grid(weight: &Shape, [rows, columns]: Block) -> Vec<usize> {
-    vec![weight.matrices(), weight.matrix_rows().div_ceil(rows), weight.width().div_ceil(columns)]
+    let stacked = &weight.extents()[..weight.extents().len().saturating_sub(2)];
+    [stacked, &[weight.matrix_rows().div_ceil(rows), weight.width().div_ceil(columns)]].concat()
 }
 
 /// Four exponent bits with a bias of 7, three of mantissa, no infinity, and all ones for NaN.

@@ -50,40 +50,62 @@ impl Layout {
 
     /// The places of `rows`, in order, as runs of a part's rows.
     pub fn runs(self, rows: Range<usize>) -> Vec<(usize, Range<usize>)> {
-        let mut runs: Vec<(usize, Range<usize>)> = Vec::new();
-        for (part, row) in rows.map(|row| self.place(row)) {
-            match runs.last_mut() {
-                Some((last, run)) if *last == part && run.end == row => run.end += 1,
-                _ => runs.push((part, row..row + 1)),
-            }
-        }
-        runs
+        let together = match self {
+            Self::Same | Self::Transposed => rows.end.max(1),
+            Self::Halves { .. } => 1,
+            Self::Experts { height } | Self::Half { height, .. } => height,
+        };
+        let run = |index: usize| {
+            let start = rows.start.max(index * together);
+            let (part, first) = self.place(start);
+            (part, first..first + rows.end.min((index + 1) * together) - start)
+        };
+        (rows.start / together..rows.end.div_ceil(together)).map(run).collect()
     }
 }
 
-/// What `load` did to a tensor's values, beyond moving rows.
+/// What `load` does to a tensor's values, beyond moving rows.
 #[derive(Clone, Copy)]
 pub(super) enum Edit {
     Widen,
-    Add(f32),
+    PlusOne,
     /// A vector's values move as the rows of its matrix do.
-    Gather(Layout),
-    Scatter(Layout),
+    Reorder(Layout),
 }
 
-impl Map for Edit {
-    fn apply(&self, _: Range<usize>, input: &Tile<'_>) -> Result<Tile<'static>> {
-        let mut values = input.values().to_vec();
-        for (index, &value) in input.values().iter().enumerate() {
-            match *self {
-                Self::Widen => break,
-                Self::Add(shift) => values[index] = value + shift,
-                Self::Gather(layout) => values[index] = input.values()[layout.place(index).1],
-                Self::Scatter(layout) => values[layout.place(index).1] = value,
+impl Edit {
+    fn apply(self, node: &Node) -> Node {
+        match self {
+            Self::Widen => node.widened(),
+            Self::PlusOne => each_value(node, |values, at| values[at] + 1.0),
+            Self::Reorder(layout) => each_value(node, move |values, at| values[layout.place(at).1]),
+        }
+    }
+
+    fn undo(self, node: &Node) -> Node {
+        match self {
+            Self::Widen => node.clone(),
+            Self::PlusOne => each_value(node, |values, at| values[at] - 1.0),
+            Self::Reorder(layout) => {
+                let mut order = Vec::from_iter(0..node.shape().width());
+                order.sort_by_key(|&at| layout.place(at).1);
+                each_value(node, move |values, at| values[order[at]])
             }
         }
-        Ok(Tile::computed(input.width(), values))
     }
+}
+
+/// A vector whose values are worked out from all of another's, and their index.
+fn each_value(vector: &Node, value: impl Fn(&[f32], usize) -> f32 + Send + Sync + 'static) -> Node {
+    struct EachValue<F>(F);
+
+    impl<F: Fn(&[f32], usize) -> f32 + Send + Sync> Map for EachValue<F> {
+        fn apply(&self, _: Range<usize>, input: &Tile<'_>) -> Result<Tile<'static>> {
+            let values = (0..input.values().len()).map(|at| self.0(input.values(), at));
+            Ok(Tile::computed(input.width(), values.collect()))
+        }
+    }
+    vector.map(Encoding::F32, EachValue(value))
 }
 
 /// How a tensor was made from its checkpoint.
@@ -107,7 +129,7 @@ impl Origin {
             _ => Node::read(shape, encoding, Rows { parts: nodes, layout }),
         };
         if let Some(edit) = edit {
-            loaded = loaded.map(Encoding::F32, edit);
+            loaded = edit.apply(&loaded);
         }
         Self { parts, layout, edit, loaded }
     }
@@ -115,11 +137,7 @@ impl Origin {
     /// A later state of the tensor with the values that the checkpoint would hold, still in
     /// GGUF's layout.
     pub fn unedited(&self, node: &Node) -> Node {
-        match self.edit {
-            Some(Edit::Add(shift)) => node.map(Encoding::F32, Edit::Add(-shift)),
-            Some(Edit::Gather(layout)) => node.map(Encoding::F32, Edit::Scatter(layout)),
-            _ => node.clone(),
-        }
+        self.edit.map_or_else(|| node.clone(), |edit| edit.undo(node))
     }
 }
 

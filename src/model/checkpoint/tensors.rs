@@ -123,11 +123,11 @@ impl<'a> Converter<'a> {
         let is_vector = shape.extents().len() == 1;
         let (layout, edit) = match conversion {
             Conversion::InterleaveHeads if is_vector => {
-                (Layout::Same, Some(Edit::Gather(self.halves()?)))
+                (Layout::Same, Some(Edit::Reorder(self.halves()?)))
             }
             Conversion::InterleaveHeads => (self.halves()?, None),
             Conversion::Transpose => (Layout::Transposed, None),
-            Conversion::PlusOne => (Layout::Same, Some(Edit::Add(1.0))),
+            Conversion::PlusOne => (Layout::Same, Some(Edit::PlusOne)),
             Conversion::Widen => (Layout::Same, Some(Edit::Widen)),
             _ => (Layout::Same, is_vector.then_some(Edit::Widen)),
         };

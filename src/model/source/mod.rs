@@ -1,12 +1,16 @@
 //! Opens whatever `load` is given, by reading headers only.
 
+mod address;
 mod folder;
 mod gguf;
+#[cfg(feature = "hf")]
+mod hub;
 mod mnn;
 
 use std::path::Path;
 use std::sync::Arc;
 
+pub(crate) use address::Address;
 pub(crate) use folder::{Folder, Member};
 
 use super::{Model, checkpoint};
@@ -50,6 +54,18 @@ const FILE_FORMATS: &[FileFormat] = &[
     // A FlatBuffer of MNN's has no magic number.
     FileFormat { name: "MNN", extension: "mnn", recognises: |_| false, open: mnn::open },
 ];
+
+/// Opens an `hf:` address, or else `path`, which is where the source's text leads as a path.
+pub(crate) fn open_source(source: &str, path: &Path) -> Result<Opened> {
+    match Address::parse(source)? {
+        None => open(path),
+        #[cfg(feature = "hf")]
+        Some(address) => hub::open(&address),
+        #[cfg(not(feature = "hf"))]
+        Some(address) => Err(fault!("this build of pipe cannot download {address}")
+            .hint("download the model and name its folder, or build with the `hf` feature")),
+    }
+}
 
 /// Opens a model's file or folder.
 pub(crate) fn open(path: &Path) -> Result<Opened> {

@@ -5,6 +5,7 @@ mod gguf;
 mod idst;
 mod mnn;
 mod packing;
+mod safetensors;
 mod setting;
 mod split;
 mod write;
@@ -41,6 +42,8 @@ pub(super) struct Encode {
 #[serde(rename_all = "lowercase")]
 enum Format {
     Gguf,
+    /// With the names and the row order of the source. Quantized tensors become F32.
+    Safetensors,
     /// An MNN model, for a source that is one.
     Mnn,
     /// MNN's weight buffers with no graph, in a safetensors file.
@@ -83,6 +86,7 @@ impl Stage for Encode {
             Format::Gguf => gguf::bind(self, input, binder)?,
             Format::Mnn => mnn::bind(self, input, binder).map_err(|fault| fault.at("/format"))?,
             Format::Idst => idst::bind(self, input, binder).map_err(|fault| fault.at("/format"))?,
+            Format::Safetensors => safetensors::bind(self, input, binder)?,
         }
         Ok(input.clone())
     }

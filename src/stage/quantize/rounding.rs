@@ -113,6 +113,10 @@ impl Map for Round {
 struct CheckedCopy(Shape);
 
 impl Map for CheckedCopy {
+    fn is_copy(&self) -> bool {
+        true
+    }
+
     fn apply(&self, rows: Range<usize>, input: &Tile<'_>) -> Result<Tile<'static>> {
         finite(&self.0, &rows, input.values())?;
         Ok(Tile::encoded(input.encoding(), input.width(), input.bytes().to_vec()))

@@ -1,11 +1,15 @@
 //! What every end-to-end test needs. It shares no code with the product, so it can check it.
 
+mod checkpoint;
 mod gguf;
+#[cfg(feature = "hf")]
+pub mod hub;
 mod llama;
 mod mnn;
 mod project;
 mod random;
 
+pub use checkpoint::{Checkpoint, Stored, Weights, conversion, from_safetensors, to_safetensors};
 pub use gguf::{Gguf, Tensor, Value, kind};
 pub use llama::{Llama, imatrix_for};
 pub use mnn::Mnn;

@@ -1,0 +1,183 @@
+//! `pipe init`: a commented recipe that suits a model, and runs as it is.
+
+use std::path::Path;
+
+use super::printable;
+use crate::error::Result;
+use crate::model::{self, Address, Model, architecture};
+use crate::quant::{Encoding, GgmlType};
+
+/// Hugging Face takes no file above 50 GB.
+const PART_BYTES: usize = 48_000_000_000;
+
+pub(crate) fn recipe(source: &str) -> Result<String> {
+    let opened = model::open_source(source, Path::new(source))?;
+    let model = &opened.model;
+    let (pinned, name) = match (Address::parse(source)?, opened.commit) {
+        (Some(address), Some(revision)) => {
+            let name = name_of(&format!("{}/{}", address.repository, address.path));
+            (Address { revision, ..address }.to_string(), name)
+        }
+        _ => (source.to_owned(), name_of(source)),
+    };
+    let kind = model.architecture_name().map_or(String::new(), |name| format!(", {name}"));
+    let mut sections = vec![
+        comment(&format!(
+            "Quantizes {name} ({}{kind}).\nSave this as recipe.toml in the folder where it was \
+             made. `pipe plan recipe.toml` shows what it\nwill write, and `pipe run recipe.toml` \
+             writes it into dist/.",
+            opened.format
+        )) + "version = 1\n",
+        format!("[vars]\nmodel = {}\n", quoted(&pinned)),
+        "[stages.model]\nkind = \"load\"\nsource = \"${model}\"\n".to_owned(),
+    ];
+    sections.extend(better_quality(model));
+    let (quantize, variable) = quantize(model);
+    sections.extend([quantize, encode(model, &name, variable)]);
+    Ok(sections.join("\n"))
+}
+
+/// What to call the outputs: the source's last name, without its suffixes.
+fn name_of(source: &str) -> String {
+    let path = std::path::absolute(source).unwrap_or_default();
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    let name = [".gguf", ".safetensors", ".mnn"]
+        .iter()
+        .fold(&*name, |name, end| name.trim_end_matches(end));
+    let is_detail = |word: &&str| {
+        *word == "of"
+            || word.len() == 5 && word.starts_with('0')
+            || GgmlType::from_name(word).is_some()
+    };
+    let mut words: Vec<_> = name.split('-').collect();
+    while words.pop_if(|word| is_detail(word)).is_some() {}
+    let name = words
+        .join("-")
+        .replace(|letter: char| !letter.is_alphanumeric() && !"-_.".contains(letter), "_");
+    match name.trim_matches('.') {
+        "" => "model".into(),
+        name => name.into(),
+    }
+}
+
+/// A TOML string in which no variable is replaced.
+fn quoted(text: &str) -> String {
+    toml::Value::from(text.replace('$', "$$")).to_string()
+}
+
+fn comment(text: &str) -> String {
+    printable(text).lines().map(|line| format!("# {line}").trim_end().to_owned() + "\n").collect()
+}
+
+fn is_rotated_online(model: &Model) -> bool {
+    model.metadata.keys().any(|key| model::rotation::is_key(key))
+}
+
+/// The stages that need an imatrix, switched off.
+fn better_quality(model: &Model) -> Option<String> {
+    model.architecture_name().filter(|_| !is_rotated_online(model))?;
+    let mut stages =
+        "[stages.weighted]\nkind = \"imatrix-weight\"\ninput = \"model\"\nfile = \"imatrix.gguf\""
+            .to_owned();
+    let mut last = "weighted";
+    if architecture::of(model).is_some() {
+        stages += "\n\n[stages.equalized]\nkind = \"equalize\"\ninput = \"weighted\"";
+        last = "equalized";
+    }
+    Some(comment(&format!(
+        "With an importance matrix from llama-imatrix, the same sizes lose less. To use one, uncomment\n\
+         what follows and give `quantized` the input \"{last}\".\n\n{stages}"
+    )))
+}
+
+/// The stage, and the name of its loop variable.
+fn quantize(model: &Model) -> (String, &'static str) {
+    let values = |wanted: &dyn Fn(&model::Tensor) -> bool| -> usize {
+        let matrices = model.tensors.iter().filter(|tensor| tensor.shape().extents().len() > 1);
+        matrices.filter(|tensor| wanted(tensor)).map(|tensor| tensor.shape().elements()).sum()
+    };
+    let mostly = |wanted: &dyn Fn(&model::Tensor) -> bool| 2 * values(wanted) > values(&|_| true);
+    let rows_take = |block| mostly(&|tensor| tensor.shape().width() % block == 0);
+    let has_keys = model.architecture_name().is_some();
+    let (why, ladder) = match (rows_take(256), rows_take(32), has_keys) {
+        (true, _, true) => {
+            ("llama.cpp's usual mixes, smallest first.", r#""Q4_K_M", "Q5_K_M", "Q8_0""#)
+        }
+        (true, _, false) => (
+            "With no model keys there is no mix, so all matrices get one type.",
+            r#""Q4_K", "Q8_0""#,
+        ),
+        (_, true, _) => (
+            "Most rows are no multiple of 256 wide, which the K types need.",
+            r#""IQ4_NL", "Q5_0", "Q8_0""#,
+        ),
+        _ => ("Most rows are no multiple of 32 wide, which every block type needs.", r#""F16""#),
+    };
+    let mut text = comment(&format!("{why}\nThe source is read once for all of them."));
+    let floats = [GgmlType::F32, GgmlType::F16, GgmlType::BF16].map(Encoding::Ggml);
+    if mostly(&|tensor| !floats.contains(&tensor.node.encoding())) {
+        text += &comment(
+            "The source is already quantized, so the losses add up: start from floats if you can.",
+        );
+    }
+    let key = if has_keys { "preset" } else { "type" };
+    text += &format!(
+        "[stages.quantized]\nkind = \"quantize\"\ninput = \"model\"\n\
+         for_each = {{ {key} = [{ladder}] }}\n{key} = \"${{{key}}}\"\n"
+    );
+    (text, key)
+}
+
+fn encode(model: &Model, name: &str, variable: &str) -> String {
+    let mut text = format!(
+        "[stages.release]\nkind = \"encode\"\ninput = \"quantized\"\nformat = \"gguf\"\n\
+         path = \"{name}-${{{variable}}}.gguf\"\n"
+    );
+    let mut keys: Vec<_> =
+        model.unsettled.iter().map(|(key, _)| format!("\"{key}\" = \"...\"")).collect();
+    if !model.metadata.contains_key("general.name") {
+        keys.push(format!("\"general.name\" = \"{name}\""));
+    }
+    if !keys.is_empty() {
+        text += &format!("metadata = {{ {} }}\n", keys.join(", "));
+    }
+    // Q8_0, the largest of any ladder, takes 17 bytes for 16 values.
+    let values: usize = model.tensors.iter().map(|tensor| tensor.shape().elements()).sum();
+    if values / 16 * 17 > PART_BYTES {
+        text += &format!("split = \"{}GB\"\n", PART_BYTES / 1_000_000_000);
+    }
+    if is_rotated_online(model) {
+        text += &comment(
+            "The source is rotated, and prints nonsense where the rotation is not applied.",
+        );
+        text += "runtime = \"hadamard\"\n";
+    }
+    if model.unsettled.is_empty() {
+        return text;
+    }
+    let reasons: Vec<_> = model.unsettled.iter().map(|(_, fault)| fault.message.as_str()).collect();
+    comment(&format!(
+        "No GGUF can be written yet: {}.\nFill in `metadata` and uncomment the stage. Until then \
+         the recipe only measures the loss.\n\n{text}",
+        reasons.join("; ")
+    )) + &format!(
+        "\n[stages.report]\nkind = \"stats\"\ninput = \"quantized\"\nhtml = \"{name}-${{{variable}}}.html\"\n"
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn outputs_are_named_after_the_model_and_not_its_file() {
+        for (source, name) in [
+            ("owner/Qwen2.5-7B/", "Qwen2.5-7B"),
+            ("big-70B-BF16-00002-of-00003.gguf", "big-70B"),
+            ("bf16.gguf", "model"),
+            ("a \"$b\".safetensors", "a___b_"),
+        ] {
+            assert_eq!(name_of(source), name);
+        }
+    }
+}

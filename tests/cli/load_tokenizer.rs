@@ -1,0 +1,116 @@
+//! A folder's tokenizer and chat templates.
+
+use serde_json::json;
+
+use crate::support::{Checkpoint, Gguf, Value, conversion};
+
+fn list<'a>(model: &'a Gguf, key: &str) -> &'a [Value] {
+    let Value::Array(items) = &model.metadata[key] else { panic!("{key} is no array") };
+    items
+}
+
+fn splitting_by(pattern: &str) -> Checkpoint {
+    let mut checkpoint = Checkpoint::llama();
+    checkpoint.tokenizer["pre_tokenizer"] = json!({ "type": "Sequence", "pretokenizers": [
+        { "type": "Split", "pattern": { "Regex": pattern }, "behavior": "Isolated", "invert": false },
+        { "type": "ByteLevel", "add_prefix_space": false, "use_regex": false },
+    ]});
+    checkpoint
+}
+
+#[test]
+fn a_known_pattern_is_recognised_whatever_tokens_were_added() {
+    let qwen2 = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+    let mut checkpoint = splitting_by(qwen2);
+    checkpoint.tokenizer["added_tokens"][1]["content"] = json!("\n\n");
+    let model = checkpoint.project().converted();
+    assert_eq!(model.metadata["tokenizer.ggml.pre"], "qwen2".into());
+    assert_eq!(list(&model, "tokenizer.ggml.merges"), ["t1 0".into(), "t1 1".into()]);
+}
+
+#[test]
+fn an_unknown_pattern_is_shown_and_metadata_settles_it() {
+    let project = splitting_by(r"\p{Han}+").project();
+    project.is_refused(&[r"\p{Han}+", "tokenizer.ggml.pre"]);
+    project.recipe(conversion("hf") + "metadata = { 'tokenizer.ggml.pre' = 'kimi-k2' }");
+    assert_eq!(project.converted().metadata["tokenizer.ggml.pre"], "kimi-k2".into());
+    project.recipe(conversion("hf").replace("gguf", "safetensors")).run(&[]).succeeds();
+}
+
+#[test]
+fn a_normalizer_that_llama_cpp_would_skip_is_not_passed_over() {
+    let mut checkpoint = Checkpoint::llama();
+    checkpoint.tokenizer["normalizer"] = json!({ "type": "Lowercase" });
+    checkpoint.project().is_refused(&["Lowercase"]);
+}
+
+#[test]
+fn a_folder_without_a_tokenizer_says_so() {
+    Checkpoint::llama()
+        .project()
+        .remove("hf/tokenizer.json")
+        .is_refused(&["has no tokenizer.json"]);
+}
+
+#[test]
+fn unused_tokens_fill_the_rows_and_added_ones_keep_their_ids() {
+    let project =
+        Checkpoint { tokenizer: Checkpoint::tokenizer(60), ..Checkpoint::llama() }.project();
+    let model =
+        project.write("hf/tokenizer_config.json", r#"{ "eos_token": "<eos>" }"#).converted();
+    let texts = ["t57", "<eos>", "tool", "[PAD60]", "[PAD61]", "[PAD62]", "[PAD63]"];
+    assert_eq!(list(&model, "tokenizer.ggml.tokens")[57..], texts.map(Value::from));
+    assert_eq!(
+        list(&model, "tokenizer.ggml.token_type")[57..],
+        [1, 3, 4, 5, 5, 5, 5].map(Value::I32)
+    );
+    assert_eq!(model.metadata["tokenizer.ggml.eos_token_id"], Value::U32(58));
+}
+
+#[test]
+fn tokens_without_a_row_are_refused() {
+    let project =
+        Checkpoint { tokenizer: Checkpoint::tokenizer(66), ..Checkpoint::llama() }.project();
+    project.is_refused(&["66 tokens", "64 rows", "\"<eos>\" (64), \"tool\" (65)"]);
+}
+
+#[test]
+fn vocab_json_and_merges_txt_stand_in_for_tokenizer_json() {
+    let checkpoint = Checkpoint::llama();
+    let project = checkpoint.project();
+    let expected = project.converted();
+    let added = json!({ "added_tokens_decoder": {
+        "62": { "content": "<eos>", "special": true }, "63": { "content": "tool", "special": false },
+    }});
+    project
+        .remove("hf/tokenizer.json")
+        .write("hf/vocab.json", checkpoint.tokenizer["model"]["vocab"].to_string())
+        .write("hf/merges.txt", "#version: 0.2\r\nt1 0\r\nt1 1\r\n")
+        .write("hf/tokenizer_config.json", added.to_string());
+    assert_eq!(project.converted(), expected);
+}
+
+#[test]
+fn a_cut_sentencepiece_model_is_named() {
+    let project = Checkpoint::llama().project();
+    project.remove("hf/tokenizer.json").write("hf/tokenizer.model", b"\x0a\x07\x0a\x03<s");
+    project.is_refused(&["tokenizer.model", "incomplete download"]);
+}
+
+#[test]
+fn a_template_in_its_own_file_wins_and_named_ones_are_kept() {
+    let template = "{{ messages }}\r\n  {# é #}\n";
+    let project = Checkpoint::llama().project();
+    project.write("hf/chat_template.jinja", template);
+    assert_eq!(project.converted().metadata["tokenizer.chat_template"], template.into());
+
+    let stated = json!({ "chat_template": [
+        { "name": "default", "template": "old" }, { "name": "rag", "template": "cite" },
+    ]});
+    project.write("hf/tokenizer_config.json", stated.to_string());
+    let model = project.write("hf/additional_chat_templates/tool-use.jinja", "call").converted();
+    assert_eq!(model.metadata["tokenizer.chat_template"], template.into());
+    assert_eq!(list(&model, "tokenizer.chat_templates"), ["rag".into(), "tool_use".into()]);
+    assert_eq!(model.metadata["tokenizer.chat_template.rag"], "cite".into());
+    assert_eq!(model.metadata["tokenizer.chat_template.tool_use"], "call".into());
+}
