@@ -29,11 +29,11 @@ def main() -> None:
             lambda: mnn_peer.call(("convert", source, theirs, [*mnn_peer.Q4_B64, "--hqq"])),
         ]
         rounds = [[seconds(run) for run in runs] for _ in range(repeats)]
-        exact, *outputs = mnn_peer.hidden_states([source, ours, theirs], [mnn_peer.TOKENS])
         figures = {
             "seconds, whole process": [min(times) for times in zip(*rounds, strict=True)],
             "weight error, %": [100 * mnn_peer.weight_error(source, model) for model in (ours, theirs)],
-            "output cosine": [mnn_peer.cosine(exact, output) for output in outputs],
+            "output cosine": mnn_peer.cosines(source, [ours, theirs], mnn_peer.SENTENCE),
+            "the same, 32 sequences": mnn_peer.cosines(source, [ours, theirs], mnn_peer.SEQUENCES),
             "bytes": [model.stat().st_size for model in (ours, theirs)],
         }
     print(f"{'':24}{'pipe':>14}{'--hqq':>14}{'--hqq / pipe':>14}")

@@ -12,7 +12,9 @@ import numpy as np
 import peers
 
 PYTHON = peers.PEERS / "mnn/bin/python"
-TOKENS = [101, 7592, 2088, 2003, 1037, 3231, 102]
+SENTENCE = [[101, 7592, 2088, 2003, 1037, 3231, 102]]
+# Common words in no order. One sentence's cosine varies in the third digit with any change of rounding.
+SEQUENCES = [[101, *(1996 + (10 * row + at) * 769 % 2003 for at in range(10)), 102] for row in range(32)]
 Q4_B64 = ["--weightQuantBits", "4", "--weightQuantBlock", "64"]
 
 
@@ -38,19 +40,17 @@ def minilm() -> Path:
     return folder
 
 
-def hidden_states(models: list[Path], sentences: list[list[int]]) -> list[Any]:
-    """Each MiniLM's flattened output, for sentences of one length."""
+def cosines(exact: Path, rounded: list[Path], sentences: list[list[int]]) -> list[float]:
+    """How like the exact MiniLM's flattened output each rounded one's is, for sentences of one length."""
+    models = [exact, *rounded]
     ids = np.array(sentences, np.int32)
     with tempfile.TemporaryDirectory() as folder:
         inputs, name = Path(folder, "in.npz"), "last_hidden_state"
         np.savez(inputs, input_ids=ids, attention_mask=np.ones_like(ids), token_type_ids=np.zeros_like(ids))
         outputs = [Path(folder, f"{index}.npz") for index in range(len(models))]
         call(*(("run", model, inputs, [name], False, output) for model, output in zip(models, outputs, strict=True)))
-        return [np.load(output)[name].ravel().astype(np.float64) for output in outputs]
-
-
-def cosine(a: Any, b: Any) -> float:
-    return float(a @ b / np.linalg.norm(a) / np.linalg.norm(b))
+        first, *others = (np.load(output)[name].ravel().astype(np.float64) for output in outputs)
+    return [float(first @ other / np.linalg.norm(first) / np.linalg.norm(other)) for other in others]
 
 
 def weight_error(exact: Path, rounded: Path) -> float:

@@ -7,6 +7,8 @@ const UP: &str = "blk.1.ffn_up.weight";
 const UP_SUMS: &str = "blk.1.ffn_up.weight.in_sum2";
 const FILE: &str = "file = 'imatrix'";
 const Q4_0: &str = "type = 'Q4_0'";
+const FUSED: &str = "hadamard = [{ application = { fused = 'values' }, block_size = 'auto', signs = { seed = 1 } }]";
+const ONLINE: &str = "hadamard = [{ match = 'blk.*.ffn_up.weight', block_size = 64, signs = 'identity', application = 'before_matmul' }]";
 
 fn project(model: &Gguf, imatrix: &Gguf) -> Project {
     let project = Project::with_model(model);
@@ -230,20 +232,32 @@ fn cut_and_foreign_files_are_refused() {
 
 #[test]
 fn a_model_saved_after_a_transform_is_refused() {
-    let mut model = SMALL.build();
-    model.set("pipe.transforms", Value::Array(vec!["equalize".into()]));
-    run(&project(&model, &imatrix_for(&model)), FILE, Q4_0).fails_with(&["load the original"]);
+    let model = SMALL.build();
+    let project = project(&model, &imatrix_for(&model));
+    let encode = ("encode", "format = 'gguf'\npath = 'out.gguf'\nruntime = 'hadamard'");
+    for transform in [("equalize", ""), ("rotate", FUSED), ("rotate", ONLINE)] {
+        project.write("original.gguf", model.to_bytes());
+        let load = ("load", "source = 'original.gguf'");
+        project
+            .recipe(chain(&[load, ("imatrix-weight", FILE), transform, encode]))
+            .run(&[])
+            .succeeds();
+        project.write("model.gguf", project.read("dist/out.gguf"));
+        run(&project, FILE, Q4_0).fails_with(&["load the original"]);
+    }
 }
 
 #[test]
-fn the_stage_comes_once_and_before_quantizing() {
-    let (load, stats) = (("load", "source = 'm'"), "\n[stages.out]\nkind = 'encode'\n");
-    let end = format!("{stats}input = 'again'\nformat = 'gguf'\npath = 'out.gguf'\n");
-    for (before, cause) in
-        [(("quantize", Q4_0), "after quantizing"), (("imatrix-weight", FILE), "already attached")]
-    {
+fn the_stage_comes_once_and_before_any_change() {
+    let end = "[stages.out]\nkind = 'encode'\ninput = 'again'\nformat = 'gguf'\npath = 'out.gguf'";
+    for (before, cause) in [
+        (("quantize", Q4_0), "after quantizing"),
+        (("rotate", FUSED), "equalized or rotated"),
+        (("imatrix-weight", FILE), "already attached"),
+    ] {
         let again =
-            format!("[stages.again]\nkind = 'imatrix-weight'\ninput = '{}'\n{FILE}", before.0);
-        Project::new().recipe(chain(&[load, before]) + &again + &end).check().fails_with(&[cause]);
+            format!("[stages.again]\nkind = 'imatrix-weight'\ninput = '{}'\n{FILE}\n", before.0);
+        let recipe = chain(&[("load", "source = 'm'"), before]) + &again + end;
+        Project::new().recipe(recipe).check().fails_with(&[cause]);
     }
 }

@@ -269,3 +269,17 @@ fn a_corrupt_graph_never_causes_a_panic() {
     });
     assert_eq!(std::collections::BTreeSet::from_iter(statuses), [Some(0), Some(1)].into());
 }
+
+#[test]
+fn inspect_and_stats_read_a_quantized_model() {
+    let project = project(&model(true));
+    run(&project, GRID, MNN).succeeds();
+    let described = project.pipe(&["inspect", "dist/out.mnn"]).succeeds().stdout;
+    assert!(described.contains("square.weight") && described.contains("asym4-b32"), "{described}");
+
+    project.recipe(chain(&[("load", "source = 'dist/out.mnn'"), ("stats", "json = 'stats.json'")]));
+    project.run(&["--out", "measured"]).succeeds();
+    let point = &project.json("measured/stats.json")["tensors"][0];
+    assert_eq!(point["bytes"], 40 * 128 / 2 + 40 * 4 * 8);
+    assert!((point["value"]["stddev"].as_f64().unwrap() - 0.05).abs() < 0.002);
+}

@@ -169,5 +169,6 @@ def test_minilm_loses_less_than_with_hqq(pipe, tmp_path):
     ours = tmp_path / "model-4bit.mnn"
     assert mnn_peer.weight_error(exact, ours) < mnn_peer.weight_error(exact, theirs) < 0.09
     assert abs(ours.stat().st_size / theirs.stat().st_size - 1) < 0.01
-    reference, *outputs = mnn_peer.hidden_states([exact, ours, theirs], [mnn_peer.TOKENS])
-    assert mnn_peer.cosine(reference, outputs[0]) >= mnn_peer.cosine(reference, outputs[1])
+    for sentences in [mnn_peer.SENTENCE, mnn_peer.SEQUENCES]:
+        mine, peer = mnn_peer.cosines(exact, [ours, theirs], sentences)
+        assert mine >= peer

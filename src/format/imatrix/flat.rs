@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::{Entry, Imatrix, Layout};
 use crate::error::{Fault, Result, fault};
-use crate::format::InputFile;
 use crate::format::cursor::Cursor;
+use crate::format::{Extent, InputFile};
 
 /// A layout fits when the whole file parses under it, and llama.cpp's wins a tie. When neither
 /// fits, the one that got further explains why.
@@ -62,7 +62,8 @@ fn entry(cursor: &mut Cursor<'_>, file: &Arc<InputFile>, layout: Layout) -> Opti
     // Without a positive count, the values are taken as they are.
     let count = f64::from(samples.max(1));
     let factor = if layout == Layout::Hexstate { count } else { 1.0 };
-    Some(Entry { file: file.clone(), range: start..cursor.position(), factor, counts: vec![count] })
+    let values = Extent { file: file.clone(), range: start..cursor.position() };
+    Some(Entry { values, factor, counts: vec![count] })
 }
 
 fn name<'a>(cursor: &mut Cursor<'a>) -> Option<&'a str> {

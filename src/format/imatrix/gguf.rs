@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use super::{Entry, Imatrix, Layout, floats};
 use crate::error::{Result, fault};
-use crate::format::InputFile;
 use crate::format::gguf::{Array, Header, Value};
+use crate::format::{Extent, InputFile};
 use crate::quant::GgmlType;
 
 pub(super) fn read(file: &Arc<InputFile>, header: &Header) -> Result<Imatrix> {
@@ -17,8 +17,10 @@ pub(super) fn read(file: &Arc<InputFile>, header: &Header) -> Result<Imatrix> {
     }
     let tensors: BTreeMap<_, _> =
         header.tensors.iter().map(|tensor| (tensor.name.as_str(), tensor)).collect();
-    let range = |name: String| match tensors.get(name.as_str()) {
-        Some(tensor) if tensor.kind == GgmlType::F32 => Ok(tensor.range()),
+    let data = |name: String| match tensors.get(name.as_str()) {
+        Some(tensor) if tensor.kind == GgmlType::F32 => {
+            Ok(Extent { file: file.clone(), range: tensor.range() })
+        }
         Some(tensor) => Err(fault!("tensor `{name}` is {}, not F32", tensor.kind)),
         None => Err(fault!("tensor `{name}` is missing")),
     };
@@ -26,9 +28,9 @@ pub(super) fn read(file: &Arc<InputFile>, header: &Header) -> Result<Imatrix> {
         tensor.name.strip_suffix(".in_sum2").or_else(|| tensor.name.strip_suffix(".counts"))
     });
     let entries = weights.map(|weight| {
-        let counts = floats(file, &range(format!("{weight}.counts"))?).map(f64::from).collect();
-        let range = range(format!("{weight}.in_sum2"))?;
-        Ok((weight.to_owned(), Entry { file: file.clone(), range, factor: 1.0, counts }))
+        let counts = floats(&data(format!("{weight}.counts"))?).map(f64::from).collect();
+        let values = data(format!("{weight}.in_sum2"))?;
+        Ok((weight.to_owned(), Entry { values, factor: 1.0, counts }))
     });
     let datasets = match key("imatrix.datasets").and_then(Value::as_array) {
         Some(Array::String(names)) => names.as_slice(),

@@ -3,12 +3,11 @@
 mod flat;
 mod gguf;
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use indexmap::IndexMap;
 
-use super::InputFile;
+use super::{Extent, InputFile};
 use crate::error::{Fault, Result, fault};
 
 pub(crate) struct Imatrix {
@@ -33,8 +32,7 @@ pub(crate) enum Layout {
 
 /// One weight's statistics. They stay in the mapped file, and are finite and not negative.
 pub(crate) struct Entry {
-    file: Arc<InputFile>,
-    range: Range<usize>,
+    values: Extent,
     /// What turns a stored value into a sum.
     factor: f64,
     /// The samples behind each of as many equal parts: one per expert, or one for all.
@@ -63,14 +61,14 @@ impl Imatrix {
 impl Entry {
     /// The number of values, over all experts.
     pub fn channels(&self) -> usize {
-        self.range.len() / size_of::<f32>()
+        self.values.range.len() / size_of::<f32>()
     }
 
     /// Each channel's sum of x², and the samples behind it.
     pub fn sums(&self) -> impl Iterator<Item = (f64, f64)> {
         let part = self.channels() / self.counts.len();
         let counts = self.counts.iter().flat_map(move |&count| std::iter::repeat_n(count, part));
-        floats(&self.file, &self.range).map(|value| f64::from(value) * self.factor).zip(counts)
+        floats(&self.values).map(|value| f64::from(value) * self.factor).zip(counts)
     }
 
     /// The parts, that is the experts, for which it holds no data.
@@ -85,7 +83,7 @@ impl Entry {
 
     /// Stops counting its values against this process's memory.
     pub fn release(&self) {
-        self.file.release(self.range.clone());
+        self.values.release();
     }
 
     fn check(&self) -> Result<()> {
@@ -94,7 +92,7 @@ impl Entry {
             return Err(fault!("its {channels} values do not fit its {parts} counts"));
         }
         check_numbers("count", self.counts.iter().map(|&count| count as f32))?;
-        check_numbers("value", floats(&self.file, &self.range))?;
+        check_numbers("value", floats(&self.values))?;
         self.release();
         Ok(())
     }
@@ -108,6 +106,6 @@ fn check_numbers(what: &str, numbers: impl Iterator<Item = f32>) -> Result<()> {
     }
 }
 
-fn floats<'a>(file: &'a InputFile, range: &Range<usize>) -> impl Iterator<Item = f32> + use<'a> {
-    file.bytes()[range.clone()].as_chunks().0.iter().copied().map(f32::from_le_bytes)
+fn floats(extent: &Extent) -> impl Iterator<Item = f32> {
+    extent.bytes().as_chunks().0.iter().copied().map(f32::from_le_bytes)
 }

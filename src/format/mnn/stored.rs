@@ -165,8 +165,11 @@ impl Steps {
             position += usize::from(step);
             waypoints.extend(done.is_multiple_of(WAYPOINT_ENTRIES).then_some(position));
         }
-        if position >= weights {
-            return Err(fault!("its sparse entries run past its {weights} weights"));
+        // Fillers go on to the end, so a corrupt shape cannot claim any amount of memory.
+        if !(position + 1..=position + (1 << bits)).contains(&weights) {
+            return Err(fault!(
+                "its sparse entries end at {position}, but it has {weights} weights"
+            ));
         }
         stream.release();
         Ok(Self { stream, bits, entries, waypoints })

@@ -11,7 +11,7 @@ use crate::format::{Extent, InputFile};
 
 /// The limit of FlatBuffers' own verifier, which MNN runs.
 const MOST_DEPTH: usize = 64;
-/// Tables, vectors and texts. It bounds the tree's memory: a large language model has a few percent.
+/// Tables, vectors and texts. It bounds the tree's memory.
 const MOST_OBJECTS: usize = 1 << 20;
 
 #[derive(Clone)]
