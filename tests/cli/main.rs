@@ -12,7 +12,6 @@ mod mnn;
 mod quantize;
 mod safetensors_files;
 mod stats;
-#[allow(dead_code, unused_imports)]
 mod support;
 
 mod gguf_output;

@@ -4,6 +4,7 @@ use half::{bf16, f16};
 use indexmap::IndexMap;
 
 /// ggml's type ids.
+#[allow(dead_code, reason = "the reader needs the whole table, and tests name only some types")]
 pub mod kind {
     macro_rules! kinds {
         ($($name:ident = $id:literal, $block:literal in $bytes:literal;)*) => {
