@@ -29,9 +29,8 @@ pub(super) struct Draft<'a> {
     pub pieces: Vec<Piece>,
     /// The jobs that can be neither resumed nor shared out.
     other_jobs: Vec<Job>,
-    /// How many pieces were found finished.
-    pub reused: usize,
-    reused_losses: HashMap<String, Loss>,
+    /// The tensors that were found finished, each with its loss.
+    reused: HashMap<String, Option<Loss>>,
     /// Where the pieces that are not yet written start and end.
     unwritten: Mutex<BTreeSet<(u64, u64)>>,
     seal: Mutex<Seal>,
@@ -51,9 +50,8 @@ impl<'a> Draft<'a> {
         let files = fs::read_dir(&work).into_iter().flatten().flatten().map(|entry| entry.path());
         let is_part = |path: &PathBuf| path.extension().is_some_and(|it| it == "part");
         for shard in files.filter(is_part).collect::<BTreeSet<_>>() {
-            for (piece, finished) in draft.take_finished(&ledger::read(&shard)) {
-                copy(&shard, draft.destination(), piece.region)?;
-                draft.reused_losses.extend(finished.loss.map(|loss| (piece.tensor, loss)));
+            for region in draft.take_finished(&ledger::read(&shard)) {
+                copy(&shard, draft.destination(), region)?;
             }
         }
         let in_pieces = ledger::pieces(draft.product).into_iter().flat_map(|piece| piece.jobs);
@@ -87,24 +85,24 @@ impl<'a> Draft<'a> {
             part,
             pieces,
             other_jobs: Vec::new(),
-            reused: 0,
-            reused_losses: HashMap::new(),
+            reused: HashMap::new(),
             unwritten,
             seal: Mutex::new(Seal { finished: false, digester: Digester::new(places) }),
         };
-        for (piece, finished) in draft.take_finished(&finished) {
-            draft.reused_losses.extend(finished.loss.map(|loss| (piece.tensor, loss)));
-        }
+        draft.take_finished(&finished);
         Ok(draft)
     }
 
-    fn take_finished(&mut self, journal: &[Finished]) -> Vec<(Piece, Finished)> {
-        let journal: HashMap<_, _> = journal.iter().map(|line| (line.bounds, *line)).collect();
-        let taken = self.pieces.extract_if(.., |piece| journal.contains_key(&piece.bounds()));
-        let taken: Vec<_> = taken.map(|piece| (journal[&piece.bounds()], piece)).collect();
-        taken.iter().for_each(|(_, piece)| self.mark_written(piece));
-        self.reused += taken.len();
-        taken.into_iter().map(|(finished, piece)| (piece, finished)).collect()
+    /// Strikes off the pieces that a journal has, and gives their regions.
+    fn take_finished(&mut self, journal: &[Finished]) -> Vec<Range<u64>> {
+        let losses: HashMap<_, _> = journal.iter().map(|line| (line.bounds, line.loss)).collect();
+        let mut regions = Vec::new();
+        for piece in self.pieces.extract_if(.., |piece| losses.contains_key(&piece.bounds())) {
+            held(&self.unwritten).remove(&piece.bounds());
+            self.reused.insert(piece.tensor.clone(), losses[&piece.bounds()]);
+            regions.push(piece.region);
+        }
+        regions
     }
 
     pub fn destination(&self) -> &Destination {
@@ -123,7 +121,11 @@ impl<'a> Draft<'a> {
         let listed: BTreeSet<_> =
             self.product.output.tensors().iter().map(|it| &*it.name).collect();
         let others = self.other_jobs.iter().map(Job::tensor).filter(|name| listed.contains(name));
-        self.pieces.len() + others.collect::<BTreeSet<_>>().len()
+        self.pieces.iter().map(|piece| &*piece.tensor).chain(others).collect::<BTreeSet<_>>().len()
+    }
+
+    pub fn tensors_reused(&self) -> usize {
+        self.reused.len()
     }
 
     pub fn mark_written(&self, piece: &Piece) {
@@ -169,7 +171,7 @@ impl<'a> Draft<'a> {
         let mut total = None::<Loss>;
         for (name, loss) in listed.iter().filter_map(|it| Some((&it.name, it.loss.as_ref()?))) {
             *total.get_or_insert_default() +=
-                *self.reused_losses.get(name).unwrap_or_else(|| loss.get());
+                self.reused.get(name).copied().flatten().unwrap_or_else(|| *loss.get());
         }
         let tensors = listed.iter().enumerate().map(|(index, tensor)| LockedTensor {
             name: tensor.name.clone(),

@@ -17,7 +17,7 @@ use crate::flow::{Fact, Job};
 use crate::plan::{Group, Product};
 use crate::quant::Loss;
 
-/// One tensor of one output: the unit of resuming and of sharding.
+/// One stretch of a tensor's bytes in one output, mostly all: the unit of resuming and of sharding.
 pub(super) struct Piece {
     pub tensor: String,
     pub region: Range<u64>,
@@ -40,12 +40,18 @@ impl Piece {
 }
 
 pub(super) fn pieces(product: &Product) -> Vec<Piece> {
-    let tensors = product.output.tensors().iter();
-    let losses: HashMap<_, _> = tensors.map(|it| (&*it.name, it.loss.as_ref())).collect();
+    let tensors = || product.output.tensors().iter();
+    let by_name: HashMap<_, _> = tensors().map(|it| (&*it.name, it)).collect();
+    // A format may list a tensor under another name than its job has.
+    let by_place: HashMap<_, _> = tensors().map(|it| ((it.offset, it.bytes), it)).collect();
     let piece = |job: &Job| {
-        let loss = losses.get(job.tensor()).copied().flatten().cloned();
+        let region = job.region()?;
+        let place = (Some(region.start), region.end - region.start);
+        let listed = by_name.get(job.tensor()).or_else(|| by_place.get(&place));
+        let tensor = listed.map_or(job.tensor(), |listed| &listed.name).to_owned();
+        let loss = listed.and_then(|listed| listed.loss.clone());
         let jobs = [job.clone()].into_iter().chain(loss.iter().flat_map(Fact::needs)).collect();
-        Some(Piece { tensor: job.tensor().to_owned(), region: job.region()?, jobs, loss })
+        Some(Piece { tensor, region, jobs, loss })
     };
     product.output.jobs.iter().filter_map(piece).collect()
 }

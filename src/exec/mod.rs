@@ -183,7 +183,7 @@ impl Outcome {
         Self {
             passes,
             tensors_computed: drafts.iter().map(Draft::tensors_to_compute).sum(),
-            tensors_reused: drafts.iter().map(|draft| draft.reused).sum(),
+            tensors_reused: drafts.iter().map(Draft::tensors_reused).sum(),
             ..Self::default()
         }
     }

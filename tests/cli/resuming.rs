@@ -161,3 +161,22 @@ fn runs_on_one_folder_take_turns() {
     assert_eq!(counts, [0, 0, TENSORS]);
     project.pipe(&["verify", "dist/recipe.lock"]).succeeds();
 }
+
+#[test]
+fn other_formats_are_shared_out_too() {
+    for (format, kind) in [("idst", "{ bits = 4, block = 64 }"), ("safetensors", "'Q4_0'")] {
+        let project = Project::with_model(&Llama::TINY.build());
+        project.recipe(crate::support::chain(&[
+            ("load", "source = 'model.gguf'"),
+            ("quantize", &format!("type = {kind}")),
+            ("encode", &format!("format = '{format}'\npath = 'm.{format}'")),
+        ]));
+        let (all, _) = computed_and_reused(&summary_of(start(&project, &["--out", "plain"])));
+        for shard in ["1/2", "2/2"] {
+            project.run(&["--shard", shard]).succeeds();
+        }
+        let assembled = summary_of(start(&project, &[]));
+        assert_eq!((computed_and_reused(&assembled), &assembled["passes"]), ((0, all), &0.into()));
+        assert!(release(&project, "dist") == release(&project, "plain"), "{format}");
+    }
+}
