@@ -130,3 +130,22 @@ fn a_recipe_means_the_same_however_an_editor_saves_it() {
     std::fs::write(&file, b"version = 1\n# na\xefve\n").unwrap();
     assert!(Text::read(file.path()).unwrap_err().message.starts_with("line 2 of"));
 }
+
+#[test]
+fn the_version_1_sample_keeps_its_meaning() {
+    let graph = compile_with(include_str!("../../../tests/samples/language-v1.toml"), &[]).unwrap();
+    let lines = outline(&graph);
+    assert_eq!(lines.len(), 5);
+    assert_eq!(lines[0], "model <-  {'source':'models/small.gguf'}");
+    assert_eq!(
+        lines[1],
+        "quantized[preset=Q4_K_M] <- model {'preset':'Q4_K_M','rules':[{'layers':'0-2',\
+         'match':'*.ffn_down.*','optional':true,'type':'Q4_K'}]}"
+    );
+    assert_eq!(
+        lines[4],
+        "report[preset=q8_0] <- quantized[preset=q8_0] + model {'big':{'sigma':6.5},\
+         'dump':'q8_0.safetensors','html':'q8_0.html','json':'$q8_0.json','match':['blk.*'],\
+         'reference':'model'}"
+    );
+}

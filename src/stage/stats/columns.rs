@@ -32,14 +32,14 @@ pub(super) const ERROR: Column = Column {
 
 pub(super) const KURTOSIS: Column = Column {
     title: "kurtosis",
-    meaning: "Weight of the tails: 3 for a Gaussian",
+    meaning: "Kurtosis, which is 3 for a Gaussian",
     value: |it| it.value.kurtosis,
     show: number,
 };
 
 pub(super) const PEAK: Column = Column {
     title: "max/rms",
-    meaning: "Greatest magnitude over the root mean square",
+    meaning: "Greatest magnitude over the RMS",
     value: Measures::peak,
     show: number,
 };

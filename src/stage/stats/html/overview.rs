@@ -40,13 +40,11 @@ fn heat_map(column: &Column, roles: &[Role<'_>]) -> Option<Value> {
         rows.truncate(MOST_HEAT_ROWS);
     }
     let most = rows.iter().map(|(most, _)| *most).reduce(f64::max)?;
-    let positive = rows.iter().flat_map(|(_, role)| values(role)).filter(|&value| value > 0.0);
-    let least = positive.fold(most, f64::min);
+    let least = rows.iter().flat_map(|(_, role)| values(role)).fold(most, f64::min);
     let layers: BTreeSet<_> =
         rows.iter().flat_map(|(_, role)| role.layers.keys().copied()).collect();
 
-    // A logarithmic scale, so that one bad tensor does not flatten the rest.
-    let heat = |value: f64| (100.0 * libm::log(value / least) / libm::log(most / least)) as u8;
+    let heat = |value: f64| (100.0 * (value - least) / (most - least)) as u8;
     let cell = |tensor: &Measures| {
         let heat = heat(value(tensor)?);
         Some(
