@@ -118,10 +118,10 @@ fn transforms_are_undone_in_either_direction_and_across_branches() {
         recipe += &format!("input = '{input}'\nreference = '{reference}'\n");
     }
     project.recipe(recipe).run(&[]).succeeds();
-    for at in 0..pairs.len() {
+    for (at, pair) in pairs.iter().enumerate() {
         for tensor in project.json(&format!("dist/{at}"))["tensors"].as_array().unwrap() {
             let error = tensor["error"]["relative"].as_f64().unwrap();
-            assert!(error < 1e-5, "{:?} {}: {error}", pairs[at], tensor["name"]);
+            assert!(error < 1e-5, "{pair:?} {}: {error}", tensor["name"]);
         }
     }
     let peak = |file| measures(&project, file, DOWN)["magnitude"]["max"].clone();
