@@ -1,4 +1,4 @@
-//! Times one type's encoder on one thread. `benches/kernels.py` runs it beside ggml's.
+//! Times one type's encoder on one thread. `benches/encoders.py` runs it beside ggml's.
 //!
 //! Arguments: `TYPE EFFORT WIDTH VALUES [IMPORTANCE [HADAMARD_BLOCK]]`, the files holding raw f32.
 //! The kernels are not public, so their source is compiled in.
@@ -29,7 +29,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let arguments: Vec<_> =
         std::env::args().skip(1).filter(|argument| argument != "--bench").collect();
     let [kind, effort, width, values, optional @ ..] = &arguments[..] else {
-        return Err("run this through benches/kernels.py".into());
+        return Err("run this through benches/encoders.py".into());
     };
     let kind = GgmlType::from_name(kind).ok_or("no such type")?;
     let (effort, width) =

@@ -22,12 +22,12 @@ def run(*command: object, cwd: Path | None = None) -> str:
     return done.stdout
 
 
-def build_pipe(release: bool = True) -> Path:
+def build_pipe() -> Path:
     """Builds the binary, unless $PIPE names one."""
     if "PIPE" in os.environ:
         return Path(os.environ["PIPE"]).resolve()
-    run("cargo", "build", "--locked", *(["--release"] if release else []), cwd=ROOT)
-    return ROOT / "target" / ("release" if release else "debug") / "pipe"
+    run("cargo", "build", "--locked", "--release", cwd=ROOT)
+    return ROOT / "target/release/pipe"
 
 
 def fixture(model: str, text: Path | None = None, chunks: int = 32) -> Path:

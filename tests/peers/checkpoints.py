@@ -21,8 +21,6 @@ import tokenizers
 import torch
 import transformers
 
-# transformers would take benches/kernels.py for Hugging Face's package of that name.
-sys.modules["kernels"] = None
 torch.set_num_threads(1)
 transformers.logging.disable_progress_bar()
 
@@ -135,7 +133,7 @@ def logits_of_weights(folder, source):
     config.tie_word_embeddings = "lm_head.weight" not in safetensors.torch.load_file(folder / "model.safetensors")
     config.save_pretrained(folder)
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, config=config, dtype=torch.float32, use_kernels=False, output_loading_info=True
+        folder, config=config, dtype=torch.float32, output_loading_info=True
     )
     assert not any(report.values())
     return transformers_logits(model)

@@ -7,7 +7,7 @@ import pytest
 @pytest.fixture(scope="session")
 def pipe():
     """The binary: $PIPE, or a fresh build."""
-    return peers.build_pipe(release=False)
+    return peers.build_pipe()
 
 
 @pytest.fixture(scope="session")

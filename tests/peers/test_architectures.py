@@ -180,7 +180,7 @@ def test_gpt2_comes_from_the_hub_into_the_cache_that_python_uses(run_recipe):
     name = "distilbert/distilgpt2"
     ours = run_recipe(recipe(f"hf:{name}")) / "out.gguf"
     folder = snapshot_download(name, allow_patterns=["config.json", "model.safetensors"], local_files_only=True)
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, use_kernels=False)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     expected = checkpoints.transformers_logits(model)
     found = llama_cpp_logits(ours)
     assert relative_error(found - found.mean(1)[:, None], expected - expected.mean(1)[:, None]) < SAME_LOGITS

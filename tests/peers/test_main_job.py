@@ -26,6 +26,6 @@ def test_the_ladder_is_one_pass_and_has_the_planned_sizes(pipe, small_model, tmp
                  "--set", f"imatrix={small_model}/imatrix.gguf", "--out", tmp_path]
     plan = json.loads(peers.run(pipe, "plan", *arguments, "--json"))
     peers.run(pipe, "run", *arguments)
-    assert len(plan["passes"]) == 1
+    assert plan["passes"] == 1
     sizes = {path.name: path.stat().st_size for path in tmp_path.glob("*.gguf")}
     assert len(sizes) == 5 and sizes == {output["path"]: output["bytes"] for output in plan["outputs"]}
