@@ -13,7 +13,6 @@
 //! Verification::new("dist/release.lock").run(&())?;
 //! # Ok::<(), quantpipe::Error>(())
 //! ```
-#![allow(dead_code, unused_imports)]
 
 mod api;
 mod error;
