@@ -2,7 +2,7 @@
 
 use crate::quant::Effort;
 
-/// How many times a sub-block of mean importance is rounded on trial.
+/// How many times a sub-block of typical importance is rounded on trial.
 #[derive(Clone, Copy)]
 pub(crate) struct Budget {
     /// Starting points for the fit.
@@ -44,8 +44,8 @@ impl Budget {
     /// Spends more where errors cost more. The error left falls as 1 / trials, so trials go as the
     /// root of the weight. All lanes share the weights, so none waits for another.
     #[inline(always)]
-    pub fn for_weight(self, mean_weight: f32) -> Self {
-        let share = mean_weight.sqrt().clamp(0.7, 8.0);
+    pub fn for_heaviness(self, heaviness: f32) -> Self {
+        let share = heaviness.sqrt().clamp(0.7, 8.0);
         let scaled = |count: usize| (count as f32 * share + 0.5) as usize;
         let neighbours = scaled(self.neighbours);
         Self {

@@ -15,6 +15,7 @@ pub(crate) struct Cursor<S: Simd> {
     simd: S,
     /// What a squared error costs, for each column of the row.
     weights: Vec<f32>,
+    typical_weight: f32,
     feedback: Option<Feedback<S>>,
     /// A window on the rows: whole blocks, of the type and of the rotation.
     values: Vec<F32s<S>>,
@@ -41,12 +42,24 @@ impl<S: Simd> Cursor<S> {
             |weights: Weights<'_>| weights.channels.iter().map(|h| h.max(LEAST_WEIGHT)).collect();
         let mut weights = weights.map_or_else(|| vec![1.0; width], floored);
         let feedback = rotation.map(|size| Feedback::new(simd, &mut weights, size.max(step), step));
+        // The mean root, squared. A few columns can make up all of the plain mean, and a fit then
+        // serves those so well that the rest hold the error.
+        let root = weights.iter().map(|weight| weight.sqrt()).sum::<f32>() / width as f32;
         let mut window = block.max(rotation.unwrap_or(1));
         while window < 128 && width.is_multiple_of(2 * window) {
             window *= 2;
         }
         let values = vec![splat(simd, 0.0); window];
-        Self { simd, weights, feedback, trial: values.clone(), values, window_start: 0, next: 0 }
+        Self {
+            simd,
+            weights,
+            typical_weight: root * root,
+            feedback,
+            trial: values.clone(),
+            values,
+            window_start: 0,
+            next: 0,
+        }
     }
 
     /// Moves to the block at `column` of up to 16 `rows`. Blocks are visited in order.
@@ -63,6 +76,16 @@ impl<S: Simd> Cursor<S> {
     /// With feedback, values move as the columns before them are rounded: choose scales late.
     pub fn has_feedback(&self) -> bool {
         self.feedback.is_some()
+    }
+
+    /// How much the errors of columns with these weights count, against those of typical ones.
+    #[inline(always)]
+    pub(super) fn heaviness(&self, weights: &[f32]) -> f32 {
+        let mut sums = [0.0; 4];
+        for weights in weights.chunks(4) {
+            sums.iter_mut().zip(weights).for_each(|(sum, weight)| *sum += weight);
+        }
+        sums.iter().sum::<f32>() / (weights.len() as f32 * self.typical_weight)
     }
 
     /// The next `count` columns as they now stand, and their weights.

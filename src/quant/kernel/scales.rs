@@ -1,5 +1,7 @@
 //! From fitted grids to scales that a block can store, and the codes that go with them.
 
+use std::ops::Range;
+
 use fearless_simd::prelude::*;
 
 use super::budget::Budget;
@@ -26,20 +28,18 @@ fn moves<L: Levels>(count: usize) -> impl Iterator<Item = &'static (f32, f32)> {
 /// Feedback widens sub-blocks after the units are fixed, and clipping the widest is costly.
 const HEADROOM: f32 = 1.08;
 
-/// The budget for the sub-block with these weights, and its fit.
+/// The budget for some of the columns ahead of the cursor, and their fit.
 #[inline(always)]
 fn fit<S: Simd>(
     simd: S,
     levels: impl Levels,
-    values: &[F32s<S>],
-    weights: &[f32],
+    cursor: &Cursor<S>,
+    columns: Range<usize>,
     budget: Budget,
 ) -> (Budget, Fit<S>) {
-    let mut sums = [0.0; 4];
-    for weights in weights.chunks(4) {
-        sums.iter_mut().zip(weights).for_each(|(sum, weight)| *sum += weight);
-    }
-    let budget = budget.for_weight(sums.iter().sum::<f32>() / weights.len() as f32);
+    let (values, weights) = cursor.peek(columns.end);
+    let (values, weights) = (&values[columns.clone()], &weights[columns]);
+    let budget = budget.for_heaviness(cursor.heaviness(weights));
     (budget, levels.fit(simd, values, weights, budget.starts, budget.refits))
 }
 
@@ -90,10 +90,9 @@ impl<L: Levels> OneLevel<L> {
         codes: &mut [U32s<S>],
     ) -> Grid<S> {
         vectorize!(simd, {
-            let (values, weights) = cursor.peek(codes.len());
             let budget = Budget::of(&self.budgets, effort, cursor.has_feedback());
             let (budget, Fit { grid: fitted, mean_level }) =
-                fit(simd, self.levels, values, weights, budget);
+                fit(simd, self.levels, cursor, 0..codes.len(), budget);
             let mut best = Cheapest::new(Grid {
                 scale: nearest_half(fitted.scale),
                 offset: nearest_half(fitted.offset),
@@ -156,22 +155,19 @@ impl<L: Levels> TwoLevel<L> {
     ) {
         vectorize!(simd, {
             let budget = Budget::of(&self.budgets, effort, cursor.has_feedback());
-            let (values, weights) = cursor.peek(256);
+
             let mut fits = [(budget, Fit { grid: block.units, mean_level: splat(simd, 0.0) }); 16];
             let fits = &mut fits[..256 / self.sub_block];
             // With feedback these fits only size the units.
             let first_budget = if cursor.has_feedback() { Budget::LEAST } else { budget };
-            let sub_blocks =
-                values.chunks_exact(self.sub_block).zip(weights.chunks_exact(self.sub_block));
-            for (slot, (values, weights)) in fits.iter_mut().zip(sub_blocks) {
-                *slot = fit(simd, self.levels, values, weights, first_budget);
+            for (slot, first) in fits.iter_mut().zip((0..).step_by(self.sub_block)) {
+                *slot = fit(simd, self.levels, cursor, first..first + self.sub_block, first_budget);
             }
             block.units =
                 self.units(simd, fits, if cursor.has_feedback() { HEADROOM } else { 1.0 });
             for (index, codes) in block.codes.chunks_exact_mut(self.sub_block).enumerate() {
                 if cursor.has_feedback() {
-                    let (values, weights) = cursor.peek(self.sub_block);
-                    fits[index] = fit(simd, self.levels, values, weights, budget);
+                    fits[index] = fit(simd, self.levels, cursor, 0..self.sub_block, budget);
                 }
                 let (budget, fit) = &fits[index];
                 block.multiples[index] = self.settle(cursor, block.units, fit, budget.neighbours);
