@@ -96,7 +96,7 @@ fn a_nan_is_refused() {
     checkpoint.weights.get_mut("lm_head.weight").unwrap().data[130..132].fill(0xff);
     let project = checkpoint.project();
     project.recipe(chain(&[("load", "source = 'hf'"), ENCODE]));
-    project.run(&[]).fails_with(&["row 1, column 1 is NaN"]);
+    project.run(&[]).fails_with(&["row 1, column 1 (", "is NaN"]);
 }
 
 #[test]

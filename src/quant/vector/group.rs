@@ -3,7 +3,7 @@
 use fearless_simd::prelude::*;
 
 use super::codebook::Table;
-use super::{GROUP, SHIFT, Signs, Vector};
+use super::{GROUP, Signs, Vector};
 use crate::numeric::simd::{F32s, U32s, vectorize};
 use crate::quant::kernel::{reciprocal, splat};
 
@@ -11,7 +11,7 @@ use crate::quant::kernel::{reciprocal, splat};
 #[derive(Clone, Copy)]
 pub(super) struct Setting<S: Simd> {
     pub scale: F32s<S>,
-    /// ±[`SHIFT`], where sub-blocks have one.
+    /// ±[`SHIFT`](super::SHIFT), where sub-blocks have one.
     pub shift: F32s<S>,
 }
 

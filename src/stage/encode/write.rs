@@ -3,11 +3,12 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::error::{Result, fault};
-use crate::flow::{Destination, Job, Listed, Node, Sink, Tile};
+use crate::error::Result;
+use crate::flow::{Destination, Job, Listed, Node, Sink, Tile, finite};
 use crate::model::Tensor;
 use crate::numeric::simd::dispatch;
-use crate::quant::{Encoding, GgmlType, all_below};
+use crate::quant::{Encoding, GgmlType};
+use crate::tensor::Shape;
 
 /// Writes the rows of `node`, which is the tensor's own or made from it, back to back from `offset`.
 pub(super) fn write_rows(
@@ -76,11 +77,8 @@ pub(super) fn require_finite(first_row: usize, tile: &Tile<'_>) -> Result<()> {
     if !suspect {
         return Ok(());
     }
-    all_below(tile.values(), f32::INFINITY).map_err(|at| {
-        let (row, column) = (first_row + at.0 / tile.width(), at.0 % tile.width());
-        fault!("the value at row {row}, column {column} is {}", tile.values()[at.0])
-            .hint("the source is damaged, or its training diverged; `stats` counts such values")
-    })
+    let rows = first_row..first_row + tile.values().len() / tile.width().max(1);
+    finite(&Shape::new(vec![rows.end, tile.width()])?, &rows, tile.values()).map(drop)
 }
 
 /// `exponent` masks the exponent in the top two bytes of each float.
