@@ -25,7 +25,7 @@ pub(crate) enum Effort {
     Max,
 }
 
-/// Whole rows of one matrix, all finite, to be encoded.
+/// Whole rows of one matrix, to be encoded.
 #[derive(Clone, Copy)]
 pub(crate) struct Request<'a> {
     pub values: &'a [f32],
@@ -34,7 +34,7 @@ pub(crate) struct Request<'a> {
     pub effort: Effort,
 }
 
-/// The value at this index of the request is too large for the type.
+/// The value at this index of the request is NaN, or too large for the type.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Overflow(pub usize);
 

@@ -10,6 +10,7 @@ use crate::numeric::simd::dispatch;
 pub(super) const F32: Codec = Codec {
     decode: |bytes, values| bytemuck::cast_slice_mut(values).copy_from_slice(bytes),
     encode: Some(|request, bytes| {
+        all_below(request.values, f32::INFINITY)?;
         bytes.copy_from_slice(bytemuck::cast_slice(request.values));
         Ok(())
     }),

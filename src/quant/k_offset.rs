@@ -89,10 +89,10 @@ impl Kernel for WithOffset {
 fn decode_q2_k(bytes: &[u8], values: &mut [f32]) {
     dispatch!(simd => unpack::blocks::<84, 256>(bytes, values, #[inline(always)] |block, values| {
         let mut codes = [0; 256];
-        unpack::runs(&block[16..80], &mut codes, 128, 0, 2);
+        unpack::runs(simd, &block[16..80], &mut codes, 128, 0, 2);
         let (d, dmin) = (unpack::half_at(block, 80), unpack::half_at(block, 82));
         for ((codes, values), byte) in codes.chunks_exact(16).zip(values.chunks_exact_mut(16)).zip(block) {
-            unpack::shifted(codes, d * f32::from(byte & 15), -(dmin * f32::from(byte >> 4)), values);
+            unpack::shifted(simd, codes, d * f32::from(byte & 15), -(dmin * f32::from(byte >> 4)), values);
         }
     }))
 }
@@ -100,9 +100,9 @@ fn decode_q2_k(bytes: &[u8], values: &mut [f32]) {
 fn decode_wide<const BYTES: usize>(bytes: &[u8], values: &mut [f32]) {
     dispatch!(simd => unpack::blocks::<BYTES, 256>(bytes, values, #[inline(always)] |block, values| {
         let mut codes = [0; 256];
-        unpack::runs(&block[BYTES - 128..], &mut codes, 64, 0, 4);
+        unpack::runs(simd, &block[BYTES - 128..], &mut codes, 64, 0, 4);
         if BYTES == GgmlType::Q5_K.block_bytes() {
-            unpack::fields(&block[16..48], &mut codes, 4, 1);
+            unpack::fields(simd, &block[16..48], &mut codes, 4, 1);
         }
         let (d, dmin, packed) = (unpack::half_at(block, 0), unpack::half_at(block, 2), &block[4..16]);
         for (index, (codes, values)) in codes.chunks_exact(32).zip(values.chunks_exact_mut(32)).enumerate() {
@@ -110,7 +110,7 @@ fn decode_wide<const BYTES: usize>(bytes: &[u8], values: &mut [f32]) {
                 0..4 => (packed[index] & 63, packed[index + 4] & 63),
                 _ => (packed[index + 4] & 15 | packed[index - 4] >> 6 << 4, packed[index + 4] >> 4 | packed[index] >> 6 << 4),
             };
-            unpack::shifted(codes, d * f32::from(s), -(dmin * f32::from(m)), values);
+            unpack::shifted(simd, codes, d * f32::from(s), -(dmin * f32::from(m)), values);
         }
     }))
 }

@@ -79,13 +79,13 @@ impl Kernel for Symmetric {
 fn decode_q3_k(bytes: &[u8], values: &mut [f32]) {
     dispatch!(simd => unpack::blocks::<110, 256>(bytes, values, #[inline(always)] |block, values| {
         let (mut codes, mut scales) = ([0; 256], [0; 16]);
-        unpack::fields(&block[..32], &mut codes, 2, 1);
-        unpack::runs(&block[32..96], &mut codes, 128, 0, 2);
-        unpack::fields(&block[96..104], &mut scales, 0, 4);
-        unpack::fields(&block[104..108], &mut scales, 4, 2);
+        unpack::fields(simd, &block[..32], &mut codes, 2, 1);
+        unpack::runs(simd, &block[32..96], &mut codes, 128, 0, 2);
+        unpack::fields(simd, &block[96..104], &mut scales, 0, 4);
+        unpack::fields(simd, &block[104..108], &mut scales, 4, 2);
         let d = unpack::half_at(block, 108);
         for ((codes, values), scale) in codes.chunks_exact(16).zip(values.chunks_exact_mut(16)).zip(scales) {
-            unpack::scaled(codes, 4, d * (f32::from(scale) - 32.0), values);
+            unpack::scaled(simd, codes, 4, d * (f32::from(scale) - 32.0), values);
         }
     }))
 }
@@ -93,11 +93,11 @@ fn decode_q3_k(bytes: &[u8], values: &mut [f32]) {
 fn decode_q6_k(bytes: &[u8], values: &mut [f32]) {
     dispatch!(simd => unpack::blocks::<210, 256>(bytes, values, #[inline(always)] |block, values| {
         let mut codes = [0; 256];
-        unpack::runs(&block[..128], &mut codes, 128, 0, 4);
-        unpack::runs(&block[128..192], &mut codes, 128, 4, 2);
+        unpack::runs(simd, &block[..128], &mut codes, 128, 0, 4);
+        unpack::runs(simd, &block[128..192], &mut codes, 128, 4, 2);
         let d = unpack::half_at(block, 208);
         for ((codes, values), scale) in codes.chunks_exact(16).zip(values.chunks_exact_mut(16)).zip(&block[192..]) {
-            unpack::scaled(codes, 32, d * f32::from(scale.cast_signed()), values);
+            unpack::scaled(simd, codes, 32, d * f32::from(scale.cast_signed()), values);
         }
     }))
 }

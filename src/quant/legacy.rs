@@ -104,7 +104,7 @@ fn decode<const BYTES: usize, const BITS: u32, const OFFSET: bool>(
 ) {
     dispatch!(simd => unpack::blocks::<BYTES, 32>(bytes, values, #[inline(always)] |block, values| {
         let mut codes = [0; 32];
-        unpack::fields(&block[BYTES - 16..], &mut codes, 0, 4);
+        unpack::fields(simd, &block[BYTES - 16..], &mut codes, 0, 4);
         if BITS == 5 {
             let fifth_bits: u32 = bytemuck::pod_read_unaligned(&block[BYTES - 20..][..4]);
             for (index, code) in codes.iter_mut().enumerate() {
@@ -112,9 +112,9 @@ fn decode<const BYTES: usize, const BITS: u32, const OFFSET: bool>(
             }
         }
         if OFFSET {
-            unpack::shifted(&codes, unpack::half_at(block, 0), unpack::half_at(block, 2), values);
+            unpack::shifted(simd, &codes, unpack::half_at(block, 0), unpack::half_at(block, 2), values);
         } else {
-            unpack::scaled(&codes, 1 << (BITS - 1), unpack::half_at(block, 0), values);
+            unpack::scaled(simd, &codes, 1 << (BITS - 1), unpack::half_at(block, 0), values);
         }
     }))
 }

@@ -12,7 +12,7 @@ use super::kernel::{
 };
 use super::types::Codec;
 use super::{Effort, GgmlType, unpack};
-use crate::numeric::simd::{F32s, U32s};
+use crate::numeric::simd::{F32s, U32s, dispatch};
 
 pub(super) const TQ1_0: Codec = Codec {
     decode: decode_tq1_0,
@@ -149,7 +149,7 @@ impl Kernel for Binary {
 }
 
 fn decode_tq1_0(bytes: &[u8], values: &mut [f32]) {
-    unpack::blocks::<54, 256>(bytes, values, |block, values| {
+    dispatch!(simd => unpack::blocks::<54, 256>(bytes, values, #[inline(always)] |block, values| {
         let mut codes = [0; 256];
         for (first_byte, first_value, bytes, digits) in RUNS {
             let run = codes[first_value..][..digits * bytes].chunks_exact_mut(bytes);
@@ -159,16 +159,16 @@ fn decode_tq1_0(bytes: &[u8], values: &mut [f32]) {
                 }
             }
         }
-        unpack::scaled(&codes, 1, unpack::half_at(block, 52), values);
-    });
+        unpack::scaled(simd, &codes, 1, unpack::half_at(block, 52), values);
+    }))
 }
 
 fn decode_tq2_0(bytes: &[u8], values: &mut [f32]) {
-    unpack::blocks::<66, 256>(bytes, values, |block, values| {
+    dispatch!(simd => unpack::blocks::<66, 256>(bytes, values, #[inline(always)] |block, values| {
         let mut codes = [0; 256];
-        unpack::runs(&block[..64], &mut codes, 128, 0, 2);
-        unpack::scaled(&codes, 1, unpack::half_at(block, 64), values);
-    });
+        unpack::runs(simd, &block[..64], &mut codes, 128, 0, 2);
+        unpack::scaled(simd, &codes, 1, unpack::half_at(block, 64), values);
+    }))
 }
 
 fn decode_q1_0(bytes: &[u8], values: &mut [f32]) {

@@ -1,6 +1,10 @@
-//! Steps that block decoders share. The compiler vectorises them inside `dispatch!`.
+//! Steps that block decoders share.
 
+use fearless_simd::prelude::*;
+use fearless_simd::{i32x16, u8x16, u32x4};
 use half::f16;
+
+use crate::numeric::simd::{F32s, LANES};
 
 /// Calls `decode` on each block's bytes and values.
 #[inline(always)]
@@ -21,40 +25,60 @@ pub(super) fn half_at(bytes: &[u8], offset: usize) -> f32 {
 
 /// The inverse of `Packed::put_fields`: adds each field of `bits` bits to its code, `shift` bits up.
 #[inline(always)]
-pub(super) fn fields(bytes: &[u8], codes: &mut [u8], shift: u32, bits: u32) {
-    // Four bytes at a time, because vectors have no shift of single bytes.
-    let mask = ((1 << bits) - 1) * 0x0101_0101;
+pub(super) fn fields<S: Simd>(simd: S, bytes: &[u8], codes: &mut [u8], shift: u32, bits: u32) {
+    let mask = u8::MAX >> (8 - bits);
     for field in 0..8 / bits {
-        let codes = codes[field as usize * bytes.len()..].as_chunks_mut().0;
-        for (codes, bytes) in codes.iter_mut().zip(bytes.as_chunks().0) {
-            let field = u32::from_le_bytes(*bytes) >> (field * bits) & mask;
-            *codes = (u32::from_le_bytes(*codes) | field << shift).to_le_bytes();
+        let (codes, last_codes) =
+            codes[field as usize * bytes.len()..][..bytes.len()].as_chunks_mut();
+        let (bytes, last_bytes) = bytes.as_chunks();
+        for (codes, bytes) in codes.iter_mut().zip(bytes) {
+            // Shifted as words, because vectors have no shift of single bytes.
+            let words = u8x16::load_array_ref(simd, bytes).bitcast::<u32x4<S>>();
+            let field = (words >> (field * bits) & (u32::from(mask) * 0x0101_0101)) << shift;
+            (u8x16::load_array_ref(simd, codes) | field.bitcast::<u8x16<S>>()).store_array(codes);
+        }
+        for (code, byte) in last_codes.iter_mut().zip(last_bytes) {
+            *code |= (byte >> (field * bits) & mask) << shift;
         }
     }
 }
 
 /// [`fields`] for each `run` codes in turn.
 #[inline(always)]
-pub(super) fn runs(bytes: &[u8], codes: &mut [u8], run: usize, shift: u32, bits: u32) {
+pub(super) fn runs<S: Simd>(
+    simd: S,
+    bytes: &[u8],
+    codes: &mut [u8],
+    run: usize,
+    shift: u32,
+    bits: u32,
+) {
     for (bytes, codes) in
         bytes.chunks_exact(run * bits as usize / 8).zip(codes.chunks_exact_mut(run))
     {
-        fields(bytes, codes, shift, bits);
+        fields(simd, bytes, codes, shift, bits);
     }
 }
 
-/// value = (code − zero) · scale
 #[inline(always)]
-pub(super) fn scaled(codes: &[u8], zero: i32, scale: f32, values: &mut [f32]) {
-    for (value, code) in values.iter_mut().zip(codes) {
-        *value = (i32::from(*code) - zero) as f32 * scale;
+fn widen<S: Simd>(simd: S, codes: &[u8; LANES]) -> F32s<S> {
+    let (low, high) = u8x16::load_array_ref(simd, codes).widen();
+    let (low, high) = low.combine(high).widen();
+    low.combine(high).bitcast::<i32x16<S>>().to_float()
+}
+
+/// value = (code − zero) · scale, for a multiple of 16 codes.
+#[inline(always)]
+pub(super) fn scaled<S: Simd>(simd: S, codes: &[u8], zero: u8, scale: f32, values: &mut [f32]) {
+    for (values, codes) in values.as_chunks_mut().0.iter_mut().zip(codes.as_chunks().0) {
+        ((widen(simd, codes) - f32::from(zero)) * scale).store_array(values);
     }
 }
 
-/// value = code · scale + offset
+/// value = code · scale + offset, for a multiple of 16 codes.
 #[inline(always)]
-pub(super) fn shifted(codes: &[u8], scale: f32, offset: f32, values: &mut [f32]) {
-    for (value, code) in values.iter_mut().zip(codes) {
-        *value = f32::from(*code) * scale + offset;
+pub(super) fn shifted<S: Simd>(simd: S, codes: &[u8], scale: f32, offset: f32, values: &mut [f32]) {
+    for (values, codes) in values.as_chunks_mut().0.iter_mut().zip(codes.as_chunks().0) {
+        (widen(simd, codes) * scale + offset).store_array(values);
     }
 }

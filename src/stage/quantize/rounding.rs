@@ -74,17 +74,21 @@ impl Map for Round {
     fn apply(&self, rows: Range<usize>, input: &Tile<'_>) -> Result<Tile<'static>> {
         let (shape, encoding) = (&self.rows.shape, self.encoding);
         let (width, row_bytes) = (shape.width(), encoding.row_bytes(shape.width()));
-        let values = finite(shape, &rows, input.values())?;
+        let values = input.values();
         let mut bytes = vec![0; rows.len() * row_bytes];
         for (part, weights) in self.rows.by_expert(rows.clone()) {
             let request =
                 Request { values: &values[part.clone()], width, weights, effort: self.effort };
             let bytes = &mut bytes[part.start / width * row_bytes..part.end / width * row_bytes];
-            encoding.encode(request, bytes).map_err(|Overflow(index)| {
+            if let Err(Overflow(index)) = encoding.encode(request, bytes) {
+                finite(shape, &rows, values)?;
                 let position = position(shape, &rows, part.start + index);
-                fault!("{:e} at {position} is too large for {encoding}", request.values[index])
-                    .hint("give the tensor a rule with `type = \"keep\"` or `type = \"F32\"`")
-            })?;
+                let fault =
+                    fault!("{:e} at {position} is too large for {encoding}", request.values[index]);
+                return Err(
+                    fault.hint("give the tensor a rule with `type = \"keep\"` or `type = \"F32\"`")
+                );
+            }
         }
         Ok(Tile::encoded(encoding, width, bytes))
     }
