@@ -1,5 +1,6 @@
 //! End-to-end tests: each runs the binary in a temporary folder. One file per behaviour.
 
+mod gguf_output;
 mod importance;
 mod init;
 mod inspect;
@@ -8,15 +9,14 @@ mod load_gguf;
 mod load_hub;
 mod load_shards;
 mod load_tokenizer;
+mod locks;
 mod mnn;
+mod pipelines;
+mod publishing;
 mod quantize;
+mod resuming;
+mod running;
 mod safetensors_files;
 mod stats;
 mod support;
-
-mod gguf_output;
-mod locks;
-mod publishing;
-mod resuming;
-mod running;
 mod transforms;
