@@ -67,6 +67,11 @@ impl Tensor {
         if self.shape().is_vector() { self.shape().width() } else { self.shape().matrix_rows() }
     }
 
+    /// How often its columns have been rotated since `load`.
+    pub fn rotations(&self) -> usize {
+        self.changes.iter().filter(|change| change.mixes_columns()).count()
+    }
+
     /// The names that a `match` is tried on.
     pub fn names(&self) -> impl Iterator<Item = &str> {
         std::iter::once(self.name.as_str()).chain(self.checkpoint_name.as_deref())

@@ -155,9 +155,20 @@ impl<'a> Site<'a> {
             };
             alike(branch).map(count).max()
         };
+        // A key that every form requires says which form is meant.
+        let is_tag = |key: &&str| {
+            alike(self.schema).all(|form| items(&form["required"]).any(|required| required == *key))
+        };
+        let tags: Vec<_> =
+            keys(self.value).filter(is_tag).map(|key| format!("{}/{key}", self.pointer)).collect();
+        let mistagged = |errors: &[ValidationError<'_>]| {
+            errors.iter().any(|error| tags.iter().any(|tag| tag == error.instance_path().as_str()))
+        };
         let closest = (branches.iter())
             .filter_map(|&(branch, errors)| Some((shared(branch)?, errors)))
-            .min_by_key(|(shared, errors)| (std::cmp::Reverse(*shared), errors.len()));
+            .min_by_key(|(shared, errors)| {
+                (mistagged(errors), std::cmp::Reverse(*shared), errors.len())
+            });
         match closest {
             Some((0, _)) if shape == "object" && alike(self.schema).count() > 1 => {
                 let unknown = keys(self.value).take(MOST).map(|key| self.unknown_key(key, &known));

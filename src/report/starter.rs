@@ -129,6 +129,13 @@ fn quantize(model: &Model) -> (String, &'static str) {
 }
 
 fn encode(model: &Model, name: &str, variable: &str) -> String {
+    if let Err(fault) = model::rotation::restate_for_gguf(model, &mut model.metadata.clone()) {
+        return comment(&format!("{}.", fault.message))
+            + &format!(
+                "[stages.release]\nkind = \"encode\"\ninput = \"quantized\"\nformat = \"safetensors\"\n\
+                 path = \"{name}-${{{variable}}}.safetensors\"\nruntime = \"hadamard\"\n"
+            );
+    }
     let mut text = format!(
         "[stages.release]\nkind = \"encode\"\ninput = \"quantized\"\nformat = \"gguf\"\n\
          path = \"{name}-${{{variable}}}.gguf\"\n"

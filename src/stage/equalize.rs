@@ -9,7 +9,7 @@ use crate::error::{Fault, Result, fault};
 use crate::flow::{Fact, Fold};
 use crate::model::{Link, Model, Space, Tensor, Wires};
 use crate::numeric::simd::dispatch;
-use crate::quant::{Covariance, Importance};
+use crate::quant::Importance;
 
 const DEFAULT_STRENGTH: f64 = 0.3;
 
@@ -57,6 +57,10 @@ impl Stage for Equalize {
         if links.is_empty() {
             return Err(fault!("no matrix has importance to equalize by").at("/input"));
         }
+        // A rotated input has no channel that stands out, and scaling it would spoil its covariance.
+        links.retain(|link| {
+            link.consumers.iter().all(|&index| input.tensors[index].rotations() == 0)
+        });
         let mut model = input.clone();
         for link in links {
             let factors = factors(input, &link, self.strength.unwrap_or(DEFAULT_STRENGTH));
@@ -103,10 +107,6 @@ fn factors(model: &Model, link: &Link, strength: f64) -> Fact<Vec<f32>> {
     let link = link.clone();
     Fact::after(needs, move || {
         let importances: Vec<&Importance> = importances.iter().map(Fact::get).collect();
-        // A rotated input has no channel that stands out.
-        if importances.iter().any(|importance| importance.covariance != Covariance::Diagonal) {
-            return vec![1.0; link.channels];
-        }
         let of_set = |set: usize| {
             let experts = importances
                 .iter()

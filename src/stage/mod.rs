@@ -94,7 +94,12 @@ fn unparsed(error: serde_path_to_error::Error<serde_json::Error>) -> Fault {
         Segment::Seq { index } => format!("/{index}"),
         other => format!("/{}", other.to_string().replace('~', "~0").replace('/', "~1")),
     });
-    Fault::new(error.inner().to_string())
-        .hint("`pipe schema` describes every key")
-        .at(pointer.collect::<String>())
+    // The schema has ruled out every other cause of this message.
+    let message = match error.inner().to_string() {
+        message if message.contains("untagged enum") => {
+            "a number here is too large, or should have no decimal point".into()
+        }
+        message => message,
+    };
+    Fault::new(message).hint("`pipe schema` describes every key").at(pointer.collect::<String>())
 }

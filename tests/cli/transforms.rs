@@ -211,9 +211,10 @@ fn faults_of_the_recipe_alone_come_from_check() {
     let cases = [
         (format!("{PROJECTIONS}, block_size = 48"), "not a power of two"),
         (format!("{PROJECTIONS}, signs = {{ explicit = [1, 0] }}"), "0 is not a sign"),
-        (format!("{EMBEDDING}, {extents}"), "input_permutation"),
-        (format!("{VALUES}, match = '*'"), "match"),
-        ("application = 'before_matmul'".into(), "match"),
+        (format!("{EMBEDDING}, {extents}"), "unknown key `input_permutation`"),
+        (format!("{VALUES}, match = '*'"), "unknown key `match`"),
+        (format!("{VALUES}, block_size = 8.0"), "decimal point"),
+        ("application = 'before_matmul'".into(), "no `match`"),
         (format!("{VALUES} }}, {{ {VALUES}"), "already rotated"),
     ];
     for (spec, phrase) in cases {
@@ -286,4 +287,30 @@ fn a_nan_is_named_before_a_transform_spreads_it() {
             .run(&[])
             .fails_with(&["blk.1.attn_v.weight", "row 2, column 7"]);
     }
+}
+
+#[test]
+fn equalizing_after_a_rotation_leaves_its_error_feedback_on() {
+    let (model, values) = (Llama::TINY.build(), specs(&[VALUES]));
+    let (rotate, quantize) = (("rotate", &*values), ("quantize", "type = 'Q4_0'"));
+    let without = output(&model, &[LOAD, WEIGHT, rotate, quantize, ANYWHERE]);
+    let with = output(&model, &[LOAD, WEIGHT, rotate, ("equalize", ""), quantize, ANYWHERE]);
+    let name = "blk.0.attn_output.weight";
+    assert!(with.tensor(name).data == without.tensor(name).data);
+}
+
+#[test]
+fn a_bad_spec_hides_no_later_fault() {
+    let rotate = specs(&[&format!("{PROJECTIONS}, block_size = 64")]);
+    let quantize = ("quantize", "type = 'Q8_0'\nrules = [{ match = '*ffn_dwon*', type = 'F16' }]");
+    let project = project(&ODD.build(), &[LOAD, ("rotate", &rotate), quantize, HADAMARD]);
+    project.plan(&[]).fails_with(&["does not divide", "matches no tensor"]);
+}
+
+#[test]
+fn metadata_cannot_falsify_a_rotation() {
+    let encode = format!("{}\nmetadata = {{ 'prism.hadamard.block_size' = 4 }}", HADAMARD.1);
+    let rotate = specs(&[PROJECTIONS]);
+    let stages = [LOAD, ("rotate", &*rotate), ("encode", &*encode)];
+    project(&ODD.build(), &stages).check().fails_with(&["cannot be set"]);
 }

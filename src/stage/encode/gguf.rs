@@ -19,9 +19,16 @@ const ALIGNMENT: &str = "general.alignment";
 pub(super) fn check(stage: &Encode, faults: &mut Vec<Fault>) {
     faults.extend(size_limit(stage).err());
     for key in stage.metadata.keys() {
-        if key.is_empty() || key.starts_with("split.") || key.starts_with("pipe.") {
+        if key.is_empty()
+            || key.starts_with("split.")
+            || key.starts_with("pipe.")
+            || rotation::is_key(key)
+        {
             let fault = fault!("the key `{key}` cannot be set").at(pointer(key));
-            faults.push(fault.hint("pipe writes the `split.*` and `pipe.*` keys itself"));
+            faults
+                .push(fault.hint(
+                    "pipe writes the `split.*`, `pipe.*` and `prism.hadamard.*` keys itself",
+                ));
         }
     }
 }

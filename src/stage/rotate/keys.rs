@@ -106,7 +106,7 @@ pub(super) enum Signs {
     /// A seed and a width give the same signs in every version of pipe.
     Seed(u64),
     /// The signs themselves.
-    Explicit(Vec<i8>),
+    Explicit(Vec<i64>),
 }
 
 impl Spec {
@@ -173,7 +173,7 @@ impl Signs {
                 let mut random = Random::new(*seed);
                 Ok(rotation::Signs::Explicit((0..width).map(|_| if random.next() >> 63 == 0 { 1 } else { -1 }).collect()))
             }
-            Self::Explicit(signs) if signs.len() == width => Ok(rotation::Signs::Explicit(signs[..].into())),
+            Self::Explicit(signs) if signs.len() == width => Ok(rotation::Signs::Explicit(signs.iter().map(|sign| *sign as i8).collect())),
             Self::Explicit(signs) => Err(fault!("there are {} signs, but {what} is {width}", signs.len())
                 .hint("signs cover the full width, not one block: write a spec for each width, or use a seed")),
         }

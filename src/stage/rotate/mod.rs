@@ -84,15 +84,11 @@ impl Stage for Rotate {
     fn bind(&self, input: &Model, binder: &mut Binder<'_>) -> Result<Model> {
         let (fused, online) = self.specs();
         let mut model = input.clone();
-        let mut faults = Vec::new();
+        // The model goes on in spite of faults, so that later stages report theirs too.
         for located in &fused {
-            faults.extend(fused::apply(located, &mut model, &mut binder.warnings).err());
+            binder.faults.extend(fused::apply(located, &mut model, &mut binder.warnings).err());
         }
-        faults.extend(online::apply(&online, &mut model));
-        if let Some(last) = faults.pop() {
-            binder.faults.extend(faults);
-            return Err(last);
-        }
+        binder.faults.extend(online::apply(&online, &mut model));
         binder.warnings.extend(rotated_twice(&model));
         Ok(model)
     }
@@ -100,10 +96,7 @@ impl Stage for Rotate {
 
 /// Importance keeps the form of one rotation only.
 fn rotated_twice(model: &Model) -> Option<Fault> {
-    let twice = |tensor: &&Tensor| {
-        tensor.importance.is_some()
-            && tensor.changes.iter().filter(|change| change.mixes_columns()).count() > 1
-    };
+    let twice = |tensor: &&Tensor| tensor.importance.is_some() && tensor.rotations() > 1;
     let names: Vec<_> =
         model.tensors.iter().filter(twice).map(|tensor| format!("`{}`", tensor.name)).collect();
     let warning = fault!(
