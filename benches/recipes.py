@@ -31,6 +31,10 @@ class Job:
     def their_arguments(self) -> tuple[str, ...]:
         return (self.name,) if len(self.parts) == 1 else ("--pure", "--token-embedding-type", "q8_0", self.parts[1])
 
+    def their_file(self, fixture: Path) -> Path:
+        """It stays in the fixture, since some types take llama-quantize a quarter of an hour."""
+        return fixture / f"{'pure-' * (len(self.their_arguments) > 1)}{self.their_arguments[-1]}.gguf"
+
     def theirs(self, fixture: Path, output: Path, threads: int) -> list[object]:
         *flags, kind = self.their_arguments
         imatrix = ["--imatrix", fixture / "imatrix.gguf"]

@@ -1,6 +1,7 @@
 """Times pipe and llama-quantize side by side, as whole processes, and prints the ratios."""
 
 import argparse
+import itertools
 import os
 import statistics
 import subprocess
@@ -33,24 +34,24 @@ def main() -> None:
     parser.add_argument("--calibration", type=Path, help="text for the model's imatrix, the first time")
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--repeats", type=int, default=3, help="runs of pipe, of which the median counts")
+    parser.add_argument("--simd", action="append", help="a value of PIPE_SIMD to time; may be repeated")
     args = parser.parse_args()
 
     pipe, fixture = peers.build_pipe(), peers.fixture(args.model, args.calibration)
     theirs: dict[tuple[str, ...], tuple[float, float]] = {}
-    print(f"{'job':28} source     llama.cpp s     MB   pipe s    MB  times as fast")
-    for job in args.jobs:
-        for source in [fixture / "bf16.gguf", fixture / "hf"]:
-            runs = []
-            for _ in range(args.repeats):
-                with tempfile.TemporaryDirectory() as folder:
-                    runs.append(measure(job.ours(pipe, source, Path(folder), args.threads)))
-            if job.their_arguments not in theirs:
-                with tempfile.TemporaryDirectory() as folder:
-                    theirs[job.their_arguments] = measure(job.theirs(fixture, Path(folder, "out.gguf"), args.threads))
-            their_seconds, their_memory = theirs[job.their_arguments]
-            seconds, memory = statistics.median(run[0] for run in runs), max(run[1] for run in runs)
-            print(f"{job.name:28} {source.name:10} {their_seconds:11.1f} {their_memory:6.0f} {seconds:8.2f} "
-                  f"{memory:5.0f} {their_seconds / seconds:14.1f}", flush=True)
+    print(f"{'job':28} source     simd    llama.cpp s     MB   pipe s    MB  times as fast")
+    for job, source, simd in itertools.product(args.jobs, [fixture / "bf16.gguf", fixture / "hf"], args.simd or [""]):
+        os.environ["PIPE_SIMD"], runs = simd, []
+        for _ in range(args.repeats):
+            with tempfile.TemporaryDirectory() as folder:
+                runs.append(measure(job.ours(pipe, source, Path(folder), args.threads)))
+        if job.their_arguments not in theirs:
+            theirs[job.their_arguments] = measure(job.theirs(fixture, fixture / "partial.gguf", args.threads))
+            (fixture / "partial.gguf").rename(job.their_file(fixture))
+        their_seconds, their_memory = theirs[job.their_arguments]
+        seconds, memory = statistics.median(run[0] for run in runs), max(run[1] for run in runs)
+        print(f"{job.name:28} {source.name:10} {simd:7} {their_seconds:11.1f} {their_memory:6.0f} {seconds:8.2f} "
+              f"{memory:5.0f} {their_seconds / seconds:14.1f}", flush=True)
 
 
 if __name__ == "__main__":
