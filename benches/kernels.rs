@@ -41,7 +41,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         numeric::hadamard::transform(&mut values, block);
     }
     let covariance = block.map_or(Covariance::Diagonal, Covariance::Hadamard);
-    let weights = channels.as_ref().map(|channels| Weights { channels, covariance });
+    let weights = channels.as_ref().map(|channels| Weights { channels, covariance, factor: None });
 
     let (mut time, mut loss) = (Duration::ZERO, Loss::default());
     for values in values.chunks(TILE_ROWS * width) {

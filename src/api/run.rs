@@ -18,7 +18,7 @@ use crate::report::run::RunReport;
 pub struct Recipe {
     path: PathBuf,
     text: Arc<Text>,
-    graph: Graph,
+    graph: Arc<Graph>,
 }
 
 impl Recipe {
@@ -31,15 +31,16 @@ impl Recipe {
     pub fn read_with(path: impl AsRef<Path>, set: &[(String, String)]) -> Result<Self, Error> {
         let text = Arc::new(Text::read(path.as_ref())?);
         let graph = recipe::compile(&text, set).map_err(|it| Error::in_recipe(it, Some(&text)))?;
-        Ok(Self { path: path.as_ref().to_owned(), text, graph })
+        Ok(Self { path: path.as_ref().to_owned(), text, graph: graph.into() })
     }
 
     /// Reads the inputs' headers, and decides every tensor's type and every output's size.
     pub fn plan(&self, options: &Options) -> Result<Plan, Error> {
         let began = Instant::now();
         let (recipe, out, only) = (self.path.clone(), options.out.clone(), options.only.clone());
-        let plan = plan::Plan::new(&self.graph, &Setup { recipe, out, only, ..Setup::default() })
-            .map_err(|faults| Error::in_recipe(faults, Some(&self.text)))?;
+        let plan =
+            plan::Plan::new(self.graph.clone(), Setup { recipe, out, only, ..Setup::default() })
+                .map_err(|faults| Error::in_recipe(faults, Some(&self.text)))?;
         let warning = |fault: &crate::error::Fault| Diagnostic::warning(fault.clone(), &self.text);
         let warnings = plan.warnings.iter().map(warning).collect();
         Ok(Plan { plan, options: options.clone(), warnings, began })
@@ -117,14 +118,14 @@ impl Plan {
     }
 
     /// Makes and publishes the outputs and the lock. If it fails, earlier outputs stay as they were.
-    pub fn run(self, observer: &dyn Observer) -> Result<Summary, Error> {
+    pub fn run(mut self, observer: &dyn Observer) -> Result<Summary, Error> {
         let mut settings = self.options.settings();
         if self.options.locked {
             let lock = Lock::read(&self.plan.out.join(&self.plan.companions.lock));
             let hint = "--locked needs the lock of an earlier run in the output folder";
             settings.expected = Some(lock.map_err(|fault| fault.hint(hint))?);
         }
-        let outcome = exec::run(&self.plan, &settings, observer)?;
+        let outcome = exec::run(&mut self.plan, &settings, observer)?;
         Ok(Summary(RunReport::of(&self.plan, &settings, outcome, self.began.elapsed())))
     }
 

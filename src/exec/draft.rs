@@ -180,6 +180,7 @@ impl<'a> Draft<'a> {
             offset: tensor.offset,
             bytes: tensor.bytes,
             crc32: digester.crc32(index),
+            reason: self.product.is_left_to_target(tensor).then(|| tensor.reason.clone()),
         });
         Ok(Some(LockedOutput {
             stage: self.product.stage.clone(),

@@ -36,7 +36,7 @@ impl Folder {
                 break turn;
             }
         };
-        let own = state.join(format!("{}.d", plan.companions.stem));
+        let own = plan.companions.own(&out);
         let folder = Self { out: out.clone(), own, access, _turn: turn };
         fs::create_dir_all(folder.all_work()).map_err(unwritable)?;
         let paths = plan.products.iter().filter_map(|product| product.output.path.as_ref());

@@ -3,10 +3,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
-use std::sync::LazyLock;
 
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 
 use super::Made;
 use super::folder::Folder;
@@ -30,17 +28,9 @@ struct Published {
     entry: LockedOutput,
 }
 
-/// Tells builds of one version apart, as when working on pipe itself.
-static PROGRAM_BYTES: LazyLock<Option<u64>> =
-    LazyLock::new(|| Some(std::env::current_exe().ok()?.metadata().ok()?.len()));
-
-/// Changes with anything that the product's bytes depend on. It stands on the inputs' stamps,
-/// because their hashes are not known until the run ends.
+/// Changes with anything that the product's bytes depend on.
 pub(super) fn fingerprint(product: &Product) -> String {
-    let stages = product.provenance.naming_files(&|file| file.stamp.0.clone());
-    let program = (env!("CARGO_PKG_VERSION"), *PROGRAM_BYTES);
-    let all = serde_json::json!([program, product.label, product.output.path, stages]);
-    hex::encode(&Sha256::digest(all.to_string())[..16])
+    product.provenance.fingerprint(&serde_json::json!([product.label, product.output.path]))
 }
 
 impl Memory {

@@ -14,6 +14,7 @@ mod resident;
 mod shard;
 pub(crate) mod verify;
 mod workers;
+mod workshop;
 
 use std::num::NonZeroUsize;
 
@@ -77,24 +78,39 @@ impl Settings {
     }
 }
 
+/// Where a target leaves types open, it first measures what decides them, and plans again.
 pub(crate) fn run(
-    plan: &Plan,
+    plan: &mut Plan,
     settings: &Settings,
     observer: &dyn Observer,
 ) -> Result<Outcome, Vec<Fault>> {
     crate::numeric::simd::chosen()?;
-    let crew = Crew::new(settings.threads(), observer)?;
+    let crew = Crew::new(settings.threads(), plan.kept.clone(), observer)?;
+    let access = if settings.shard.is_some() { Access::Shared } else { Access::Alone };
+    let folder = Folder::enter(plan, access, observer)?;
+    if access == Access::Alone && plan.left_out.is_empty() {
+        workshop::drop_others(plan);
+    }
+    if !plan.is_decided() {
+        crew.measure(plan.decisions.clone())?;
+        require_unchanged_inputs(plan)?;
+        *plan = plan.again()?;
+    }
     match settings.shard {
-        Some(shard) => Ok(shard::run(plan, shard, &crew)?),
-        None => run_whole(plan, settings.expected.as_ref(), &crew),
+        Some(shard) => Ok(shard::run(plan, &folder, shard, &crew)?),
+        None => run_whole(plan, &folder, settings.expected.as_ref(), &crew),
     }
 }
 
-fn run_whole(plan: &Plan, expected: Option<&Lock>, crew: &Crew<'_>) -> Result<Outcome, Vec<Fault>> {
-    let folder = Folder::enter(plan, Access::Alone, crew.observer)?;
-    publish::finish_interrupted(&folder)?;
+fn run_whole(
+    plan: &Plan,
+    folder: &Folder,
+    expected: Option<&Lock>,
+    crew: &Crew<'_>,
+) -> Result<Outcome, Vec<Fault>> {
+    publish::finish_interrupted(folder)?;
     let earlier = earlier_lock(plan)?;
-    let memory = Memory::read(&folder);
+    let memory = Memory::read(folder);
     let hashing = Hashing::new(&plan.sources, &memory);
     if let Some(expected) = expected {
         // Costs a second read of the source, and saves making a release from the wrong one.
@@ -103,10 +119,10 @@ fn run_whole(plan: &Plan, expected: Option<&Lock>, crew: &Crew<'_>) -> Result<Ou
     }
     let (unchanged, stale) = memory.sort_out(plan);
     folder.drop_other_work(plan);
-    let release = Release { plan, folder: &folder, earlier, expected, memory };
+    let release = Release { plan, folder, earlier, expected, memory };
     let outcome = release.make(unchanged, &stale, &hashing, crew);
     if outcome.is_err() && !crew.observer.interrupted() && !folder.is_publishing() {
-        stale.iter().for_each(|&product| draft::discard(&folder, &plan.products[product]));
+        stale.iter().for_each(|&product| draft::discard(folder, &plan.products[product]));
     }
     outcome
 }

@@ -1,5 +1,6 @@
 //! Gives back the mapped input that has been read, so that memory does not grow with the model.
 
+use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use super::held;
@@ -8,17 +9,13 @@ use crate::flow::Extent;
 /// Releasing interrupts every core, so it is done this much at a time.
 const BATCH: usize = 40 << 20;
 
-/// One page fault maps its neighbours too, up to a huge page of them.
-const FAULT_AROUND: usize = 2 << 20;
-
 #[derive(Default)]
 pub(super) struct Resident(Mutex<Vec<Extent>>);
 
 impl Resident {
     /// Call it after reading the extent.
-    pub fn note(&self, Extent { file, range }: Extent) {
-        let start = range.start.saturating_sub(FAULT_AROUND);
-        let end = file.bytes().len().min(range.end + FAULT_AROUND);
+    pub fn note(&self, extent: Extent) {
+        let Extent { file, range: Range { start, end } } = extent.with_neighbours();
         let mut mapped = held(&self.0);
         let touching = |known: &&mut Extent| {
             Arc::ptr_eq(&known.file, &file) && known.range.start <= end && start <= known.range.end

@@ -39,9 +39,8 @@ impl fmt::Display for Shard {
     }
 }
 
-pub(super) fn run(plan: &Plan, shard: Shard, crew: &Crew<'_>) -> Result<Outcome> {
-    let folder = Folder::enter(plan, Access::Shared, crew.observer)?;
-    let (_, stale) = Memory::read(&folder).sort_out(plan);
+pub(super) fn run(plan: &Plan, folder: &Folder, shard: Shard, crew: &Crew<'_>) -> Result<Outcome> {
+    let (_, stale) = Memory::read(folder).sort_out(plan);
     let share = share(plan, &stale, shard);
     let ours = |piece: &ledger::Piece| share.contains(&piece.jobs[0].id());
     let name = format!("{}-of-{}", shard.index, shard.count);
@@ -49,7 +48,7 @@ pub(super) fn run(plan: &Plan, shard: Shard, crew: &Crew<'_>) -> Result<Outcome>
     let turn = folder.all_work().join(format!("{name}.turn"));
     let _turn = wait_for(&turn, Access::Alone, &plan.out, crew.observer)?;
     let busy = stale.into_iter().filter(|&it| ledger::pieces(&plan.products[it]).iter().any(ours));
-    let drafts = busy.map(|product| Draft::start(&folder, plan, product, &name, ours));
+    let drafts = busy.map(|product| Draft::start(folder, plan, product, &name, ours));
     let drafts = drafts.collect::<Result<Vec<_>>>()?;
     let done = crew.complete(&drafts, None);
     done.fault.map_or_else(|| Ok(Outcome::of(&drafts, done.passes)), Err)

@@ -81,8 +81,11 @@ pub(crate) fn rebuild(
     let recipe = PathBuf::from(path.file_name().unwrap_or_default());
     let mut only: Vec<_> = lock.outputs.iter().map(|output| output.stage.clone()).collect();
     only.dedup();
-    let plan = Plan::new(&graph, &Setup { recipe, out: out.path().into(), only, moved })?;
-    super::run(&plan, &Settings { expected: Some(lock), ..settings }, observer).map(drop)
+    let mut plan = Plan::new(
+        graph.into(),
+        Setup { recipe, out: out.path().into(), only, moved, ..Setup::default() },
+    )?;
+    super::run(&mut plan, &Settings { expected: Some(lock), ..settings }, observer).map(drop)
 }
 
 /// An `hf:` source at the commit that it resolved to.

@@ -1,6 +1,7 @@
 //! The worker threads. Between tiles they hash the inputs and then the outputs, so that hashing
 //! neither needs a thread of its own nor leaves the others idle at the end.
 
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc;
 
@@ -12,9 +13,9 @@ use super::hashing::{Hashing, MOST_DRIFT};
 use super::ledger::{self, Ledger};
 use super::queue::{Queue, Turn};
 use super::resident::Resident;
-use super::{Observer, interruption};
+use super::{Observer, interruption, workshop};
 use crate::error::{Fault, Result, fault};
-use crate::flow::{Extent, Tiles};
+use crate::flow::{Extent, Job, Task, Tiles};
 use crate::plan::{Pass, schedule};
 
 /// Rough nanoseconds to hash a byte.
@@ -28,6 +29,8 @@ pub(super) struct Crew<'a> {
     pool: rayon::ThreadPool,
     pub observer: &'a dyn Observer,
     resident: Resident,
+    /// The folder of the tasks' results.
+    kept: PathBuf,
 }
 
 pub(super) struct Done {
@@ -43,11 +46,11 @@ pub(super) fn pool(threads: usize) -> Result<rayon::ThreadPool> {
 }
 
 impl<'a> Crew<'a> {
-    pub fn new(threads: usize, observer: &'a dyn Observer) -> Result<Self> {
+    pub fn new(threads: usize, kept: PathBuf, observer: &'a dyn Observer) -> Result<Self> {
         // Freeing one large block teaches glibc to keep freed tiles for reuse. Otherwise it hands
         // them back to the kernel, and every tile faults its pages in again.
         drop(std::hint::black_box(Vec::<u8>::with_capacity(24 << 20)));
-        Ok(Self { pool: pool(threads)?, observer, resident: Resident::default() })
+        Ok(Self { pool: pool(threads)?, observer, resident: Resident::default(), kept })
     }
 
     /// Finishes hashing the inputs.
@@ -69,7 +72,17 @@ impl<'a> Crew<'a> {
 
     /// Does the drafts' jobs. With `hashing`, also finishes, hashes and syncs each draft.
     pub fn complete(&self, drafts: &[Draft<'_>], hashing: Option<&Hashing>) -> Done {
-        let passes = schedule(drafts.iter().flat_map(Draft::jobs));
+        self.work(drafts.iter().flat_map(Draft::jobs).collect(), drafts, hashing)
+    }
+
+    /// Does jobs that write to no output.
+    pub fn measure(&self, jobs: Vec<Job>) -> Result<()> {
+        self.work(jobs, &[], None).fault.map_or(Ok(()), Err)
+    }
+
+    fn work(&self, jobs: Vec<Job>, drafts: &[Draft<'_>], hashing: Option<&Hashing>) -> Done {
+        workshop::recall(&jobs, &self.kept);
+        let passes = schedule(jobs);
         let sizes = drafts.iter().filter_map(|draft| draft.product.output.size());
         let output_bytes = sizes.map(|size| size.bytes() as usize).sum::<usize>();
         let hashed = hashing.map_or(0, |hashing| hashing.bytes_left() + output_bytes);
@@ -129,8 +142,27 @@ impl Work<'_> {
                 }
             });
             first += tiles;
+            for job in &pass.tasks {
+                if let Some(task) = job.task().filter(|_| self.damage.still_wants(job, first))
+                    && let Err(fault) = self.crew.go_on().and_then(|()| self.task(task))
+                {
+                    self.damage.record(first, Some(job), fault);
+                }
+                first += 1;
+            }
         }
         self.damage.first().map_or_else(|| self.crew.go_on(), Err)
+    }
+
+    fn task(&self, task: &dyn Task) -> Result<()> {
+        let reported = AtomicU64::new(0);
+        let progress = |fraction: f64| {
+            let now = (fraction * task.errand().cost) as u64;
+            self.spend(now.saturating_sub(reported.fetch_max(now, Relaxed)) as f64);
+            self.crew.go_on()
+        };
+        let Crew { pool, kept, observer, .. } = self.crew;
+        pool.install(|| workshop::run(task, kept, *observer, &progress))
     }
 
     fn work(&self, queue: &Queue<'_>, pace: Pace, ledger: &Ledger<'_>) {

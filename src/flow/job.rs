@@ -1,9 +1,9 @@
-//! A consumer of every row of a tensor.
+//! A unit of work: a consumer of every row of a tensor, or a task.
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{Node, Tile, Tiles};
+use super::{Node, Task, Tile, Tiles};
 use crate::error::Result;
 
 /// Takes each row once, in tiles that come in any order and on any thread.
@@ -29,13 +29,37 @@ pub(crate) struct Job(Arc<Inner>);
 struct Inner {
     tensor: String,
     inputs: Vec<Node>,
-    sink: Arc<dyn Sink>,
+    work: Work,
+}
+
+enum Work {
+    Rows(Arc<dyn Sink>),
+    Whole(Arc<dyn Task>),
 }
 
 impl Job {
     /// The inputs, of which there is at least one, have the same number of rows.
     pub fn new(tensor: &str, inputs: Vec<Node>, sink: Arc<dyn Sink>) -> Self {
-        Self(Arc::new(Inner { tensor: tensor.to_owned(), inputs, sink }))
+        Self(Arc::new(Inner { tensor: tensor.to_owned(), inputs, work: Work::Rows(sink) }))
+    }
+
+    /// It has no tensor and no inputs.
+    pub fn of_task(task: Arc<dyn Task>) -> Self {
+        Self(Arc::new(Inner { tensor: String::new(), inputs: Vec::new(), work: Work::Whole(task) }))
+    }
+
+    pub fn task(&self) -> Option<&dyn Task> {
+        match &self.0.work {
+            Work::Whole(task) => Some(&**task),
+            Work::Rows(_) => None,
+        }
+    }
+
+    fn sink(&self) -> Option<&dyn Sink> {
+        match &self.0.work {
+            Work::Rows(sink) => Some(&**sink),
+            Work::Whole(_) => None,
+        }
     }
 
     pub fn tensor(&self) -> &str {
@@ -47,7 +71,7 @@ impl Job {
     }
 
     pub fn region(&self) -> Option<Range<u64>> {
-        self.0.sink.region()
+        self.sink()?.region()
     }
 
     /// Equal for clones of one job. Never let its order reach a result.
@@ -57,16 +81,20 @@ impl Job {
 
     /// The jobs that must finish before this one starts.
     pub fn needs(&self) -> Vec<Self> {
-        let maps = self.inputs().iter().flat_map(Node::maps);
-        maps.flat_map(|(_, map)| map.needs()).chain(self.0.sink.needs()).collect()
+        let own = match &self.0.work {
+            Work::Rows(sink) => sink.needs(),
+            Work::Whole(task) => task.errand().needs.clone(),
+        };
+        self.inputs().iter().flat_map(Node::needs).chain(own).collect()
     }
 
     /// Feeds the sink `rows`, which are the rows of `tiles`. A fault names the tensor.
     pub fn feed<'a>(&'a self, rows: Range<usize>, tiles: &mut Tiles<'a>) -> Result<()> {
+        let sink = self.sink().expect("a task is in no group");
         let inputs: Result<Vec<_>> = self.inputs().iter().map(|node| tiles.get(node)).collect();
         inputs
             .and_then(|inputs| {
-                self.0.sink.take(rows, &inputs.iter().map(|tile| &**tile).collect::<Vec<_>>())
+                sink.take(rows, &inputs.iter().map(|tile| &**tile).collect::<Vec<_>>())
             })
             .map_err(|fault| fault.about(format_args!("tensor `{}`", self.tensor())))
     }

@@ -2,7 +2,8 @@
 //!
 //! A [`Node`] says how to compute any rows of a tensor. A [`Job`] consumes all rows of its nodes,
 //! tile by tile. A [`Fact`] is a small result that a job leaves for the nodes of a later pass. An
-//! [`Output`] is a file and the jobs that fill it. Only what an output needs is ever computed.
+//! [`Output`] is a file and the jobs that fill it. A [`Task`] is a job that takes a whole model.
+//! Only what an output needs is ever computed.
 
 mod destination;
 mod fact;
@@ -10,6 +11,7 @@ mod finite;
 mod job;
 mod node;
 mod output;
+mod task;
 mod tile;
 
 pub(crate) use destination::Destination;
@@ -18,6 +20,7 @@ pub(crate) use finite::{finite, position};
 pub(crate) use job::{Job, Sink};
 pub(crate) use node::{Map, Node, Read, Tiles};
 pub(crate) use output::{Content, Listed, Output, Size};
+pub(crate) use task::{Errand, Floats, Kept, Measurement, Task, Workshop};
 pub(crate) use tile::Tile;
 
 pub(crate) use crate::format::Extent;

@@ -4,9 +4,10 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::{Extent, GROUP_ROWS, Job, Tile, least_common_multiple};
+use super::{Extent, GROUP_ROWS, Job, Tile, finite, least_common_multiple};
 use crate::error::Result;
 use crate::format::InputFile;
+use crate::numeric::matrix::Matrix;
 use crate::quant::Encoding;
 use crate::tensor::Shape;
 
@@ -130,6 +131,23 @@ impl Node {
             Origin::Read(read) => (self, &**read),
             Origin::Map(input, _) => input.root(),
         }
+    }
+
+    /// The jobs behind the facts that its maps use.
+    pub fn needs(&self) -> Vec<Job> {
+        self.maps().flat_map(|(_, map)| map.needs()).collect()
+    }
+
+    /// Computes any rows at once, for a task. The input that they came from is released.
+    pub fn rows(&self, rows: Range<usize>) -> Result<Matrix> {
+        let (multiple, width) = (self.row_multiple(), self.shape().width());
+        let end = rows.end.next_multiple_of(multiple).min(self.shape().rows());
+        let whole = rows.start / multiple * multiple..end;
+        let tile = Tiles::new(whole.clone()).get(self)?;
+        let wanted = &tile.values()[(rows.start - whole.start) * width..][..rows.len() * width];
+        let values = finite(self.shape(), &rows, wanted)?.to_vec();
+        self.root().1.extents(whole).iter().for_each(|extent| extent.with_neighbours().release());
+        Ok(Matrix { width, values })
     }
 
     pub fn row_multiple(&self) -> usize {

@@ -50,6 +50,16 @@ pub(crate) struct Listed {
 }
 
 impl Output {
+    /// A report that is written whole, once its jobs are done.
+    pub fn report(
+        path: Option<String>,
+        jobs: Vec<Job>,
+        bytes: impl Fn() -> Result<Vec<u8>> + Send + Sync + 'static,
+    ) -> Self {
+        let finish = Box::new(move |file: &Destination| file.write_at(0, &bytes()?));
+        Self { path, content: Content::Report, destination: Destination::default(), jobs, finish }
+    }
+
     pub fn tensors(&self) -> &[Listed] {
         match &self.content {
             Content::Model { tensors, .. } => tensors,

@@ -10,6 +10,9 @@ use memmap2::Mmap;
 use super::Stamp;
 use crate::error::{Fault, Result, fault};
 
+/// One page fault maps its neighbours too, up to a huge page of them.
+const FAULT_AROUND: usize = 2 << 20;
+
 #[derive(Debug)]
 pub(crate) struct InputFile {
     path: PathBuf,
@@ -36,6 +39,13 @@ impl Extent {
     pub fn part(&self, range: Range<usize>) -> Self {
         let start = self.range.start;
         Self { file: self.file.clone(), range: start + range.start..start + range.end }
+    }
+
+    /// With the pages that reading it may have mapped too.
+    pub fn with_neighbours(&self) -> Self {
+        let start = self.range.start.saturating_sub(FAULT_AROUND);
+        let end = self.file.bytes().len().min(self.range.end + FAULT_AROUND);
+        Self { file: self.file.clone(), range: start..end }
     }
 
     pub fn release(&self) {

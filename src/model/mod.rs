@@ -1,8 +1,10 @@
 //! Models: what flows along a recipe's edges, and how one is opened.
 
 pub(crate) mod architecture;
+pub(crate) mod calibration;
 pub(crate) mod checkpoint;
 mod config;
+pub(crate) mod forward;
 pub(crate) mod rotation;
 mod source;
 mod tensor;
@@ -14,10 +16,11 @@ use std::sync::Arc;
 
 pub(crate) use source::{Address, Folder, Opened, open, open_source};
 pub(crate) use tensor::{Change, Rounding, Tensor};
+pub(crate) use tokenizer::Tokenizer;
 pub(crate) use wiring::{Link, Space, Wires};
 
 use crate::error::Fault;
-use crate::format::gguf::Metadata;
+use crate::format::gguf::{Metadata, Value};
 use crate::format::mnn::Net;
 
 /// A model as some stage has it. It holds no weights, so a stage clones its input and edits that.
@@ -43,8 +46,19 @@ impl Model {
         self.metadata.get("general.architecture")?.as_str()
     }
 
-    /// An integer key under the architecture's name, such as `attention.head_count`.
+    /// A key under the architecture's name, such as `attention.head_count`.
+    pub fn setting(&self, key: &str) -> Option<&Value> {
+        self.metadata.get(&format!("{}.{key}", self.architecture_name()?))
+    }
+
     pub fn hyperparameter(&self, key: &str) -> Option<usize> {
-        self.metadata.get(&format!("{}.{key}", self.architecture_name()?))?.as_usize()
+        self.setting(key)?.as_usize()
+    }
+
+    pub fn number(&self, key: &str) -> Option<f32> {
+        match *self.setting(key)? {
+            Value::F32(number) => Some(number),
+            _ => None,
+        }
     }
 }

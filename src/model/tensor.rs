@@ -1,8 +1,12 @@
 //! A tensor as some stage has it: its names, how to compute it, and what was done to it.
 
+use std::ops::Range;
 use std::sync::Arc;
 
+use super::calibration::Measured;
+use crate::error::Result;
 use crate::flow::{Fact, Node};
+use crate::numeric::matrix::Matrix;
 use crate::quant::{Encoding, Importance, Loss};
 use crate::tensor::Shape;
 
@@ -18,6 +22,8 @@ pub(crate) struct Tensor {
     /// What it is, if its source cannot hold it quantized.
     pub exemption: Option<&'static str>,
     pub importance: Option<Fact<Importance>>,
+    /// Where `calibrate` gave it its importance, what else that can tell of it.
+    pub measured: Option<Measured>,
     /// The changes of basis since `load`, first first.
     pub changes: Vec<Arc<dyn Change>>,
     pub rounding: Option<Rounding>,
@@ -29,6 +35,8 @@ pub(crate) struct Tensor {
 pub(crate) trait Change: Send + Sync {
     fn apply(&self, node: &Node) -> Node;
     fn undo(&self, node: &Node) -> Node;
+
+    fn is_on_inputs(&self) -> bool;
 
     fn mixes_columns(&self) -> bool {
         false
@@ -52,6 +60,7 @@ impl Tensor {
             kernel_area: 1,
             exemption: None,
             importance: None,
+            measured: None,
             changes: Vec::new(),
             rounding: None,
             reason: "as in the source".into(),
@@ -65,6 +74,11 @@ impl Tensor {
     /// How many channels it produces: the rows of each matrix, or a vector's elements.
     pub fn outputs(&self) -> usize {
         if self.shape().is_vector() { self.shape().width() } else { self.shape().matrix_rows() }
+    }
+
+    /// Computes some rows at once, for a task. A fault names the tensor.
+    pub fn rows(&self, rows: Range<usize>) -> Result<Matrix> {
+        self.node.rows(rows).map_err(|fault| fault.about(format_args!("tensor `{}`", self.name)))
     }
 
     /// How often its columns have been rotated since `load`.

@@ -99,15 +99,13 @@ impl Wires {
 }
 
 fn unknown(model: &Model) -> Fault {
-    let known: BTreeSet<_> =
-        architecture::ALL.iter().map(|architecture| architecture.name).collect();
     let fault = match model.architecture_name() {
         Some(name) => {
             fault!("pipe does not know which tensors feed which in the architecture `{name}`")
         }
         None => fault!("the model names no architecture, so which tensors feed which is unknown"),
     };
-    fault.hint(format!("leave this stage out; it works on {}", Vec::from_iter(known).join(", ")))
+    fault.hint(format!("leave this stage out; it works on {}", architecture::names()))
 }
 
 struct Finder<'a> {

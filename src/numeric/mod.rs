@@ -1,8 +1,12 @@
 //! Arithmetic that gives the same bits on every machine.
 
+pub(crate) mod cholesky;
+pub(crate) mod functions;
 pub(crate) mod hadamard;
+pub(crate) mod matrix;
 pub(crate) mod random;
 pub(crate) mod simd;
+pub(crate) mod vectors;
 
 pub(crate) fn least_common_multiple(a: usize, b: usize) -> usize {
     let (mut divisor, mut rest) = (a, b);

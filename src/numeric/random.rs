@@ -14,10 +14,14 @@ impl Random {
         mixed ^ mixed >> 31
     }
 
+    /// From 0 up to 1.
+    pub fn uniform(&mut self) -> f32 {
+        (self.next() >> 40) as f32 / (1 << 24) as f32
+    }
+
     /// Close to standard normal: each is a sum of twelve uniform values.
     #[cfg(test)]
     pub fn normals(&mut self, count: usize) -> Vec<f32> {
-        let mut uniform = || (self.next() >> 40) as f32 / (1 << 24) as f32;
-        (0..count).map(|_| (0..12).map(|_| uniform()).sum::<f32>() - 6.0).collect()
+        (0..count).map(|_| (0..12).map(|_| self.uniform()).sum::<f32>() - 6.0).collect()
     }
 }

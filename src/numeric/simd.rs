@@ -60,6 +60,12 @@ pub(crate) fn baseline() -> fearless_simd::Fallback {
     fearless_simd::Fallback::new()
 }
 
+/// Whether 16 vectors of sums stay in registers.
+#[inline(always)]
+pub(crate) fn has_many_registers<S: fearless_simd::Simd>(_: S) -> bool {
+    size_of::<S::f32s>() == size_of::<[f32; LANES]>()
+}
+
 /// The instruction sets that this processor has, best first.
 fn available() -> Vec<(&'static str, Level)> {
     let best = Level::new();

@@ -2,26 +2,33 @@
 
 use std::collections::HashSet;
 use std::path::Path;
+use std::sync::Arc;
 
-use super::{Companions, Plan, PlannedStage, Product, Setup, Source, paths};
+use super::targets::Overheads;
+use super::{Companions, Plan, PlannedStage, Product, Setup, Source, only, paths};
 use crate::error::{Fault, Result, fault};
 use crate::model::Model;
 use crate::recipe::{Graph, Instance};
-use crate::stage::{Binder, Input, KINDS, Provenance, Stage};
+use crate::stage::{Aim, Binder, Input, KINDS, Ladders, Provenance, Stage};
 
 /// The keys whose text, or list of texts, names inputs.
-const INPUT_KEYS: [&str; 2] = ["source", "file"];
+const INPUT_KEYS: [&str; 3] = ["source", "file", "text"];
 
 /// What a stage hands on.
 #[derive(Default)]
 struct Bound {
     model: Model,
     provenance: Provenance,
+    /// The instance that loaded the model.
+    source: Option<usize>,
+    aim: Option<Arc<Aim>>,
 }
 
 struct Binding<'a> {
     graph: &'a Graph,
     setup: &'a Setup,
+    overheads: &'a Overheads,
+    ladders: Ladders,
     /// By instance. Absent where it failed, follows a failure or is left out.
     bound: Vec<Option<Bound>>,
     /// The instance of each product.
@@ -30,20 +37,39 @@ struct Binding<'a> {
     faults: Vec<Fault>,
 }
 
-pub(super) fn bind(graph: &Graph, setup: &Setup) -> Result<Plan, Vec<Fault>> {
-    let wanted = wanted(graph, &setup.only)?;
+pub(super) fn bind(
+    graph: &Arc<Graph>,
+    setup: &Setup,
+    overheads: &Overheads,
+) -> Result<Plan, Vec<Fault>> {
+    let companions = Companions::of(&setup.recipe);
+    let wanted = only::wanted(graph, &setup.only)?;
     let plan = Plan {
         out: setup.out.clone(),
-        companions: Companions::of(&setup.recipe),
+        graph: graph.clone(),
+        setup: setup.clone(),
+        kept: companions.own(&setup.out).join("measured"),
+        companions,
         recipe: graph.resolved(),
         left_out: Vec::new(),
         stages: Vec::new(),
         sources: Vec::new(),
         products: Vec::new(),
         warnings: Vec::new(),
+        decisions: Vec::new(),
+        notes: Vec::new(),
+        sized: Vec::new(),
     };
-    let mut binding =
-        Binding { graph, setup, bound: Vec::new(), makers: Vec::new(), plan, faults: Vec::new() };
+    let mut binding = Binding {
+        graph,
+        setup,
+        overheads,
+        ladders: Ladders::default(),
+        bound: Vec::new(),
+        makers: Vec::new(),
+        plan,
+        faults: Vec::new(),
+    };
     for (instance, wanted) in graph.instances().iter().zip(wanted) {
         if !wanted {
             binding.plan.left_out.push(instance.name.clone());
@@ -54,33 +80,6 @@ pub(super) fn bind(graph: &Graph, setup: &Setup) -> Result<Plan, Vec<Fault>> {
     binding.finish()
 }
 
-/// Which instances `--only` keeps.
-fn wanted(graph: &Graph, only: &[String]) -> Result<Vec<bool>, Vec<Fault>> {
-    let instances = graph.instances();
-    let faults: Vec<_> = only.iter().filter_map(|name| check_only(instances, name).err()).collect();
-    if !faults.is_empty() {
-        return Err(faults);
-    }
-    let named = |instance: &Instance| only.is_empty() || only.contains(&instance.name);
-    let mut wanted: Vec<_> = instances.iter().map(named).collect();
-    for (index, instance) in instances.iter().enumerate().rev() {
-        for feeder in instance.input.into_iter().chain(instance.reference) {
-            wanted[feeder] |= wanted[index];
-        }
-    }
-    Ok(wanted)
-}
-
-fn check_only(instances: &[Instance], name: &str) -> Result<()> {
-    match instances.iter().find(|instance| instance.name == name) {
-        Some(instance) if instance.stage.has_effect() => Ok(()),
-        Some(_) => Err(fault!("--only names `{name}`, which neither writes nor prints")
-            .hint("name a stage after it, such as an `encode`")),
-        None => Err(fault!("--only names `{name}`, which is no stage")
-            .suggest(name, instances.iter().map(|instance| instance.name.as_str()))),
-    }
-}
-
 impl<'a> Binding<'a> {
     fn instance(&mut self, instance: &'a Instance) -> Option<Bound> {
         let nothing = Bound::default();
@@ -89,7 +88,17 @@ impl<'a> Binding<'a> {
             Some(index) => Some(self.bound[index].as_ref()?),
             None => None,
         };
+        let loaded = input.source.and_then(|index| self.bound[index].as_ref());
+        let baseline = reference.or(loaded).unwrap_or(input);
+        let label = instance.label();
         let mut binder = Binder {
+            label: &label,
+            kept: &self.plan.kept,
+            baseline: (&baseline.model, &baseline.provenance),
+            overhead: self.overheads.get(&label).copied(),
+            ladders: &mut self.ladders,
+            texts: &self.setup.texts,
+            aim: None,
             recipe_folder: self.setup.recipe.parent().unwrap_or(Path::new("")),
             from_command_line: &instance.from_command_line,
             reference: reference.map(|reference| &reference.model),
@@ -102,7 +111,14 @@ impl<'a> Binding<'a> {
         let model = with_moved_inputs(instance, self.setup).and_then(|moved| {
             moved.as_deref().unwrap_or(&*instance.stage).bind(&input.model, &mut binder)
         });
-        let Binder { inputs, outputs, faults, warnings, .. } = binder;
+        let Binder { inputs, outputs, faults, warnings, aim, .. } = binder;
+        if let Some(aim) = &aim {
+            self.plan.sized.extend(aim.counts_files.then(|| label.clone()));
+            self.plan.decisions.extend(aim.decisions.clone());
+            self.plan.notes.extend(aim.note.iter().map(|note| format!("{label}:\n{note}")));
+        }
+        let aim = aim.map(Arc::new).or_else(|| input.aim.clone());
+        let loader = input.source.unwrap_or(self.bound.len());
         let provenance = input.provenance.then(
             instance.kind,
             &instance.keys,
@@ -116,14 +132,23 @@ impl<'a> Binding<'a> {
         add_new(&mut self.faults, faults.map(locate));
         self.plan.sources.extend(inputs.into_iter().map(|input| source(instance, input)));
         for output in outputs {
-            let (stage, label) = (instance.name.clone(), instance.label());
-            let provenance = provenance.clone();
-            self.plan.products.push(Product { stage, label, provenance, output });
+            let (stage, label, aim) = (instance.name.clone(), label.clone(), aim.clone());
+            let mut product = Product { stage, label, provenance: provenance.clone(), output, aim };
+            // A file that the repeats share is made by the last, which knows them all.
+            let is_shared =
+                product.output.path.as_deref().is_some_and(|path| instance.stage.shares(path));
+            let same =
+                |it: &Product| it.stage == product.stage && it.output.path == product.output.path;
+            if let Some(at) = self.plan.products.iter().position(|it| is_shared && same(it)) {
+                product.provenance = self.plan.products.remove(at).provenance.beside(&provenance);
+                self.makers.remove(at);
+            }
+            self.plan.products.push(product);
             self.makers.push(instance);
         }
         let model = model.ok()?;
         self.plan.stages.push(planned(self.bound.len(), instance, &input.model, &model));
-        Some(Bound { model, provenance })
+        Some(Bound { model, provenance, source: Some(loader), aim })
     }
 
     fn finish(mut self) -> Result<Plan, Vec<Fault>> {

@@ -1,8 +1,10 @@
 //! Binds a graph to its files' headers, and arranges the work in passes.
 
 mod bind;
+mod only;
 mod passes;
 mod paths;
+mod targets;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -11,14 +13,14 @@ use std::sync::Arc;
 pub(crate) use passes::{Group, Pass, schedule, with_needs};
 pub(crate) use paths::Companions;
 
-use crate::error::Fault;
-use crate::flow::{Job, Node, Output};
+use crate::error::{Fault, fault};
+use crate::flow::{Job, Listed, Node, Output, Size};
 use crate::format::InputFile;
 use crate::recipe::Graph;
-use crate::stage::Provenance;
+use crate::stage::{Aim, Provenance, Texts};
 
 /// What the command line adds to a recipe.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Setup {
     pub recipe: PathBuf,
     pub out: PathBuf,
@@ -26,11 +28,16 @@ pub(crate) struct Setup {
     pub only: Vec<String>,
     /// What to read in place of an input, by its path in the recipe.
     pub moved: BTreeMap<String, String>,
+    pub texts: Texts,
 }
 
 /// Everything that the headers decide. Only binding builds one, and it runs once.
 pub(crate) struct Plan {
+    graph: Arc<Graph>,
+    setup: Setup,
     pub out: PathBuf,
+    /// The folder of the tasks' results.
+    pub kept: PathBuf,
     pub companions: Companions,
     /// The resolved recipe.
     pub recipe: serde_json::Value,
@@ -40,6 +47,12 @@ pub(crate) struct Plan {
     pub sources: Vec<Source>,
     pub products: Vec<Product>,
     pub warnings: Vec<Fault>,
+    /// The tasks from whose results targets choose their types.
+    pub decisions: Vec<Job>,
+    /// The labels of the stages with a size target.
+    sized: Vec<String>,
+    /// What the targets chose.
+    pub notes: Vec<String>,
 }
 
 /// A repeat of a stage that the run includes.
@@ -71,20 +84,58 @@ pub(crate) struct Product {
     /// The stage and its ancestors.
     pub provenance: Provenance,
     pub output: Output,
+    /// The target that it is made to.
+    pub aim: Option<Arc<Aim>>,
 }
 
 impl Plan {
-    pub fn new(graph: &Graph, setup: &Setup) -> Result<Self, Vec<Fault>> {
-        bind::bind(graph, setup)
+    pub fn new(graph: Arc<Graph>, setup: Setup) -> Result<Self, Vec<Fault>> {
+        let (plan, _) = targets::fit(|overheads| bind::bind(&graph, &setup, overheads))?;
+        if plan.sized.is_empty() || plan.left_out.is_empty() {
+            return Ok(plan);
+        }
+        // A size is that of the largest file downstream, which `--only` may leave out.
+        let whole = Setup { only: Vec::new(), ..setup.clone() };
+        let (_, overheads) = targets::fit(|overheads| bind::bind(&graph, &whole, overheads))?;
+        bind::bind(&graph, &setup, &overheads)
+    }
+
+    /// Whether every type is known. If not, the plan holds the smallest, and cannot be run.
+    pub fn is_decided(&self) -> bool {
+        self.decisions.iter().filter_map(Job::task).all(|task| task.is_done())
+    }
+
+    /// The plan once its decisions' tasks have run.
+    pub fn again(&self) -> Result<Self, Vec<Fault>> {
+        let plan = Self::new(self.graph.clone(), self.setup.clone())?;
+        let changed = || fault!("an input changed during the run").hint("run again").into();
+        if plan.is_decided() { Ok(plan) } else { Err(changed()) }
     }
 
     /// The passes of a run that finds nothing done.
     pub fn passes(&self) -> Vec<Pass> {
-        schedule(self.products.iter().flat_map(Product::jobs))
+        let mut passes = schedule(self.decisions.clone());
+        passes.extend(schedule(self.products.iter().flat_map(Product::jobs)));
+        passes
     }
 }
 
 impl Product {
+    pub fn is_left_to_target(&self, tensor: &Listed) -> bool {
+        self.aim.as_ref().is_some_and(|aim| aim.tensors.contains(&tensor.name))
+    }
+
+    /// The bytes that a target has yet to hand out, until it has decided.
+    pub fn unspent(&self) -> Option<u64> {
+        self.aim.as_ref()?.unspent
+    }
+
+    /// Absent for a report.
+    pub fn size(&self) -> Option<Size> {
+        let size = self.output.size()?;
+        Some(self.unspent().map_or(size, |unspent| Size::AtMost(size.bytes() + unspent)))
+    }
+
     /// The output's jobs, and those that measure its error.
     pub fn jobs(&self) -> Vec<Job> {
         let losses = self.output.tensors().iter().filter_map(|tensor| tensor.loss.as_ref());

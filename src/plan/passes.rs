@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use petgraph::unionfind::UnionFind;
 
-use crate::flow::{Extent, Job, Node, least_common_multiple};
+use crate::flow::{Errand, Extent, Job, Node, Task, least_common_multiple};
 
 /// The values in a tile, unless its rows are so wide that the least tile has more.
 const TILE_VALUES: usize = 256 << 10;
@@ -23,6 +23,8 @@ const MOVING_COST: f64 = 0.3;
 /// Groups in the order of their bytes in the inputs.
 pub(crate) struct Pass {
     pub groups: Vec<Group>,
+    /// They run after the groups, one at a time.
+    pub tasks: Vec<Job>,
 }
 
 /// Jobs that share rows of the inputs. A tile goes through all of them while it is in cache.
@@ -45,21 +47,26 @@ pub(crate) struct Step {
 
 /// The jobs and all that they need, once each, every job after those that it needs.
 pub(crate) fn with_needs(jobs: impl IntoIterator<Item = Job>) -> Vec<Job> {
-    fn visit(job: Job, seen: &mut HashSet<usize>, order: &mut Vec<Job>) {
-        if seen.insert(job.id()) {
-            job.needs().into_iter().for_each(|need| visit(need, seen, order));
+    in_order(jobs, |_| true)
+}
+
+/// The same, passing over the jobs that are not wanted and what only they need.
+fn in_order(jobs: impl IntoIterator<Item = Job>, wanted: fn(&Job) -> bool) -> Vec<Job> {
+    fn visit(job: Job, wanted: fn(&Job) -> bool, seen: &mut HashSet<usize>, order: &mut Vec<Job>) {
+        if wanted(&job) && seen.insert(job.id()) {
+            job.needs().into_iter().for_each(|need| visit(need, wanted, seen, order));
             order.push(job);
         }
     }
     let (mut seen, mut order) = (HashSet::new(), Vec::new());
-    jobs.into_iter().for_each(|job| visit(job, &mut seen, &mut order));
+    jobs.into_iter().for_each(|job| visit(job, wanted, &mut seen, &mut order));
     order
 }
 
 /// There are as many passes as the longest chain of needs. Each job runs as late as it can, so
 /// that all that nothing waits for shares the last read.
 pub(crate) fn schedule(jobs: impl IntoIterator<Item = Job>) -> Vec<Pass> {
-    let jobs = with_needs(jobs);
+    let jobs = in_order(jobs, |job| !job.task().is_some_and(Task::is_done));
     let mut passes_after = HashMap::<usize, usize>::new();
     for job in jobs.iter().rev() {
         let own = *passes_after.entry(job.id()).or_default();
@@ -77,6 +84,8 @@ pub(crate) fn schedule(jobs: impl IntoIterator<Item = Job>) -> Vec<Pass> {
 
 impl Pass {
     fn of(jobs: Vec<Job>) -> Self {
+        let (tasks, jobs): (Vec<_>, Vec<_>) =
+            jobs.into_iter().partition(|job| job.task().is_some());
         let mut joined = UnionFind::new(jobs.len());
         let mut first_reader = HashMap::new();
         for (index, job) in jobs.iter().enumerate() {
@@ -90,11 +99,19 @@ impl Pass {
         }
         let mut groups: Vec<_> = groups.into_values().map(Group::of).collect();
         groups.sort_by_cached_key(Group::position);
-        Self { groups }
+        Self { groups, tasks }
+    }
+
+    /// Repeats of a stage may ask for the same task, which runs once.
+    fn errands(&self) -> impl Iterator<Item = &Errand> {
+        let mut seen = HashSet::new();
+        let errands = self.tasks.iter().filter_map(Job::task).map(Task::errand);
+        errands.filter(move |errand| seen.insert(&errand.name))
     }
 
     pub fn cost(&self) -> f64 {
-        self.groups.iter().map(|group| group.cost).sum()
+        let groups = self.groups.iter().map(|group| group.cost);
+        groups.chain(self.errands().map(|errand| errand.cost)).sum()
     }
 
     pub fn bytes_read(&self) -> usize {
@@ -109,7 +126,8 @@ impl Pass {
 
     /// An estimate of the resident bytes.
     pub fn memory(&self, threads: usize) -> usize {
-        BASE_MEMORY + self.workers(threads) * self.tile_bytes()
+        let tiles = self.workers(threads) * self.tile_bytes();
+        BASE_MEMORY + self.errands().map(|errand| errand.memory).fold(tiles, usize::max)
     }
 
     fn tile_bytes(&self) -> usize {

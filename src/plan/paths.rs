@@ -21,6 +21,11 @@ impl Companions {
     /// The folder of a failed run's reports.
     pub const FAILED: &str = "failed";
 
+    /// This recipe's part of the state.
+    pub fn own(&self, out: &Path) -> PathBuf {
+        out.join(Self::STATE).join(format!("{}.d", self.stem))
+    }
+
     pub fn of(recipe: &Path) -> Self {
         let stem = recipe.file_stem().unwrap_or_default().to_string_lossy().into_owned();
         Self {

@@ -41,6 +41,10 @@ pub(crate) struct Overflow(pub usize);
 impl Encoding {
     pub const F32: Self = Self::Ggml(GgmlType::F32);
 
+    pub fn is_quantized(self) -> bool {
+        !matches!(self, Self::Ggml(kind) if !kind.is_quantized())
+    }
+
     /// The bytes in a tile of a row whose width the block divides.
     pub fn row_bytes(self, width: usize) -> usize {
         match self {

@@ -109,7 +109,7 @@ impl Fp4 {
     }
 
     #[inline(always)]
-    fn best_code<S: Simd>(self, simd: S, cursor: &mut Cursor<S>, effort: Effort) -> i32x16<S> {
+    fn best_code<S: Simd>(self, simd: S, cursor: &mut Cursor<'_, S>, effort: Effort) -> i32x16<S> {
         let mut largest = splat(simd, 0.0);
         for x in cursor.peek(self.sub_block()).0 {
             largest = largest.max(x.abs());
@@ -157,7 +157,13 @@ impl Kernel for Fp4 {
     }
 
     #[inline(always)]
-    fn block<S: Simd>(&self, simd: S, cursor: &mut Cursor<S>, effort: Effort, out: &mut Packed) {
+    fn block<S: Simd>(
+        &self,
+        simd: S,
+        cursor: &mut Cursor<'_, S>,
+        effort: Effort,
+        out: &mut Packed,
+    ) {
         let (size, none) = (self.sub_block(), U32s::splat(simd, 0));
         let (sub_blocks, mut codes) = (self.kind().block() / size, [none; 32]);
         for index in 0..sub_blocks {

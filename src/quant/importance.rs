@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::Factor;
 use crate::tensor::Shape;
 
 /// The second moments of a tensor's inputs.
@@ -28,6 +29,8 @@ pub(crate) enum Covariance {
 pub(crate) struct Weights<'a> {
     pub channels: &'a [f32],
     pub covariance: Covariance,
+    /// A measured covariance, which then steers the rounding instead.
+    pub factor: Option<Factor<'a>>,
 }
 
 impl Importance {
@@ -78,6 +81,7 @@ impl Importance {
             let weights = importance.map(|importance| Weights {
                 channels: &importance.channels[expert * width..][..width],
                 covariance: importance.covariance,
+                factor: None,
             });
             (first * width..end * width, weights)
         })

@@ -44,7 +44,13 @@ impl Kernel for OneLevel<NonLinear> {
     }
 
     #[inline(always)]
-    fn block<S: Simd>(&self, simd: S, cursor: &mut Cursor<S>, effort: Effort, out: &mut Packed) {
+    fn block<S: Simd>(
+        &self,
+        simd: S,
+        cursor: &mut Cursor<'_, S>,
+        effort: Effort,
+        out: &mut Packed,
+    ) {
         let mut codes = [U32s::splat(simd, 0); 32];
         let grid = self.round(simd, cursor, effort, &mut codes);
         out.put::<2, S>(0, half_bits(grid.scale));
@@ -62,7 +68,13 @@ impl Kernel for TwoLevel<NonLinear> {
     }
 
     #[inline(always)]
-    fn block<S: Simd>(&self, simd: S, cursor: &mut Cursor<S>, effort: Effort, out: &mut Packed) {
+    fn block<S: Simd>(
+        &self,
+        simd: S,
+        cursor: &mut Cursor<'_, S>,
+        effort: Effort,
+        out: &mut Packed,
+    ) {
         let mut block = SuperBlock::new(simd);
         self.round(simd, cursor, effort, &mut block);
         let (mut top_bits, mut nibbles) = (U32s::splat(simd, 0), U32s::splat(simd, 0));

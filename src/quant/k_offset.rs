@@ -57,7 +57,13 @@ impl Kernel for WithOffset {
     }
 
     #[inline(always)]
-    fn block<S: Simd>(&self, simd: S, cursor: &mut Cursor<S>, effort: Effort, out: &mut Packed) {
+    fn block<S: Simd>(
+        &self,
+        simd: S,
+        cursor: &mut Cursor<'_, S>,
+        effort: Effort,
+        out: &mut Packed,
+    ) {
         let mut block = SuperBlock::new(simd);
         self.search.round(simd, cursor, effort, &mut block);
         let units = half_bits(block.units.scale) | half_bits(block.units.offset.abs()) << 16;

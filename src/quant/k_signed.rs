@@ -54,7 +54,13 @@ impl Kernel for Symmetric {
     }
 
     #[inline(always)]
-    fn block<S: Simd>(&self, simd: S, cursor: &mut Cursor<S>, effort: Effort, out: &mut Packed) {
+    fn block<S: Simd>(
+        &self,
+        simd: S,
+        cursor: &mut Cursor<'_, S>,
+        effort: Effort,
+        out: &mut Packed,
+    ) {
         let mut block = SuperBlock::new(simd);
         self.search.round(simd, cursor, effort, &mut block);
         let bias = if self.kind == GgmlType::Q3_K { 32.0 } else { 0.0 };

@@ -76,7 +76,13 @@ impl<L: Levels> Kernel for Legacy<L> {
     }
 
     #[inline(always)]
-    fn block<S: Simd>(&self, simd: S, cursor: &mut Cursor<S>, effort: Effort, out: &mut Packed) {
+    fn block<S: Simd>(
+        &self,
+        simd: S,
+        cursor: &mut Cursor<'_, S>,
+        effort: Effort,
+        out: &mut Packed,
+    ) {
         let mut codes = [U32s::splat(simd, 0); 32];
         let grid = self.search.round(simd, cursor, effort, &mut codes);
         out.put::<4, S>(0, half_bits(grid.scale) | half_bits(grid.offset) << 16);

@@ -18,8 +18,8 @@ pub(crate) struct Loss {
 impl Loss {
     pub fn of(exact: &[f32], rounded: &[f32], width: usize, weights: Option<Weights<'_>>) -> Self {
         let ones = if weights.is_none() { vec![1.0; width] } else { Vec::new() };
-        let Weights { channels, covariance } =
-            weights.unwrap_or(Weights { channels: &ones, covariance: Covariance::Diagonal });
+        let (channels, covariance) =
+            weights.map_or((&ones[..], Covariance::Diagonal), |it| (it.channels, it.covariance));
         let mut loss = Self::default();
         for (exact, rounded) in exact.chunks(width.max(1)).zip(rounded.chunks(width.max(1))) {
             loss += match covariance {

@@ -1,6 +1,7 @@
 //! Block types: their layouts, decoding, and the search that encodes them.
 
 mod encoding;
+mod factor;
 mod float;
 mod fp4;
 mod grid;
@@ -18,6 +19,7 @@ mod unpack;
 mod vector;
 
 pub(crate) use encoding::{Effort, Encoding, Overflow, Request};
+pub(crate) use factor::Factor;
 pub(crate) use float::all_below;
 pub(crate) use grid::{Grid, GroupScale, Scales};
 pub(crate) use importance::{Covariance, Importance, Weights};

@@ -43,7 +43,13 @@ impl Kernel for Ternary {
     }
 
     #[inline(always)]
-    fn block<S: Simd>(&self, simd: S, cursor: &mut Cursor<S>, effort: Effort, out: &mut Packed) {
+    fn block<S: Simd>(
+        &self,
+        simd: S,
+        cursor: &mut Cursor<'_, S>,
+        effort: Effort,
+        out: &mut Packed,
+    ) {
         let (values, weights) = cursor.peek(256);
         let scale = nearest_half(ternary_scale(simd, values, weights, [2, 4, 12][effort as usize]));
         let (inverse, mut codes) = (reciprocal(scale), [U32s::splat(simd, 0); 256]);
@@ -127,7 +133,7 @@ impl Kernel for Binary {
     }
 
     #[inline(always)]
-    fn block<S: Simd>(&self, simd: S, cursor: &mut Cursor<S>, _: Effort, out: &mut Packed) {
+    fn block<S: Simd>(&self, simd: S, cursor: &mut Cursor<'_, S>, _: Effort, out: &mut Packed) {
         let (values, weights) = cursor.peek(128);
         let scale = nearest_half(mean_magnitude(simd, values, weights));
         let none = U32s::splat(simd, 0);

@@ -56,6 +56,10 @@ fn normalise(path: &str) -> Result<String> {
 }
 
 fn clash(earlier: &Written<'_>, this: &Written<'_>) -> Option<Fault> {
+    let is_repeat = (&earlier.instance.name, earlier.key) == (&this.instance.name, this.key);
+    if is_repeat && earlier.path == this.path && this.instance.stage.shares(this.path) {
+        return None;
+    }
     let (outer, inner) =
         if earlier.place.len() <= this.place.len() { (earlier, this) } else { (this, earlier) };
     if !inner.place.starts_with(&outer.place) {
@@ -73,7 +77,7 @@ fn clash(earlier: &Written<'_>, this: &Written<'_>) -> Option<Fault> {
     };
     let varying = (this.instance.repeat.iter())
         .find(|(name, value)| earlier.instance.repeat.get(*name) != Some(value))
-        .filter(|_| (&earlier.instance.name, earlier.key) == (&this.instance.name, this.key));
+        .filter(|_| is_repeat);
     Some(fault.hint(match varying {
         _ if normalise(earlier.path) != normalise(this.path) => {
             format!("`{}` is the same file on Windows and macOS: rename one", earlier.path)

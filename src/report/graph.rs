@@ -45,7 +45,13 @@ struct Work {
 
 impl Work {
     fn of(pass: &Pass) -> Self {
-        let jobs = || pass.groups.iter().flat_map(|group| &group.steps).map(|step| &step.job);
+        let jobs = || {
+            pass.groups
+                .iter()
+                .flat_map(|group| &group.steps)
+                .map(|step| &step.job)
+                .chain(&pass.tasks)
+        };
         let nodes = jobs()
             .flat_map(Job::inputs)
             .flat_map(|input| input.maps().map(|(node, _)| node.id()).chain([input.root().0.id()]));
@@ -59,7 +65,7 @@ impl Work {
 }
 
 fn output(product: &Product) -> String {
-    let about = match product.output.size() {
+    let about = match product.size() {
         Some(Size::Exact(bytes)) => size(bytes),
         Some(Size::AtMost(bytes)) => format!("at most {}", size(bytes)),
         None => "report".into(),

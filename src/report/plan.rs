@@ -41,7 +41,7 @@ struct TensorReport<'a> {
     name: &'a str,
     shape: &'a Shape,
     #[serde(rename = "type")]
-    kind: String,
+    kind: Option<String>,
     bytes: u64,
     reason: &'a str,
     fell_back_from: Option<String>,
@@ -64,12 +64,13 @@ impl<'a> PlanReport<'a> {
 
 impl<'a> OutputReport<'a> {
     fn of(product: &'a Product) -> Option<Self> {
-        let (listed, size) = (product.output.tensors(), product.output.size());
+        let (listed, size) = (product.output.tensors(), product.size());
+        let is_open = |tensor| product.unspent().is_some() && product.is_left_to_target(tensor);
         let counts = |it: &Listed| (it.encoding.to_string(), it.shape.elements() as u64, it.bytes);
         let tensors = listed.iter().map(|tensor| TensorReport {
             name: &tensor.name,
             shape: &tensor.shape,
-            kind: tensor.encoding.to_string(),
+            kind: (!is_open(tensor)).then(|| tensor.encoding.to_string()),
             bytes: tensor.bytes,
             reason: &tensor.reason,
             fell_back_from: tensor.fell_back_from.map(|encoding| encoding.to_string()),
@@ -79,7 +80,7 @@ impl<'a> OutputReport<'a> {
             path: product.output.path.as_ref()?,
             bytes: size.map(Size::bytes),
             exact: matches!(size, Some(Size::Exact(_))),
-            mix: Mix::of(listed.iter().map(counts)),
+            mix: Mix::of(listed.iter().filter(|_| product.unspent().is_none()).map(counts)),
             fallback_bytes: fallback_bytes(listed),
             tensors: tensors.collect(),
         })
@@ -104,7 +105,13 @@ impl fmt::Display for PlanReport<'_> {
         for output in self.outputs.iter().filter(|output| !output.tensors.is_empty()) {
             let rows = output.tensors.iter().map(|it| {
                 let (shape, bytes) = (it.shape.to_string(), it.bytes.to_string());
-                vec![it.name.into(), shape, it.kind.clone(), bytes, it.reason.into()]
+                vec![
+                    it.name.into(),
+                    shape,
+                    it.kind.clone().unwrap_or_default(),
+                    bytes,
+                    it.reason.into(),
+                ]
             });
             let table = columns(&["tensor", "shape", "type", ">bytes", "why"], rows);
             writeln!(f, "{}\n{table}\n", printable(output.path))?;

@@ -68,7 +68,7 @@ impl RunReport {
             threads: settings.threads(),
             simd: crate::numeric::simd::chosen().unwrap_or_default(),
             seconds: took.as_secs_f64(),
-            printed: outcome.printed,
+            printed: plan.notes.iter().cloned().chain(outcome.printed).collect(),
             warnings: plan.warnings.iter().map(|warning| warning.message.clone()).collect(),
         }
     }

@@ -4,25 +4,53 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::Provenance;
+use super::{Ladders, Provenance, Texts};
 use crate::error::{Fault, Result};
-use crate::flow::Output;
+use crate::flow::{Job, Output};
 use crate::format::InputFile;
 use crate::model::Model;
 
 /// Keys are JSON pointers from the stage's table, such as `/file/0`.
 pub(crate) struct Binder<'a> {
+    /// The stage with its `for_each` values.
+    pub label: &'a str,
     pub recipe_folder: &'a Path,
+    /// The folder of the tasks' results.
+    pub kept: &'a Path,
     /// The keys whose text begins with a `--set` value.
     pub from_command_line: &'a BTreeSet<String>,
     /// The model of the `reference` stage.
     pub reference: Option<&'a Model>,
+    /// The same, or else the model as it was loaded, and the stages that made it.
+    pub baseline: (&'a Model, &'a Provenance),
+    /// The bytes that the largest file downstream adds to its tensors, once the planner knows.
+    pub overhead: Option<u64>,
+    pub aim: Option<Aim>,
+    pub ladders: &'a mut Ladders,
+    pub texts: &'a Texts,
     /// The stages that made the input model.
     pub ancestors: Provenance,
     pub inputs: Vec<Input>,
     pub outputs: Vec<Output>,
     pub faults: Vec<Fault>,
     pub warnings: Vec<Fault>,
+}
+
+/// What a stage with a target tells the planner.
+pub(crate) struct Aim {
+    pub label: String,
+    /// Whether it needs to know the overhead.
+    pub counts_files: bool,
+    /// The tensors whose types it chooses.
+    pub tensors: BTreeSet<String>,
+    /// Of all tensors, in the types that they have for now.
+    pub bytes: u64,
+    /// The tasks that it chooses by.
+    pub decisions: Vec<Job>,
+    /// Until those have run, the most by which the tensors may grow.
+    pub unspent: Option<u64>,
+    /// What it chose, for the summary.
+    pub note: Option<String>,
 }
 
 /// A file that a stage reads.

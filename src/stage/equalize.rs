@@ -36,7 +36,7 @@ impl Stage for Equalize {
             (
                 !input.weighted,
                 "`equalize` needs importance",
-                "put an `imatrix-weight` stage before it",
+                "put a `calibrate` or `imatrix-weight` stage before it",
             ),
             (
                 input.rotated_online,

@@ -78,7 +78,7 @@ impl Stage for ImatrixWeight {
             tensor.importance = Some(Fact::known(importance));
         }
         binder.warnings.extend(gaps.warnings());
-        describe(&sources, &mut model.metadata);
+        describe_files(&sources, &mut model.metadata);
         Ok(model)
     }
 }
@@ -113,7 +113,7 @@ impl ImatrixWeight {
 }
 
 /// An imatrix does not record its model, so one of the original would be applied unnoticed.
-fn refuse_transformed(metadata: &Metadata) -> Result<()> {
+pub(super) fn refuse_transformed(metadata: &Metadata) -> Result<()> {
     match metadata
         .keys()
         .find(|key| *key == super::basis::TRANSFORMS || crate::model::rotation::is_key(key))
@@ -262,9 +262,7 @@ fn runs(numbers: &[usize]) -> String {
     some_of(&numbers.chunk_by(|a, b| a + 1 == *b).map(run).collect::<Vec<_>>())
 }
 
-/// llama-quantize's keys, but for `file`: moving or renaming an input changes no output byte.
-fn describe(sources: &[Source], metadata: &mut Metadata) {
-    metadata.retain(|key, _| !key.starts_with("quantize.imatrix."));
+fn describe_files(sources: &[Source], metadata: &mut Metadata) {
     let imatrices = || sources.iter().map(|source| &source.imatrix);
     let datasets = imatrices().flat_map(|imatrix| &imatrix.datasets);
     let datasets: BTreeSet<_> =
@@ -272,14 +270,17 @@ fn describe(sources: &[Source], metadata: &mut Metadata) {
     let entries: BTreeSet<_> = imatrices().flat_map(|imatrix| imatrix.entries.keys()).collect();
     let chunks =
         imatrices().filter_map(|imatrix| imatrix.chunk_count).fold(0, usize::saturating_add);
+    describe(metadata, &Vec::from_iter(datasets), entries.len(), chunks);
+}
+
+/// llama-quantize's keys, but for `file`: moving or renaming an input changes no output byte.
+pub(super) fn describe(metadata: &mut Metadata, datasets: &[&str], entries: usize, chunks: usize) {
+    metadata.retain(|key, _| !key.starts_with("quantize.imatrix."));
     let count =
         |count: usize| (count > 0).then(|| Value::U32(count.try_into().unwrap_or(u32::MAX)));
     let keys = [
-        (
-            "dataset",
-            (!datasets.is_empty()).then(|| Value::String(Vec::from_iter(datasets).join(", "))),
-        ),
-        ("entries_count", count(entries.len())),
+        ("dataset", (!datasets.is_empty()).then(|| Value::String(datasets.join(", ")))),
+        ("entries_count", count(entries)),
         ("chunks_count", count(chunks)),
     ];
     for (key, value) in keys {

@@ -2,21 +2,28 @@
 
 mod basis;
 mod binder;
+mod calibrate;
 mod encode;
 mod equalize;
+mod evaluate;
 mod imatrix_weight;
 mod load;
 mod matching;
+mod page;
 mod provenance;
 mod quantize;
 mod rotate;
+mod size;
 mod stats;
+mod text;
 
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::de::DeserializeOwned;
 
-pub(crate) use binder::{Binder, Input};
+pub(crate) use binder::{Aim, Binder, Input};
+pub(crate) use evaluate::Ladders;
 pub(crate) use provenance::Provenance;
+pub(crate) use text::Texts;
 
 use crate::error::{Fault, Result};
 use crate::model::Model;
@@ -24,11 +31,13 @@ use crate::model::Model;
 pub(crate) const KINDS: &[Kind] = &[
     Kind::source::<load::Load>("load"),
     Kind::step::<imatrix_weight::ImatrixWeight>("imatrix-weight"),
+    Kind::step::<calibrate::Calibrate>("calibrate"),
     Kind::step::<equalize::Equalize>("equalize"),
     Kind::step::<rotate::Rotate>("rotate"),
     Kind::step::<quantize::Quantize>("quantize"),
     Kind::step::<encode::Encode>("encode"),
     Kind::step::<stats::Stats>("stats"),
+    Kind::step::<evaluate::Evaluate>("evaluate"),
 ];
 
 /// A stage's own keys, parsed. `kind`, `input` and `for_each` belong to the recipe.
@@ -43,6 +52,16 @@ pub(crate) trait Stage: std::fmt::Debug + Send + Sync {
     /// The files that it writes, each as the key's JSON pointer and its path.
     fn writes(&self) -> Vec<(&'static str, &str)> {
         Vec::new()
+    }
+
+    /// Whether its repeats write this file together.
+    fn shares(&self, _path: &str) -> bool {
+        false
+    }
+
+    /// Whether it can stop its input from being published.
+    fn is_gate(&self) -> bool {
+        false
     }
 
     /// Whether it writes, prints or gates, and so may feed nothing.

@@ -1,12 +1,25 @@
 //! The stages that made a model, in a form that no path, stage name or other branch affects.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use serde_json::{Map, Value};
+use sha2::{Digest, Sha256};
 
 use super::{Input, Stage};
 use crate::format::InputFile;
+
+/// Tells builds of one version apart, as when working on pipe itself.
+static PROGRAM_BYTES: LazyLock<Option<u64>> = LazyLock::new(|| {
+    Some(
+        std::env::current_exe()
+            .ok()
+            .filter(|_| std::env::var("TEMP_ANYBUILD").is_err())?
+            .metadata()
+            .ok()?
+            .len(),
+    )
+});
 
 #[derive(Clone, Default)]
 pub(crate) struct Provenance(Vec<Arc<Step>>);
@@ -47,12 +60,33 @@ impl Provenance {
     /// JSON with each input path replaced by its SHA-256. Until the inputs are hashed, zeros stand
     /// in for the hashes, so the text has its final length from the start.
     pub fn text(&self) -> String {
-        let hash = |file: &InputFile| hex::encode(file.sha256.get().unwrap_or(&[0; 32]));
-        self.naming_files(&|file| format!("sha256:{}", hash(file))).to_string()
+        self.naming_files(&Self::name_of).to_string()
+    }
+
+    pub fn name_of(file: &InputFile) -> String {
+        format!("sha256:{}", hex::encode(file.sha256.get().unwrap_or(&[0; 32])))
+    }
+
+    /// The `load` alone.
+    pub fn source(&self) -> Self {
+        Self(self.0.iter().take(1).cloned().collect())
+    }
+
+    /// For an output that several branches make together.
+    pub fn beside(&self, other: &Self) -> Self {
+        Self([&self.0[..], &other.0].concat())
+    }
+
+    /// A name for what pipe makes of these stages and `more`. It stands on the inputs' stamps,
+    /// because their hashes are not known until the run ends.
+    pub fn fingerprint(&self, more: &Value) -> String {
+        let stages = self.naming_files(&|file| file.stamp.0.clone());
+        let all = serde_json::json!([env!("CARGO_PKG_VERSION"), *PROGRAM_BYTES, more, stages]);
+        hex::encode(&Sha256::digest(all.to_string())[..16])
     }
 
     /// The stages' keys, sorted, with each input path replaced by what `name` calls its files.
-    pub fn naming_files(&self, name: &dyn Fn(&InputFile) -> String) -> Value {
+    fn naming_files(&self, name: &dyn Fn(&InputFile) -> String) -> Value {
         let mut steps: Value = self.0.iter().map(|step| step.naming_files(name)).collect();
         steps.sort_all_objects();
         steps

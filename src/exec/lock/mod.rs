@@ -68,6 +68,9 @@ pub(crate) struct LockedTensor {
     /// Says which tensor differs once the file's SHA-256 does. It proves nothing by itself.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub crc32: Option<String>,
+    /// Why a target chose its type.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
 }
 
 /// The plan's inputs, once they are hashed.

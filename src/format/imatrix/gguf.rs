@@ -8,6 +8,7 @@ use crate::error::{Result, fault};
 use crate::format::gguf::{Array, Header, Value};
 use crate::format::{Extent, InputFile};
 use crate::quant::GgmlType;
+use crate::tensor::Shape;
 
 pub(super) fn read(file: &Arc<InputFile>, header: &Header) -> Result<Imatrix> {
     let key = |key| header.metadata.get(key);
@@ -43,4 +44,41 @@ pub(super) fn read(file: &Arc<InputFile>, header: &Header) -> Result<Imatrix> {
         chunk_size: key("imatrix.chunk_size").and_then(Value::as_usize),
         entries: entries.collect::<Result<_>>()?,
     })
+}
+
+/// One weight's statistics, to be written.
+pub(crate) struct Measurements<'a> {
+    pub name: &'a str,
+    /// Σx² for each channel of each expert.
+    pub squares: &'a [f32],
+    pub counts: Vec<f32>,
+}
+
+/// A whole file, measured on `count` chunks of `size` tokens.
+pub(crate) fn to_gguf(
+    dataset: &str,
+    [count, size]: [usize; 2],
+    entries: &[Measurements<'_>],
+) -> Result<Vec<u8>> {
+    let keys = [
+        ("general.type", "imatrix".into()),
+        ("imatrix.datasets", Array::strings([dataset]).into()),
+        ("imatrix.chunk_count", Value::U32(count as u32)),
+        ("imatrix.chunk_size", Value::U32(size as u32)),
+    ];
+    let (mut tensors, mut data) = (Vec::new(), Vec::new());
+    for Measurements { name, squares, counts } in entries {
+        for (suffix, values) in [("in_sum2", *squares), ("counts", counts)] {
+            let shape = Shape::new(vec![counts.len(), values.len() / counts.len()])?;
+            tensors.push((format!("{name}.{suffix}"), shape, GgmlType::F32));
+            data.push(values);
+        }
+    }
+    let header = Header::lay_out(keys.map(|(key, value)| (key.to_owned(), value)).into(), tensors)?;
+    let mut bytes = header.to_bytes();
+    bytes.resize(header.file_bytes(), 0);
+    for (tensor, values) in header.tensors.iter().zip(data) {
+        bytes[tensor.range()].copy_from_slice(bytemuck::cast_slice(values));
+    }
+    Ok(bytes)
 }

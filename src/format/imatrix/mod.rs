@@ -5,6 +5,7 @@ mod gguf;
 
 use std::sync::Arc;
 
+pub(crate) use gguf::{Measurements, to_gguf};
 use indexmap::IndexMap;
 
 use super::{Extent, InputFile};

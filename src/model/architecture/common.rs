@@ -2,7 +2,9 @@
 
 use super::Setting::{self, Count, Number};
 use super::Size::*;
-use super::{Checkpoint, Conversion, Key, Norm, Rule, Scaling, Share, Wiring, rule};
+use super::{
+    Activation, Arithmetic, Checkpoint, Conversion, Key, Norm, Rule, Scaling, Share, Wiring, rule,
+};
 
 pub(super) const WIRING: Wiring = Wiring {
     norm: Norm::Rms,
@@ -10,6 +12,15 @@ pub(super) const WIRING: Wiring = Wiring {
     gated: true,
     fused_qkv: false,
     fused_gate_up: false,
+};
+
+pub(super) const ARITHMETIC: Arithmetic = Arithmetic {
+    positions: super::Positions::Halves,
+    activation: Activation::Silu,
+    scales_embedding: false,
+    windows: None,
+    layers_of_27b: None,
+    soft_caps: [None; 2],
 };
 
 pub(super) const CHECKPOINT: Checkpoint = Checkpoint {

@@ -2,12 +2,18 @@
 
 use super::Conversion::PlusOne;
 use super::common::*;
-use super::gemma2::{GEMMA2, Habits, SANDWICH_NORMS};
-use super::{Architecture, Checkpoint, Setting};
+use super::gemma2::{GEMMA2, SANDWICH_NORMS};
+use super::{Architecture, Arithmetic, Checkpoint, Setting, Windows};
 
 pub(super) const GEMMA3: Architecture = Architecture {
     name: "gemma3",
     wiring: GEMMA2.wiring,
+    arithmetic: Arithmetic {
+        windows: Some(Windows { period: 6, own_rope: true }),
+        layers_of_27b: Some(62),
+        soft_caps: [None; 2],
+        ..GEMMA2.arithmetic
+    },
     checkpoint: Checkpoint {
         classes: &["Gemma3ForCausalLM", "Gemma3ForConditionalGeneration"],
         model_type: "gemma3_text",
@@ -39,10 +45,6 @@ pub(super) const GEMMA3: Architecture = Architecture {
             FEED_FORWARD,
         ],
         spare_tokens: &["<image_soft_token>"],
-        finish: |config, metadata, warnings| {
-            Habits { name: "gemma3", period: 6, layers_of_27b: 62 }
-                .apply(config, metadata, warnings)
-        },
         ..GEMMA2.checkpoint
     },
 };

@@ -3,11 +3,16 @@
 use super::Conversion::{Transpose, Widen};
 use super::Size::{Hidden, Inner, Positions, QueriesKeysValues, Vocabulary};
 use super::common::*;
-use super::{Architecture, Checkpoint, Norm, Setting, Wiring, rule};
+use super::{Activation, Architecture, Arithmetic, Checkpoint, Norm, Setting, Wiring, rule};
 
 pub(super) const GPT2: Architecture = Architecture {
     name: "gpt2",
     wiring: Wiring { norm: Norm::Layer, gated: false, fused_qkv: true, ..WIRING },
+    arithmetic: Arithmetic {
+        positions: super::Positions::Learned,
+        activation: Activation::Gelu,
+        ..ARITHMETIC
+    },
     checkpoint: Checkpoint {
         classes: &["GPT2LMHeadModel", "GPT2Model"],
         model_type: "gpt2",

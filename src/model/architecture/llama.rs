@@ -2,13 +2,16 @@
 
 use super::Conversion::InterleaveHeads;
 use super::common::*;
-use super::{Architecture, Checkpoint, Config, Key, Rule, Scaling, Setting, Size};
+use super::{
+    Architecture, Arithmetic, Checkpoint, Config, Key, Positions, Rule, Scaling, Setting, Size,
+};
 use crate::error::{Fault, Result};
 use crate::format::gguf::{Metadata, Value};
 
 pub(super) const LLAMA: Architecture = Architecture {
     name: "llama",
     wiring: WIRING,
+    arithmetic: Arithmetic { positions: Positions::Neighbours, ..ARITHMETIC },
     checkpoint: Checkpoint {
         classes: &["LlamaForCausalLM", "LLaMAForCausalLM", "LlamaModel"],
         model_type: "llama",

@@ -33,14 +33,24 @@ pub(crate) const ALL: &[&Architecture] = &[
 
 /// The architecture that `general.architecture` names, whatever the model's source.
 pub(crate) fn of(model: &Model) -> Option<&'static Architecture> {
-    let name = model.architecture_name()?;
+    named(model.architecture_name()?)
+}
+
+fn named(name: &str) -> Option<&'static Architecture> {
     ALL.iter().copied().find(|architecture| architecture.name == name)
+}
+
+/// Their GGUF names, for a hint.
+pub(crate) fn names() -> String {
+    let names: std::collections::BTreeSet<_> = ALL.iter().map(|it| it.name).collect();
+    Vec::from_iter(names).join(", ")
 }
 
 pub(crate) struct Architecture {
     /// Its name in GGUF.
     pub name: &'static str,
     pub wiring: Wiring,
+    pub arithmetic: Arithmetic,
     pub(super) checkpoint: Checkpoint,
 }
 
@@ -64,6 +74,44 @@ pub(crate) enum Norm {
     Rms,
     /// Subtracts the mean, and has a bias.
     Layer,
+}
+
+/// What running a model takes beyond its wiring and its keys. llama.cpp takes the same for granted.
+#[derive(Clone, Copy)]
+pub(crate) struct Arithmetic {
+    pub positions: Positions,
+    pub activation: Activation,
+    /// Embeddings are multiplied by the root of their width.
+    pub scales_embedding: bool,
+    pub windows: Option<Windows>,
+    /// With this many layers, queries are scaled by the hidden size over the heads.
+    pub layers_of_27b: Option<usize>,
+    /// What bounds the attention scores and the logits, where no key says.
+    pub soft_caps: [Option<f32>; 2],
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Positions {
+    /// `position_embd` is added to the embedding.
+    Learned,
+    /// Rope turns neighbouring channels together.
+    Neighbours,
+    /// Rope turns each channel with its counterpart in the other half.
+    Halves,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Activation {
+    Silu,
+    Gelu,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Windows {
+    /// The last of each this many layers has no sliding window.
+    pub period: usize,
+    /// Whether the others have a rope of their own, which is never scaled.
+    pub own_rope: bool,
 }
 
 /// How a Hugging Face folder becomes a model.
@@ -183,7 +231,7 @@ mod tests {
 
     #[test]
     fn wiring_agrees_with_the_tensors() {
-        for Architecture { name, wiring, checkpoint } in ALL {
+        for Architecture { name, wiring, checkpoint, .. } in ALL {
             let rules = || checkpoint.layer.iter().copied().flatten();
             let has = |prefix| rules().any(|rule| rule.gguf.starts_with(prefix));
             assert_eq!(wiring.fused_qkv, has("attn_qkv"), "{name}");

@@ -7,6 +7,7 @@ use super::{Architecture, Checkpoint, Scaling, Setting, Wiring, rule};
 pub(super) const PHI3: Architecture = Architecture {
     name: "phi3",
     wiring: Wiring { fused_qkv: true, fused_gate_up: true, ..WIRING },
+    arithmetic: ARITHMETIC,
     checkpoint: Checkpoint {
         classes: &["Phi3ForCausalLM"],
         model_type: "phi3",

@@ -6,6 +6,7 @@ use super::{Architecture, Checkpoint};
 pub(super) const QWEN2: Architecture = Architecture {
     name: "qwen2",
     wiring: WIRING,
+    arithmetic: ARITHMETIC,
     checkpoint: Checkpoint {
         classes: &["Qwen2ForCausalLM", "Qwen2Model"],
         model_type: "qwen2",

@@ -7,6 +7,7 @@ use super::{Architecture, Checkpoint};
 pub(super) const QWEN3: Architecture = Architecture {
     name: "qwen3",
     wiring: WIRING,
+    arithmetic: ARITHMETIC,
     checkpoint: Checkpoint {
         classes: &["Qwen3ForCausalLM", "Qwen3Model"],
         model_type: "qwen3",

@@ -7,6 +7,7 @@ use super::{Architecture, Checkpoint, Conversion, Rule, Setting, rule};
 pub(super) const QWEN3_MOE: Architecture = Architecture {
     name: "qwen3moe",
     wiring: WIRING,
+    arithmetic: ARITHMETIC,
     checkpoint: Checkpoint {
         classes: &["Qwen3MoeForCausalLM"],
         model_type: "qwen3_moe",

@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::Model;
 use crate::error::{Result, fault};
 use crate::format::gguf::{Array, Metadata, Value};
+use crate::numeric::hadamard;
 
 const PREFIX: &str = "pipe.hadamard.";
 
@@ -94,6 +95,37 @@ impl Spec {
         match self.application {
             Application::BeforeMatmul { input_permutation } => input_permutation,
             Application::AfterEmbeddingLookup => None,
+        }
+    }
+
+    pub fn fits(&self, width: usize) -> bool {
+        self.block_size.is_power_of_two()
+            && width.is_multiple_of(self.block_size)
+            && self.permutation().is_none_or(|permutation| permutation.width() == Some(width))
+            && !matches!(&self.signs, Signs::Explicit(signs) if signs.len() != width)
+    }
+
+    /// Does to whole rows what was done to the stored ones.
+    pub fn rotate(&self, values: &mut Vec<f32>) {
+        if let Some(permutation) = self.permutation() {
+            *values = permutation.apply(values);
+        }
+        self.flip(values);
+        hadamard::transform(values, self.block_size);
+    }
+
+    pub fn unrotate(&self, values: &mut Vec<f32>) {
+        hadamard::transform(values, self.block_size);
+        self.flip(values);
+        if let Some(permutation) = self.permutation() {
+            *values = permutation.inverse().apply(values);
+        }
+    }
+
+    fn flip(&self, values: &mut [f32]) {
+        let Signs::Explicit(signs) = &self.signs else { return };
+        for row in values.chunks_exact_mut(signs.len()) {
+            row.iter_mut().zip(&**signs).for_each(|(value, sign)| *value *= f32::from(*sign));
         }
     }
 }

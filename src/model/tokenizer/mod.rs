@@ -1,13 +1,15 @@
-//! A folder's tokenizer, as GGUF's `tokenizer.*` keys.
+//! A folder's tokenizer as GGUF's `tokenizer.*` keys, and those keys as a tokenizer.
 
 mod bpe;
 mod chat;
+mod cutting;
 mod files;
 mod sentencepiece;
 mod special;
 mod splitting;
 mod vocabulary;
 
+pub(crate) use cutting::Tokenizer;
 use files::Files;
 use vocabulary::Vocabulary;
 

@@ -29,6 +29,24 @@ const KNOWN: &[(&str, &[&str], Option<bool>)] = &[
     ("gpt-4o", &[GPT4O], None),
 ];
 
+/// llama.cpp's other names for the known ones.
+const ALIASES: &[(&str, &[&str])] = &[
+    ("gpt-2", &["phi-2", "mpt", "olmo", "jais"]),
+    ("smollm", &["starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b"]),
+    ("llama-bpe", &["llama3", "llama-v3", "falcon3", "pixtral"]),
+    ("dbrx", &["smaug-bpe"]),
+    ("qwen2", &["deepseek-r1-qwen", "stablelm2", "megrez"]),
+    ("gpt-4o", &["llama4"]),
+];
+
+/// The patterns behind a name, and whether it is of Llama 3's kind: there a word that is a token
+/// is not built from merges, and a text opens with a token of its own.
+pub(super) fn named(name: &str) -> Option<(&'static [&'static str], bool)> {
+    let name = ALIASES.iter().find(|(_, others)| others.contains(&name)).map_or(name, |it| it.0);
+    let (_, patterns, _) = KNOWN.iter().find(|known| known.0 == name)?;
+    Some((patterns, matches!(name, "llama-bpe" | "tekken")))
+}
+
 pub(super) fn name(files: &Files, ignore_merges: bool) -> Result<&'static str> {
     let patterns = patterns(files);
     let known = KNOWN.iter().find(|(_, known, ignores)| {

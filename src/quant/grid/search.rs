@@ -65,7 +65,7 @@ impl Grid {
     fn round<S: Simd>(
         self,
         simd: S,
-        cursor: &mut Cursor<S>,
+        cursor: &mut Cursor<'_, S>,
         effort: Effort,
         codes: &mut [U32s<S>],
     ) -> kernel::Grid<S> {
@@ -90,7 +90,7 @@ impl Grid {
         simd: S,
         levels: impl Levels,
         (starts, refits): (usize, usize),
-        cursor: &mut Cursor<S>,
+        cursor: &mut Cursor<'_, S>,
         codes: &mut [U32s<S>],
     ) -> kernel::Grid<S> {
         let (values, weights) = cursor.peek(codes.len());
@@ -138,7 +138,7 @@ impl Grid {
     fn signs<S: Simd>(
         self,
         simd: S,
-        cursor: &mut Cursor<S>,
+        cursor: &mut Cursor<'_, S>,
         codes: &mut [U32s<S>],
     ) -> kernel::Grid<S> {
         let (values, weights) = cursor.peek(codes.len());

@@ -97,7 +97,7 @@ fn importance_lowers_the_weighted_error_whether_rotated_or_not() {
     for covariance in [Covariance::Diagonal, Covariance::Hadamard(64)] {
         let (plain, weights) = (
             request(&values, 192, Effort::Default),
-            Some(Weights { channels: &channels, covariance }),
+            Some(Weights { channels: &channels, covariance, factor: None }),
         );
         let error = |request| Loss::of(&values, &rounded(grid, request), 192, weights).error;
         assert!(error(Request { weights, ..plain }) < 0.8 * error(plain), "{covariance:?}");

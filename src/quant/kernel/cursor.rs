@@ -2,21 +2,28 @@
 
 use fearless_simd::prelude::*;
 
+use super::dense::Dense;
 use super::feedback::Feedback;
 use super::lanes::transpose;
 use super::splat;
 use crate::numeric::simd::{F32s, vectorize};
-use crate::quant::{Covariance, Weights};
+use crate::quant::{Covariance, Factor, Weights};
 
 /// A lighter column would be lost in the sums of its block.
 const LEAST_WEIGHT: f32 = 1e-12;
 
-pub(crate) struct Cursor<S: Simd> {
+enum Feed<'a, S: Simd> {
+    Nothing,
+    Rotated(Feedback<S>),
+    Dense(Dense<'a, S>),
+}
+
+pub(crate) struct Cursor<'a, S: Simd> {
     simd: S,
     /// What a squared error costs, for each column of the row.
     weights: Vec<f32>,
     typical_weight: f32,
-    feedback: Option<Feedback<S>>,
+    feed: Feed<'a, S>,
     /// A window on the rows: whole blocks, of the type and of the rotation.
     values: Vec<F32s<S>>,
     window_start: usize,
@@ -25,23 +32,30 @@ pub(crate) struct Cursor<S: Simd> {
     trial: Vec<F32s<S>>,
 }
 
-impl<S: Simd> Cursor<S> {
+impl<'a, S: Simd> Cursor<'a, S> {
     /// For rows of `width` values in blocks of `block`, rounded `step` columns at a time.
     pub fn new(
         simd: S,
         width: usize,
-        weights: Option<Weights<'_>>,
+        weights: Option<Weights<'a>>,
         block: usize,
         step: usize,
     ) -> Self {
+        let factor = weights.and_then(|weights| weights.factor).filter(|_| block <= Factor::NEAR);
         let rotation = match weights.map(|weights| weights.covariance) {
-            Some(Covariance::Hadamard(size)) => Some(size),
-            Some(Covariance::Diagonal) | None => None,
+            Some(Covariance::Hadamard(size)) if factor.is_none() => Some(size),
+            _ => None,
         };
-        let floored =
-            |weights: Weights<'_>| weights.channels.iter().map(|h| h.max(LEAST_WEIGHT)).collect();
-        let mut weights = weights.map_or_else(|| vec![1.0; width], floored);
-        let feedback = rotation.map(|size| Feedback::new(simd, &mut weights, size.max(step), step));
+        let costs = factor.map(Factor::costs).or(weights.map(|weights| weights.channels));
+        let floored = |costs: &[f32]| costs.iter().map(|h| h.max(LEAST_WEIGHT)).collect();
+        let mut weights = costs.map_or_else(|| vec![1.0; width], floored);
+        let feed = match (factor, rotation) {
+            (Some(factor), _) => Feed::Dense(Dense::new(simd, factor)),
+            (_, Some(size)) => {
+                Feed::Rotated(Feedback::new(simd, &mut weights, size.max(step), step))
+            }
+            _ => Feed::Nothing,
+        };
         // The mean root, squared. A few columns can make up all of the plain mean, and a fit then
         // serves those so well that the rest hold the error.
         let root = weights.iter().map(|weight| weight.sqrt()).sum::<f32>() / width as f32;
@@ -54,7 +68,7 @@ impl<S: Simd> Cursor<S> {
             simd,
             weights,
             typical_weight: root * root,
-            feedback,
+            feed,
             trial: values.clone(),
             values,
             window_start: 0,
@@ -69,13 +83,16 @@ impl<S: Simd> Cursor<S> {
             self.window_start = column;
             let (simd, width) = (self.simd, self.weights.len());
             vectorize!(simd, transpose(simd, rows, width, column, &mut self.values));
+            if let Feed::Dense(dense) = &self.feed {
+                dense.catch_up(simd, column, &mut self.values);
+            }
         }
         self.next = column - self.window_start;
     }
 
     /// With feedback, values move as the columns before them are rounded: choose scales late.
     pub fn has_feedback(&self) -> bool {
-        self.feedback.is_some()
+        !matches!(self.feed, Feed::Nothing)
     }
 
     /// How much the errors of columns with these weights count, against those of typical ones.
@@ -107,7 +124,7 @@ impl<S: Simd> Cursor<S> {
     ) {
         let column = self.window_start + self.next;
         let (values, weights) = (&mut self.values[self.next..], &self.weights[column..][..count]);
-        walk(self.simd, self.feedback.as_mut(), column, values, weights, &mut round);
+        walk(self.simd, &mut self.feed, column, values, weights, &mut round);
         self.next += count;
     }
 
@@ -121,13 +138,13 @@ impl<S: Simd> Cursor<S> {
     ) -> F32s<S> {
         let column = self.window_start + self.next;
         let mut values = &mut self.values[self.next..][..count];
-        if self.feedback.is_some() {
+        if !matches!(self.feed, Feed::Nothing) {
             self.trial[..count].copy_from_slice(values);
             values = &mut self.trial[..count];
         }
         walk(
             self.simd,
-            self.feedback.as_mut(),
+            &mut self.feed,
             column,
             values,
             &self.weights[column..][..count],
@@ -140,7 +157,7 @@ impl<S: Simd> Cursor<S> {
 #[inline(always)]
 fn walk<S: Simd, const STEP: usize>(
     simd: S,
-    feedback: Option<&mut Feedback<S>>,
+    feed: &mut Feed<'_, S>,
     column: usize,
     values: &mut [F32s<S>],
     weights: &[f32],
@@ -148,15 +165,19 @@ fn walk<S: Simd, const STEP: usize>(
 ) -> F32s<S> {
     let mut cost = splat(simd, 0.0);
     let weights = weights.as_chunks::<STEP>().0;
-    let Some(feedback) = feedback else {
+    if let Feed::Nothing = feed {
         for (index, (values, weights)) in
             values.as_chunks::<STEP>().0.iter().zip(weights).enumerate()
         {
             errors_of(values, round(index * STEP, values, weights), weights, &mut cost);
         }
         return cost;
-    };
-    if STEP == 1 && feedback.takes_four() && (column | weights.len()).is_multiple_of(4) {
+    }
+    if let Feed::Rotated(feedback) = feed
+        && STEP == 1
+        && feedback.takes_four()
+        && (column | weights.len()).is_multiple_of(4)
+    {
         for (index, weights) in weights.chunks_exact(4).enumerate() {
             let (values, later) =
                 values[4 * index..].split_first_chunk_mut().expect("a value per weight");
@@ -181,7 +202,11 @@ fn walk<S: Simd, const STEP: usize>(
         let (values, later) =
             values[index * STEP..].split_first_chunk_mut::<STEP>().expect("a value per weight");
         let errors = errors_of(values, round(index * STEP, values, weights), weights, &mut cost);
-        feedback.absorb(column + index * STEP, errors, later);
+        match feed {
+            Feed::Rotated(feedback) => feedback.absorb(column + index * STEP, errors, later),
+            Feed::Dense(dense) => dense.absorb(column + index * STEP, errors, later),
+            Feed::Nothing => {}
+        }
     }
     cost
 }
@@ -216,7 +241,11 @@ mod tests {
             let (width, row) = (64, random.normals(64));
             let channels: Vec<_> =
                 random.normals(width).iter().map(|x| libm::expf(2.0 * x)).collect();
-            let weights = Weights { channels: &channels, covariance: Covariance::Hadamard(block) };
+            let weights = Weights {
+                channels: &channels,
+                covariance: Covariance::Hadamard(block),
+                factor: None,
+            };
             let mut cursor = Cursor::new(baseline(), width, Some(weights), width, 1);
             cursor.reach(&row, 0);
             let predicted = cursor.cost(width, |_, [x], _| [x.round_ties_even()]).as_array()[0];

@@ -3,10 +3,8 @@
 use fearless_simd::prelude::*;
 use fearless_simd::{f32x4, i32x16};
 
+pub(super) use crate::numeric::functions::ROUNDER;
 use crate::numeric::simd::{F32s, LANES, U32s};
-
-/// Adding this rounds a small number to an integer, which the sum's low bits then hold.
-pub(super) const ROUNDER: f32 = 12_582_912.0;
 
 pub(crate) const LARGEST_HALF: f32 = 65504.0;
 

@@ -38,7 +38,7 @@ pub(crate) trait Levels: Copy {
 
     /// What rounding the cursor's next `count` columns to `grid` would cost.
     #[inline(never)]
-    fn cost<S: Simd>(self, cursor: &mut Cursor<S>, count: usize, grid: Grid<S>) -> F32s<S> {
+    fn cost<S: Simd>(self, cursor: &mut Cursor<'_, S>, count: usize, grid: Grid<S>) -> F32s<S> {
         vectorize!(grid.scale.simd, {
             let (inverse, shift) = grid.inverse();
             cursor.cost(
@@ -51,7 +51,7 @@ pub(crate) trait Levels: Copy {
 
     /// Rounds the cursor's next columns to `grid`, one for each of `codes`.
     #[inline(never)]
-    fn round<S: Simd>(self, cursor: &mut Cursor<S>, grid: Grid<S>, codes: &mut [U32s<S>]) {
+    fn round<S: Simd>(self, cursor: &mut Cursor<'_, S>, grid: Grid<S>, codes: &mut [U32s<S>]) {
         vectorize!(grid.scale.simd, {
             let (inverse, shift) = grid.inverse();
             cursor.round(

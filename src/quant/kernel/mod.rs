@@ -10,6 +10,7 @@
 
 mod budget;
 mod cursor;
+mod dense;
 mod feedback;
 mod fit;
 mod lanes;
@@ -47,7 +48,7 @@ pub(crate) trait Kernel {
     }
 
     /// Rounds the cursor's next block. Mark it `#[inline(always)]`.
-    fn block<S: Simd>(&self, simd: S, cursor: &mut Cursor<S>, effort: Effort, out: &mut Packed);
+    fn block<S: Simd>(&self, simd: S, cursor: &mut Cursor<'_, S>, effort: Effort, out: &mut Packed);
 }
 
 pub(crate) fn encode(

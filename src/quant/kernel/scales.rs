@@ -33,7 +33,7 @@ const HEADROOM: f32 = 1.08;
 fn fit<S: Simd>(
     simd: S,
     levels: impl Levels,
-    cursor: &Cursor<S>,
+    cursor: &Cursor<'_, S>,
     columns: Range<usize>,
     budget: Budget,
 ) -> (Budget, Fit<S>) {
@@ -85,7 +85,7 @@ impl<L: Levels> OneLevel<L> {
     pub fn round<S: Simd>(
         &self,
         simd: S,
-        cursor: &mut Cursor<S>,
+        cursor: &mut Cursor<'_, S>,
         effort: Effort,
         codes: &mut [U32s<S>],
     ) -> Grid<S> {
@@ -149,7 +149,7 @@ impl<L: Levels> TwoLevel<L> {
     pub fn round<S: Simd>(
         &self,
         simd: S,
-        cursor: &mut Cursor<S>,
+        cursor: &mut Cursor<'_, S>,
         effort: Effort,
         block: &mut SuperBlock<S>,
     ) {
@@ -193,7 +193,7 @@ impl<L: Levels> TwoLevel<L> {
     #[inline(always)]
     fn settle<S: Simd>(
         &self,
-        cursor: &mut Cursor<S>,
+        cursor: &mut Cursor<'_, S>,
         units: Grid<S>,
         fit: &Fit<S>,
         neighbours: usize,

@@ -1,9 +1,11 @@
 //! Properties that every block encoder has.
 
+use crate::numeric::cholesky::some_covariance;
 use crate::numeric::hadamard;
+use crate::numeric::matrix::{View, add_multiple, add_product};
 use crate::numeric::random::Random;
 use crate::numeric::simd::same_at_every_level;
-use crate::quant::{Covariance, Effort, GgmlType, Loss, Overflow, Request, Weights};
+use crate::quant::{Covariance, Effort, Factor, GgmlType, Loss, Overflow, Request, Weights};
 
 const WIDTH: usize = 512;
 
@@ -19,7 +21,7 @@ fn importance(seed: u64) -> Vec<f32> {
 }
 
 fn every_weighting(channels: &[f32]) -> [Option<Weights<'_>>; 4] {
-    let with = |covariance| Some(Weights { channels, covariance });
+    let with = |covariance| Some(Weights { channels, covariance, factor: None });
     [
         None,
         with(Covariance::Diagonal),
@@ -95,7 +97,8 @@ fn a_row_has_the_same_bytes_at_every_level_and_among_any_rows() {
 #[test]
 fn more_effort_gives_less_error_and_the_error_suits_the_bits() {
     let (values, channels) = (Random::new(2).normals(32 * WIDTH), importance(3));
-    let weights = Some(Weights { channels: &channels, covariance: Covariance::Diagonal });
+    let weights =
+        Some(Weights { channels: &channels, covariance: Covariance::Diagonal, factor: None });
     for kind in block_types() {
         let loss = |effort| {
             Loss::of(&values, &rounded(kind, &values, weights, effort), WIDTH, weights).relative()
@@ -111,7 +114,8 @@ fn more_effort_gives_less_error_and_the_error_suits_the_bits() {
 fn feedback_lowers_the_error_of_rotated_rows() {
     let (mut values, channels) = (Random::new(4).normals(16 * WIDTH), importance(5));
     hadamard::transform(&mut values, 256);
-    let weights = Some(Weights { channels: &channels, covariance: Covariance::Hadamard(256) });
+    let weights =
+        Some(Weights { channels: &channels, covariance: Covariance::Hadamard(256), factor: None });
     for kind in block_types() {
         let error = |given| {
             Loss::of(&values, &rounded(kind, &values, given, Effort::Default), WIDTH, weights).error
@@ -122,6 +126,27 @@ fn feedback_lowers_the_error_of_rotated_rows() {
             error(weights),
             error(None)
         );
+    }
+}
+
+#[test]
+fn feedback_lowers_the_error_under_a_measured_covariance() {
+    let (values, channels) = (Random::new(8).normals(20 * WIDTH), [1.0; WIDTH]);
+    let covariance = some_covariance(WIDTH);
+    let numbers = Factor::numbers(covariance.clone());
+    for kind in block_types() {
+        let error = |factor| {
+            let weights =
+                Some(Weights { channels: &channels, covariance: Covariance::Diagonal, factor });
+            let mut errors =
+                same_at_every_level(|| rounded(kind, &values, weights, Effort::Default));
+            add_multiple(&mut errors, &values, -1.0);
+            let mut weighted = vec![0.0; errors.len()];
+            add_product(&mut weighted, WIDTH, View::of(&errors, WIDTH), covariance.view(), 1.0);
+            errors.iter().zip(weighted).map(|(error, weighted)| error * weighted).sum::<f32>()
+        };
+        let (with, without) = (error(Some(Factor::new(WIDTH, &numbers))), error(None));
+        assert!(with < 0.7 * without, "{kind}: {with} and {without}");
     }
 }
 

@@ -50,7 +50,13 @@ impl Kernel for Vector {
     }
 
     #[inline(always)]
-    fn block<S: Simd>(&self, simd: S, cursor: &mut Cursor<S>, effort: Effort, out: &mut Packed) {
+    fn block<S: Simd>(
+        &self,
+        simd: S,
+        cursor: &mut Cursor<'_, S>,
+        effort: Effort,
+        out: &mut Packed,
+    ) {
         let (table, writer) = (&mut [U32s::splat(simd, 0); 256], &mut Writer::new(simd));
         // With feedback a trial speaks only for its own scale, so one more is worth its time.
         let count = self.tuning.trials[effort as usize] + usize::from(cursor.has_feedback());
@@ -144,7 +150,7 @@ impl Vector {
     fn trials<S: Simd>(
         &self,
         table: &mut Table<S>,
-        cursor: &Cursor<S>,
+        cursor: &Cursor<'_, S>,
         size: F32s<S>,
         count: usize,
     ) -> Vec<Trial<S>> {
@@ -194,7 +200,7 @@ impl Vector {
     }
 
     #[inline(always)]
-    fn estimated_ladder<S: Simd>(&self, cursor: &Cursor<S>, size: F32s<S>) -> Ladder<S> {
+    fn estimated_ladder<S: Simd>(&self, cursor: &Cursor<'_, S>, size: F32s<S>) -> Ladder<S> {
         let (values, weights) = cursor.peek(BLOCK);
         let mut largest = splat(size.simd, 0.0);
         for (values, weights) in
@@ -209,7 +215,7 @@ impl Vector {
     fn best_with_feedback<S: Simd>(
         &self,
         table: &mut Table<S>,
-        cursor: &mut Cursor<S>,
+        cursor: &mut Cursor<'_, S>,
         ladder: Ladder<S>,
         size: F32s<S>,
         count: usize,
@@ -236,7 +242,7 @@ impl Vector {
     fn round_sub_block<S: Simd>(
         &self,
         table: &mut Table<S>,
-        cursor: &mut Cursor<S>,
+        cursor: &mut Cursor<'_, S>,
         setting: Setting<S>,
         index: usize,
         writer: &mut Writer<S>,

@@ -50,6 +50,10 @@ impl Change for Hadamard {
         self.node(node, false)
     }
 
+    fn is_on_inputs(&self) -> bool {
+        self.side == Side::Inputs
+    }
+
     fn undo(&self, node: &Node) -> Node {
         self.node(node, true)
     }

@@ -58,6 +58,10 @@ impl Change for Scale {
         node.map(Encoding::F32, Scaled { scale: self.clone(), shape: node.shape().clone() })
     }
 
+    fn is_on_inputs(&self) -> bool {
+        self.side == Side::Inputs
+    }
+
     fn undo(&self, node: &Node) -> Node {
         Self { factors: Self::inverse(&self.factors), ..*self }.apply(node)
     }

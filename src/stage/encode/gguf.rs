@@ -9,6 +9,7 @@ use crate::flow::{Content, Destination, Output, Size};
 use crate::format::gguf::{Header, Metadata, Value};
 use crate::model::{Model, Tensor, rotation};
 use crate::quant::{Encoding, GgmlType};
+use crate::stage::size::parse_size;
 use crate::stage::{Binder, Provenance};
 
 /// All parts are open at once, and many systems let a process open only 1024 files.
@@ -64,7 +65,7 @@ pub(super) fn bind(stage: &Encode, model: &Model, binder: &mut Binder<'_>) -> Re
 }
 
 fn size_limit(stage: &Encode) -> Result<Option<usize>> {
-    stage.split.as_deref().map(split::parse_size).transpose().map_err(|fault| fault.at("/split"))
+    stage.split.as_deref().map(parse_size).transpose().map_err(|fault| fault.at("/split"))
 }
 
 fn pointer(key: &str) -> String {

@@ -1,9 +1,10 @@
-//! Decides each tensor's type: exemptions, then rules, then the type or preset, then the fallback.
+//! Decides each tensor's type: exemptions, then rules, then the type, preset or target, then the fallback.
 
 use super::Quantize;
 use super::eligible::{exemption, fitting, for_kernel};
 use super::mix::{Mix, Role, is_tied};
 use super::presets::Preset;
+use super::target::Goal;
 use crate::error::{Fault, Result, fault};
 use crate::model::{Model, Tensor};
 use crate::quant::Encoding;
@@ -26,6 +27,7 @@ struct Rule {
 enum Otherwise {
     Type(Option<Encoding>),
     Preset(&'static Preset),
+    Target(Goal),
 }
 
 pub(super) struct Choice<'a> {
@@ -43,6 +45,7 @@ pub(super) enum Decider {
     Rule(usize),
     Type,
     Preset,
+    Target,
 }
 
 impl Choice<'_> {
@@ -55,6 +58,7 @@ impl Choice<'_> {
         match self.by {
             Decider::Rule(index) => format!("/rules/{index}/type"),
             Decider::Preset => "/preset".into(),
+            Decider::Target => "/target".into(),
             Decider::Type | Decider::Exemption => "/type".into(),
         }
     }
@@ -87,17 +91,25 @@ impl Policy {
     pub fn preset(&self) -> Option<&'static Preset> {
         match self.otherwise {
             Otherwise::Preset(preset) => Some(preset),
-            Otherwise::Type(_) => None,
+            _ => None,
         }
     }
 
-    /// One choice for each tensor, in order.
+    pub fn goal(&self) -> Option<&Goal> {
+        match &self.otherwise {
+            Otherwise::Target(goal) => Some(goal),
+            _ => None,
+        }
+    }
+
+    /// One choice for each tensor, in order. Those that are left to a target keep their types.
     pub fn choose<'a>(&self, model: &'a Model) -> Vec<Choice<'a>> {
         let tied = is_tied(model);
         let otherwise: Box<dyn Fn(&Tensor) -> _> = match self.otherwise {
             Otherwise::Type(encoding) => {
                 Box::new(move |_| (encoding, "the stage's type".into(), Decider::Type))
             }
+            Otherwise::Target(_) => Box::new(|_| (None, String::new(), Decider::Target)),
             Otherwise::Preset(preset) => {
                 let mix = Mix::new(preset, model);
                 Box::new(move |tensor| {
@@ -150,18 +162,32 @@ impl Policy {
 
 impl Otherwise {
     fn new(stage: &Quantize) -> Result<Self> {
-        match (&stage.r#type, &stage.preset) {
-            (Some(kind), None) => {
+        if stage.types.is_some() && stage.target.is_none() {
+            let fault = fault!("`types` lists what a `target` chooses from, and there is none");
+            return Err(fault.hint("add a `target`, or give one type as `type`").at("/types"));
+        }
+        let clash = |first: &str, second| {
+            let fault =
+                fault!("`{first}` and `{second}` exclude each other").at(format!("/{first}"));
+            Err(fault.hint("keep one, and give other tensors their types in `rules`"))
+        };
+        match (&stage.r#type, &stage.preset, &stage.target) {
+            (Some(kind), None, None) => {
                 kind.encoding().map(Self::Type).map_err(|fault| fault.at("/type"))
             }
-            (None, Some(name)) => {
+            (None, Some(name), None) => {
                 name.parse().map(Self::Preset).map_err(|fault| fault.at("/preset"))
             }
-            (Some(_), Some(_)) => Err(fault!("`type` and `preset` exclude each other")
-                .hint("keep one, and give other tensors their types in `rules`")
-                .at("/type")),
-            (None, None) => Err(fault!("a `quantize` stage needs `type` or `preset`")
-                .hint("for example, `preset = \"Q4_K_M\"`")),
+            (None, None, Some(target)) => {
+                Goal::new(target, stage.types.as_deref()).map(Self::Target)
+            }
+            (Some(_), Some(_), _) => clash("type", "preset"),
+            (Some(_), _, Some(_)) => clash("type", "target"),
+            (_, Some(_), Some(_)) => clash("preset", "target"),
+            (None, None, None) => {
+                Err(fault!("a `quantize` stage needs `type`, `preset` or `target`")
+                    .hint("for example, `preset = \"Q4_K_M\"`"))
+            }
         }
     }
 }

@@ -49,16 +49,12 @@ fn names<'a>(choices: impl IntoIterator<Item = &'a Choice<'a>>) -> Vec<String> {
     choices.into_iter().map(|choice| format!("`{}`", choice.tensor.name)).collect()
 }
 
-fn is_quantized(encoding: Encoding) -> bool {
-    !matches!(encoding, Encoding::Ggml(kind) if !kind.is_quantized())
-}
-
 /// With importance, every matrix that is rounded needs its own. Without, some types cannot be had.
 fn lacking_importance(choices: &[Choice<'_>], preset: Option<&Preset>) -> Option<Fault> {
     let weighted = choices.iter().any(|choice| choice.tensor.importance.is_some());
     let lacks = |choice: &&Choice<'_>| {
         let needs = match weighted {
-            true => is_quantized(choice.encoding),
+            true => choice.encoding.is_quantized(),
             false => demands_importance(choice.encoding, preset),
         };
         let calibrated = !matches!(Role::of(&choice.tensor.name), Role::Head | Role::Embedding);
@@ -73,7 +69,7 @@ fn lacking_importance(choices: &[Choice<'_>], preset: Option<&Preset>) -> Option
             )
             .at("/input"),
         false => fault!("{} needs an importance matrix, for {}", first.encoding, some_of(&lacking))
-            .hint("put an `imatrix-weight` stage before this one")
+            .hint("put a `calibrate` or `imatrix-weight` stage before this one")
             .at(first.key()),
     })
 }
@@ -96,7 +92,7 @@ fn misfits(choices: &[Choice<'_>]) -> impl Iterator<Item = (Fault, Encoding)> {
 fn requantized(choices: &[Choice<'_>]) -> Option<Fault> {
     let again = names(choices.iter().filter(|choice| {
         let source = choice.tensor.node.root().0.encoding();
-        is_quantized(source) && is_quantized(choice.encoding) && !choice.is_copy()
+        source.is_quantized() && choice.encoding.is_quantized() && !choice.is_copy()
     }));
     (!again.is_empty()).then(|| {
         fault!(

@@ -22,6 +22,21 @@ pub(super) struct Rule {
     pub optional: bool,
 }
 
+/// A budget.
+#[derive(Debug, serde::Deserialize, JsonSchema)]
+#[serde(untagged, deny_unknown_fields)]
+pub(super) enum Target {
+    Bits {
+        /// All tensors' bits over all parameters.
+        #[schemars(extend("exclusiveMinimum" = 0))]
+        bpw: f64,
+    },
+    Size {
+        /// The bytes of the largest file downstream, such as "1.2GB".
+        size: String,
+    },
+}
+
 /// What happens when a type's block does not divide a tensor's rows.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
@@ -91,7 +106,7 @@ impl<const KEEP: bool> TypeName<KEEP> {
         types.map(|kind| kind.name()).chain(KEEP.then_some("keep"))
     }
 
-    fn parse(&self) -> Result<Option<GgmlType>> {
+    pub fn parse(&self) -> Result<Option<GgmlType>> {
         let name = self.0.as_str();
         match Self::known().any(|known| known.eq_ignore_ascii_case(name)) {
             true => Ok(GgmlType::from_name(name)),

@@ -7,13 +7,15 @@ mod keys;
 mod mix;
 mod presets;
 mod rounding;
+mod target;
 #[cfg(test)]
 mod tests;
 
 use choice::{Choice, Policy};
-use keys::{Fallback, PresetName, Rule, Type};
+use keys::{Fallback, PresetName, Rule, Target, Type, TypeName};
 pub(super) use mix::{Role, is_tied};
 use presets::Preset;
+use rounding::Rounder;
 
 use super::{Binder, Edge, Stage};
 use crate::error::{Fault, Result, fault};
@@ -24,7 +26,7 @@ use crate::quant::Effort;
 /// The version of ggml's block layouts.
 const QUANTIZATION_VERSION: u32 = 2;
 
-/// Picks a type for each tensor and rounds to it. It takes one of `type` and `preset`.
+/// Picks a type for each tensor and rounds to it. It takes one of `type`, `preset` and `target`.
 #[derive(Debug, serde::Deserialize, schemars::JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Quantize {
@@ -32,7 +34,12 @@ pub(super) struct Quantize {
     r#type: Option<Type>,
     /// llama.cpp's mix of this name.
     preset: Option<PresetName>,
-    /// Exceptions to `type` or `preset`. The first rule that matches a tensor decides it.
+    /// A budget, within which each tensor gets the type with the least predicted KL divergence.
+    target: Option<Target>,
+    /// The types that `target` chooses from. By default, the IQ and K types from IQ2_XXS up, and Q8_0.
+    #[schemars(length(min = 1, max = 32))]
+    types: Option<Vec<TypeName<false>>>,
+    /// Exceptions to `type`, `preset` or `target`. The first rule that matches a tensor decides it.
     #[serde(default)]
     rules: Vec<Rule>,
     #[serde(default)]
@@ -53,13 +60,26 @@ impl Stage for Quantize {
 
     fn bind(&self, input: &Model, binder: &mut Binder<'_>) -> Result<Model> {
         let policy = Policy::new(self).map_err(|mut faults| faults.swap_remove(0))?;
-        let choices = policy.choose(input);
+        let rounders: Vec<_> = input
+            .tensors
+            .iter()
+            .map(|tensor| Rounder::new(tensor, self.effort, &binder.ancestors))
+            .collect();
+        let mut choices = policy.choose(input);
+        if let Some(goal) = policy.goal() {
+            let aim = goal.choose(input, &mut choices, &rounders, self.fallback, binder);
+            binder.aim = Some(aim.map_err(|fault| fault.at("/target"))?);
+        }
         binder.faults.extend(policy.idle_rules(input, &choices));
         binder.faults.extend(findings::faults(&choices, policy.preset(), self.fallback));
         binder.warnings.extend(findings::warnings(&choices, policy.preset(), self.fallback));
 
         let mut model = input.clone();
-        model.tensors = choices.iter().map(|choice| rounding::apply(choice, self.effort)).collect();
+        model.tensors = choices
+            .iter()
+            .zip(rounders)
+            .map(|(choice, rounder)| rounding::apply(choice, rounder))
+            .collect();
         label(&mut model.metadata, &choices, policy.preset());
         Ok(model)
     }

@@ -5,15 +5,19 @@ use std::ops::Range;
 use super::choice::Choice;
 use crate::error::{Result, fault};
 use crate::flow::{Fact, Fold, Job, Map, Tile, finite, position};
+use crate::model::calibration::Feedback;
 use crate::model::{Rounding, Tensor};
-use crate::quant::{Effort, Encoding, GgmlType, Importance, Loss, Overflow, Request, Weights};
+use crate::quant::{
+    Effort, Encoding, Factor, GgmlType, Importance, Loss, Overflow, Request, Weights,
+};
+use crate::stage::Provenance;
 use crate::tensor::Shape;
 
 /// The tensor in its chosen type.
-pub(super) fn apply(choice: &Choice<'_>, effort: Effort) -> Tensor {
+pub(super) fn apply(choice: &Choice<'_>, rounder: Rounder) -> Tensor {
     let Choice { tensor, encoding, fell_back_from, .. } = *choice;
     let (exact, reason) = (tensor.node.clone(), choice.reason.clone());
-    let rows = Rows { shape: tensor.shape().clone(), importance: tensor.importance.clone() };
+    let rows = rounder.rows.clone();
     if choice.is_copy() {
         let loss = Fact::known(Loss::default());
         let rounding =
@@ -21,7 +25,7 @@ pub(super) fn apply(choice: &Choice<'_>, effort: Effort) -> Tensor {
         let node = exact.map(encoding, CheckedCopy(rows.shape));
         return Tensor { node, rounding, reason, ..tensor.clone() };
     }
-    let node = exact.map(encoding, Round { rows: rows.clone(), encoding, effort });
+    let node = exact.map(encoding, Round { rounder: rounder.for_type(encoding), encoding });
     let loss = Fact::fold(&tensor.name, vec![exact.clone(), node.clone()], rows);
     let rounding = Some(Rounding { exact, loss, fell_back_from });
     Tensor { node, rounding, reason, ..tensor.clone() }
@@ -64,19 +68,47 @@ impl Fold for Rows {
     }
 }
 
-struct Round {
+/// What rounding one tensor takes, whatever the type.
+#[derive(Clone)]
+pub(super) struct Rounder {
     rows: Rows,
-    encoding: Encoding,
-    effort: Effort,
+    feedback: Option<Feedback>,
+    pub effort: Effort,
 }
 
-impl Map for Round {
-    fn apply(&self, rows: Range<usize>, input: &Tile<'_>) -> Result<Tile<'static>> {
-        let (shape, encoding) = (&self.rows.shape, self.encoding);
+impl Rounder {
+    pub fn new(tensor: &Tensor, effort: Effort, ancestors: &Provenance) -> Self {
+        let rows = Rows { shape: tensor.shape().clone(), importance: tensor.importance.clone() };
+        Self {
+            rows,
+            feedback: Feedback::of(tensor, || ancestors.fingerprint(&tensor.name.as_str().into())),
+            effort,
+        }
+    }
+
+    /// Floats need no feedback, and so no factor.
+    fn for_type(self, encoding: Encoding) -> Self {
+        Self { feedback: self.feedback.filter(|_| encoding.is_quantized()), ..self }
+    }
+
+    pub fn needs(&self) -> Vec<Job> {
+        self.feedback.iter().flat_map(Feedback::needs).chain(self.rows.needs()).collect()
+    }
+
+    /// `values` are `rows` of the tensor.
+    pub fn round(
+        &self,
+        encoding: Encoding,
+        rows: Range<usize>,
+        values: &[f32],
+    ) -> Result<Tile<'static>> {
+        let shape = &self.rows.shape;
         let (width, row_bytes) = (shape.width(), encoding.row_bytes(shape.width()));
-        let values = input.values();
+        let numbers = self.feedback.as_ref().map(Feedback::open).transpose()?;
+        let factor = numbers.as_ref().map(|numbers| Factor::new(width, numbers.get()));
         let mut bytes = vec![0; rows.len() * row_bytes];
         for (part, weights) in self.rows.by_expert(rows.clone()) {
+            let weights = weights.map(|weights| Weights { factor, ..weights });
             let request =
                 Request { values: &values[part.clone()], width, weights, effort: self.effort };
             let bytes = &mut bytes[part.start / width * row_bytes..part.end / width * row_bytes];
@@ -93,23 +125,51 @@ impl Map for Round {
         Ok(Tile::encoded(encoding, width, bytes))
     }
 
-    fn needs(&self) -> Vec<Job> {
-        Fold::needs(&self.rows)
+    pub fn loss(&self, rows: Range<usize>, exact: &[f32], rounded: &[f32]) -> Result<Loss> {
+        self.rows.group(rows, &[exact, rounded])
     }
 
-    fn cost(&self) -> f32 {
+    /// Rough nanoseconds a value.
+    pub fn cost(&self, encoding: Encoding) -> f32 {
         use GgmlType::*;
-        let searching = match self.encoding {
+        let searching = match encoding {
             Encoding::Ggml(F32 | F16 | BF16) => return 0.3,
             Encoding::Ggml(Q8_0 | Q1_0) => 1.0,
             Encoding::Ggml(IQ1_S | IQ1_M | IQ2_XXS | IQ2_XS | IQ2_S | IQ3_XXS | IQ3_S) => 20.0,
             _ => 3.0,
         };
-        match self.effort {
-            Effort::Fast => searching * 0.6,
-            Effort::Default => searching,
-            Effort::Max => searching * 3.0,
-        }
+        let feeding =
+            if self.feedback.is_some() { 0.02 * self.rows.shape.width() as f32 } else { 0.0 };
+        feeding
+            + match self.effort {
+                Effort::Fast => searching * 0.6,
+                Effort::Default => searching,
+                Effort::Max => searching * 3.0,
+            }
+    }
+}
+
+struct Round {
+    rounder: Rounder,
+    encoding: Encoding,
+}
+
+impl Map for Round {
+    fn apply(&self, rows: Range<usize>, input: &Tile<'_>) -> Result<Tile<'static>> {
+        self.rounder.round(self.encoding, rows, input.values())
+    }
+
+    fn needs(&self) -> Vec<Job> {
+        self.rounder.needs()
+    }
+
+    /// A tile may have to map its factor anew, which many rows should share.
+    fn row_multiple(&self) -> usize {
+        if self.rounder.feedback.is_some() { 128 } else { 1 }
+    }
+
+    fn cost(&self) -> f32 {
+        self.rounder.cost(self.encoding)
     }
 }
 

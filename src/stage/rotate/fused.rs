@@ -139,10 +139,15 @@ fn untie(model: &mut Model, embedding: usize) -> Fault {
     let all: usize = model.tensors.iter().map(|tensor| tensor.shape().elements()).sum();
     let embedding = &mut model.tensors[embedding];
     // Importance on a tied embedding is the head's.
-    let importance = embedding.importance.take();
+    let (importance, measured) = (embedding.importance.take(), embedding.measured.take());
     let checkpoint_name = embedding.checkpoint_name.as_ref().map(|_| "lm_head.weight".into());
-    let head =
-        Tensor { name: "output.weight".into(), checkpoint_name, importance, ..embedding.clone() };
+    let head = Tensor {
+        name: "output.weight".into(),
+        checkpoint_name,
+        importance,
+        measured,
+        ..embedding.clone()
+    };
     let (weights, bytes) = (head.shape().elements(), head.node.bytes());
     model.tensors.push(head);
     let share = 100.0 * weights as f64 / all as f64;

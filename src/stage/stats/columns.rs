@@ -40,7 +40,7 @@ pub(super) const KURTOSIS: Column = Column {
 pub(super) const PEAK: Column = Column {
     title: "max/rms",
     meaning: "Greatest magnitude over the RMS",
-    value: Measures::peak,
+    value: |it| it.peak(),
     show: number,
 };
 
@@ -54,13 +54,21 @@ pub(super) const BIG_COLUMNS: Column = Column {
 const RMS: Column = Column {
     title: "rms",
     meaning: "Root mean square",
-    value: Measures::root_mean_square,
+    value: |it| it.root_mean_square(),
+    show: number,
+};
+
+const INPUT_PEAK: Column = Column {
+    title: "input max",
+    meaning: "Greatest magnitude of its inputs over their RMS",
+    value: |it| it.activations.as_ref()?.peak(),
     show: number,
 };
 
 /// The columns in which some tensor has a value.
 pub(super) fn known_of(tensors: &[&Measures]) -> Vec<&'static Column> {
-    let all = [&NON_FINITE, &WEIGHTED_ERROR, &ERROR, &KURTOSIS, &PEAK, &BIG_COLUMNS, &RMS];
+    let all =
+        [&NON_FINITE, &WEIGHTED_ERROR, &ERROR, &KURTOSIS, &PEAK, &BIG_COLUMNS, &RMS, &INPUT_PEAK];
     all.into_iter().filter(|column| column.is_known_of(tensors)).collect()
 }
 

@@ -32,6 +32,11 @@ const SUMMARISED: &[(&str, Measure)] = &[
     ("relative_error", Measures::relative_error),
 ];
 
+/// The big columns of a tensor, or those of its inputs.
+pub(super) type Side = fn(&Measures) -> &[usize];
+pub(super) const WEIGHTS: Side = |it| &it.big.columns;
+pub(super) const INPUTS: Side = |it| it.activations.as_ref().map_or(&[], |it| &it.big.columns);
+
 /// Tensors whose names differ only in the layer number.
 pub(super) struct Role<'a> {
     /// With `*` for the number.
@@ -64,9 +69,9 @@ pub(super) fn roles<'a>(tensors: &[&'a Measures]) -> Vec<Role<'a>> {
 
 impl Role<'_> {
     /// For each column that is big somewhere, the number of layers in which it is.
-    pub fn big_columns(&self) -> BTreeMap<usize, usize> {
+    pub fn big_columns(&self, side: Side) -> BTreeMap<usize, usize> {
         let mut counts = BTreeMap::new();
-        for &column in self.layers.values().flat_map(|tensor| &tensor.big.columns) {
+        for &column in self.layers.values().flat_map(|tensor| side(tensor)) {
             *counts.entry(column).or_default() += 1;
         }
         counts
@@ -80,7 +85,7 @@ impl Role<'_> {
             name: self.name.clone(),
             layers: self.layers.len(),
             summaries: SUMMARISED.iter().map(summarise).collect(),
-            big_columns: self.big_columns(),
+            big_columns: self.big_columns(WEIGHTS),
         }
     }
 }

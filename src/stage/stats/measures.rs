@@ -3,6 +3,7 @@
 use std::cmp::{Ordering, Reverse};
 
 use super::Big;
+use super::activations::Activations;
 use super::difference::Error;
 use super::moments::{Summary, finite};
 use super::tally::{EXPONENTS, Tally, Tallying};
@@ -16,6 +17,18 @@ pub(super) struct Measures {
     pub shape: Shape,
     pub r#type: String,
     pub bytes: usize,
+    #[serde(flatten)]
+    pub values: Values,
+    pub importance: Option<Summary>,
+    pub error: Option<Error>,
+    /// Of its inputs, after `calibrate`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub activations: Option<Values>,
+}
+
+/// The measures of rows of numbers.
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+pub(super) struct Values {
     pub non_finite: u64,
     pub zeros: u64,
     pub frobenius: f64,
@@ -26,11 +39,9 @@ pub(super) struct Measures {
     pub condition: Summary,
     pub autocorrelation: Summary,
     pub group: Groups,
-    pub importance: Option<Summary>,
-    pub error: Option<Error>,
 }
 
-#[derive(Debug, PartialEq, serde::Serialize)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub(super) struct Exponent {
     pub histogram: Vec<u64>,
     pub subnormals: u64,
@@ -39,14 +50,14 @@ pub(super) struct Exponent {
     pub mode: Option<usize>,
 }
 
-#[derive(Debug, PartialEq, serde::Serialize)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub(super) struct Outliers {
     pub threshold: Option<f64>,
     pub rows: Vec<usize>,
     pub columns: Vec<usize>,
 }
 
-#[derive(Debug, PartialEq, serde::Serialize)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub(super) struct Groups {
     pub min: Summary,
     pub max: Summary,
@@ -54,26 +65,11 @@ pub(super) struct Groups {
     pub int8_snr_db: Summary,
 }
 
-impl Measures {
-    pub fn of(tensor: &Tensor, big: Big, error: Option<Fact<Error>>) -> Fact<Self> {
-        let tallying = Tallying { shape: tensor.shape().clone(), big };
-        let tally = Fact::fold(&tensor.name, vec![tensor.node.clone()], tallying);
-        let mut needs = tally.needs();
-        needs.extend(error.iter().flat_map(Fact::needs));
-        needs.extend(tensor.importance.iter().flat_map(Fact::needs));
-        let tensor = tensor.clone();
-        Fact::after(needs, move || Self::new(&tensor, tally.get(), big, error.map(|it| *it.get())))
-    }
-
-    fn new(tensor: &Tensor, tally: &Tally, big: Big, error: Option<Error>) -> Self {
+impl Values {
+    pub fn of(tally: &Tally, count: u64, big: Big) -> Self {
         let zeros = tally.value.count - tally.magnitude.count;
-        let importance = tensor.importance.as_ref().map(Fact::get);
         Self {
-            name: tensor.name.clone(),
-            shape: tensor.shape().clone(),
-            r#type: tensor.node.encoding().to_string(),
-            bytes: tensor.node.bytes(),
-            non_finite: tensor.shape().elements() as u64 - tally.value.count,
+            non_finite: count - tally.value.count,
             zeros,
             frobenius: tally.value.energy().sqrt(),
             value: tally.value.summary(),
@@ -92,8 +88,6 @@ impl Measures {
                 range: tally.group_range.summary(),
                 int8_snr_db: tally.int8_snr_db.summary(),
             },
-            importance: importance.map(|it| it.channels.iter().copied().map(f64::from).collect()),
-            error,
         }
     }
 
@@ -104,6 +98,46 @@ impl Measures {
     /// The greatest magnitude, in root mean squares.
     pub fn peak(&self) -> Option<f64> {
         finite(self.magnitude.max? / self.root_mean_square()?)
+    }
+}
+
+impl std::ops::Deref for Measures {
+    type Target = Values;
+
+    fn deref(&self) -> &Values {
+        &self.values
+    }
+}
+
+impl Measures {
+    pub fn of(
+        tensor: &Tensor,
+        big: Big,
+        error: Option<Fact<Error>>,
+        activations: Option<&Activations>,
+    ) -> Fact<Self> {
+        let tallying = Tallying { shape: tensor.shape().clone(), big };
+        let tally = Fact::fold(&tensor.name, vec![tensor.node.clone()], tallying);
+        let mut needs = tally.needs();
+        needs.extend(error.iter().flat_map(Fact::needs));
+        needs.extend(tensor.importance.iter().flat_map(Fact::needs));
+        needs.extend(activations.into_iter().flat_map(Fact::needs));
+        let (tensor, activations) = (tensor.clone(), activations.cloned());
+        Fact::after(needs, move || Self {
+            name: tensor.name.clone(),
+            shape: tensor.shape().clone(),
+            r#type: tensor.node.encoding().to_string(),
+            bytes: tensor.node.bytes(),
+            values: Values::of(tally.get(), tensor.shape().elements() as u64, big),
+            importance: tensor
+                .importance
+                .as_ref()
+                .map(|it| it.get().channels.iter().copied().map(f64::from).collect()),
+            error: error.map(|it| *it.get()),
+            activations: activations
+                .zip(tensor.measured.as_ref())
+                .map(|(all, own)| all.get().value[&own.index].clone()),
+        })
     }
 
     pub fn relative_error(&self) -> Option<f64> {

@@ -1,5 +1,6 @@
 //! `stats`: measures tensors, on a pass that reads them anyway.
 
+mod activations;
 mod columns;
 mod difference;
 mod dump;
@@ -22,7 +23,7 @@ use moments::Moments;
 use super::matching::{Match, Matcher};
 use super::{Binder, Edge, Stage};
 use crate::error::{Fault, Result};
-use crate::flow::{Content, Destination, Fact, Output};
+use crate::flow::{Fact, Output};
 use crate::model::{Model, Tensor};
 
 /// Measures tensors. With neither `json` nor `html`, it prints a table.
@@ -80,12 +81,13 @@ impl Stage for Stats {
         let tensors = self.matched(input)?;
         let references = reference::counterparts(input, &tensors, binder)
             .map_err(|fault| fault.at("/reference"))?;
+        let activations = activations::task(&tensors, self.big);
         let measure = |(tensor, reference): (&&Tensor, &Option<&Tensor>)| {
             let error = match self.reference {
                 Some(_) => reference.map(|reference| difference::against(tensor, reference)),
                 None => difference::of_rounding(tensor),
             };
-            Measures::of(tensor, self.big, error)
+            Measures::of(tensor, self.big, error, activations.as_ref())
         };
         let measures: Arc<[_]> = tensors.iter().zip(&references).map(measure).collect();
 
@@ -133,7 +135,7 @@ impl Stats {
         references: &[Option<&Tensor>],
     ) -> Output {
         let before: Vec<_> = (references.iter())
-            .map(|reference| reference.map(|tensor| Measures::of(tensor, self.big, None)))
+            .map(|reference| reference.map(|tensor| Measures::of(tensor, self.big, None, None)))
             .collect();
         let jobs: Vec<_> = before.iter().flatten().flat_map(Fact::needs).collect();
         let name = model.metadata.get("general.name").and_then(|name| name.as_str());
@@ -157,16 +159,9 @@ fn report(
     render: impl Fn(&[&Measures]) -> String + Send + Sync + 'static,
 ) -> Output {
     let measures = measures.clone();
-    Output {
-        path: path.clone(),
-        content: Content::Report,
-        destination: Destination::default(),
-        jobs: measures.iter().flat_map(Fact::needs).collect(),
-        finish: Box::new(move |file| {
-            let measures: Vec<_> = measures.iter().map(Fact::get).collect();
-            file.write_at(0, render(&measures).as_bytes())
-        }),
-    }
+    Output::report(path.clone(), measures.iter().flat_map(Fact::needs).collect(), move || {
+        Ok(render(&measures.iter().map(Fact::get).collect::<Vec<_>>()).into())
+    })
 }
 
 fn json(tensors: &[&Measures]) -> String {

@@ -1,7 +1,7 @@
 //! The first four moments of a stream of numbers, in a form that merges.
 
 /// Population moments. What is undefined is absent.
-#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 pub(super) struct Summary {
     pub count: u64,
     pub min: Option<f64>,

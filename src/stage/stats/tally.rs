@@ -20,7 +20,7 @@ pub(super) struct Tallying {
     pub big: Big,
 }
 
-#[derive(Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct Tally {
     pub value: Moments,
     pub magnitude: Moments,
@@ -43,30 +43,13 @@ impl Fold for Tallying {
     type Part = Tally;
 
     fn group(&self, _: Range<usize>, values: &[&[f32]]) -> Result<Tally> {
-        let (values, width) = (values[0], self.shape.width());
-        let mut tally = Tally { column_peaks: vec![0.0; width], ..Tally::default() };
-        let (mut scratch, mut exponents) = (Scratch::default(), Histogram([[0; _]; _]));
-        for row in values.chunks(width.max(1)) {
-            exponents.count(row);
-            dispatch!(simd => tally.add_row(simd, row, &mut scratch));
-        }
-        tally.exponents = exponents.of_finite_values();
-        Ok(tally)
+        Ok(Tally::of(values[0], self.shape.width()))
     }
 
-    fn merge(&self, total: &mut Tally, mut next: Tally) {
-        for (total, next) in total.moments().into_iter().zip(next.moments()) {
-            total.merge(next);
-        }
-        total.exponents.resize(EXPONENTS, 0);
-        total.exponents.iter_mut().zip(next.exponents).for_each(|(total, next)| *total += next);
-        total.column_peaks.resize(self.shape.width(), 0.0);
-        dispatch!(simd => raise_peaks(simd, &mut total.column_peaks, &next.column_peaks));
-        total.row_peaks.extend(next.row_peaks);
+    fn merge(&self, total: &mut Tally, next: Tally) {
+        total.merge(next);
         if total.row_peaks.len() == self.shape.rows() {
-            let threshold = self.big.threshold(&total.value).unwrap_or(f64::INFINITY);
-            total.big_rows = reaching(std::mem::take(&mut total.row_peaks), threshold);
-            total.big_columns = reaching(std::mem::take(&mut total.column_peaks), threshold);
+            total.settle(self.big);
         }
     }
 }
@@ -77,6 +60,35 @@ fn reaching(peaks: Vec<f32>, threshold: f64) -> Vec<usize> {
 }
 
 impl Tally {
+    pub fn of(values: &[f32], width: usize) -> Self {
+        let mut tally = Self { column_peaks: vec![0.0; width], ..Self::default() };
+        let (mut scratch, mut exponents) = (Scratch::default(), Histogram([[0; _]; _]));
+        for row in values.chunks(width.max(1)) {
+            exponents.count(row);
+            dispatch!(simd => tally.add_row(simd, row, &mut scratch));
+        }
+        tally.exponents = exponents.of_finite_values();
+        tally
+    }
+
+    pub fn merge(&mut self, mut next: Self) {
+        for (total, next) in self.moments().into_iter().zip(next.moments()) {
+            total.merge(next);
+        }
+        self.exponents.resize(EXPONENTS, 0);
+        self.exponents.iter_mut().zip(next.exponents).for_each(|(total, next)| *total += next);
+        self.column_peaks.resize(next.column_peaks.len(), 0.0);
+        dispatch!(simd => raise_peaks(simd, &mut self.column_peaks, &next.column_peaks));
+        self.row_peaks.extend(next.row_peaks);
+    }
+
+    /// Finds the big rows and columns, after the last row.
+    pub fn settle(&mut self, big: Big) {
+        let threshold = big.threshold(&self.value).unwrap_or(f64::INFINITY);
+        self.big_rows = reaching(std::mem::take(&mut self.row_peaks), threshold);
+        self.big_columns = reaching(std::mem::take(&mut self.column_peaks), threshold);
+    }
+
     fn moments(&mut self) -> [&mut Moments; 8] {
         [
             &mut self.value,

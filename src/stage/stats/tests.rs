@@ -23,7 +23,7 @@ fn run<T: Send + Sync + 'static>(fact: Fact<T>) -> Fact<T> {
 }
 
 fn measure(width: usize, values: &[f32]) -> Fact<Measures> {
-    run(Measures::of(&tensor(width, values), Big::default(), None))
+    run(Measures::of(&tensor(width, values), Big::default(), None, None))
 }
 
 fn least(numbers: impl Iterator<Item = f64>) -> Option<f64> {
@@ -145,7 +145,7 @@ proptest! {
         same_at_every_level(|| {
             let (ours, theirs) = (tensor(width, &values), tensor(width, &reversed));
             let error = Some(difference::against(&ours, &theirs));
-            serde_json::to_string(run(Measures::of(&ours, Big::default(), error)).get()).unwrap()
+            serde_json::to_string(run(Measures::of(&ours, Big::default(), error, None)).get()).unwrap()
         });
     }
 }
@@ -154,7 +154,7 @@ proptest! {
 fn what_a_constant_tensor_lacks_is_absent() {
     for constant in [0.0, 0.1] {
         let fact = measure(200, &[constant; 4000]);
-        let Measures { value, autocorrelation, group, big, .. } = fact.get();
+        let super::measures::Values { value, autocorrelation, group, big, .. } = &fact.get().values;
         assert_eq!((value.mean, value.stddev), (Some(constant.into()), Some(0.0)));
         assert_eq!((value.skewness, value.kurtosis), (None, None));
         assert_eq!((autocorrelation.count, group.int8_snr_db.count), (0, 0));
@@ -178,7 +178,7 @@ fn big_values_are_found_by_the_whole_tensors_spread_or_by_a_magnitude() {
     let mut values = vec![1.0; 40 * 50];
     (values[3 * 50 + 49], values[39 * 50 + 7], values[20 * 50]) = (-20.0, 9.0, f32::INFINITY);
     let big = |big| {
-        let fact = run(Measures::of(&tensor(50, &values), big, None));
+        let fact = run(Measures::of(&tensor(50, &values), big, None, None));
         (fact.get().big.rows.clone(), fact.get().big.columns.clone())
     };
     assert_eq!(big(Big::default()), (vec![3, 39], vec![7, 49]));
@@ -202,7 +202,7 @@ fn errors_skip_damaged_pairs_and_follow_importance() {
 fn the_table_fits_a_terminal_and_sends_it_no_escape() {
     let mut odd = tensor(2, &[1e-30, f32::NAN, 3e-31, 0.0]);
     odd.name = format!("\x1b[2J{}", "long.".repeat(30));
-    let facts = [measure(2, &[1.0, 2.0]), run(Measures::of(&odd, Big::default(), None))];
+    let facts = [measure(2, &[1.0, 2.0]), run(Measures::of(&odd, Big::default(), None, None))];
     let text = table::render(&[facts[0].get(), facts[1].get()]);
     assert!(text.lines().all(|line| line.chars().count() <= 100), "{text}");
     assert!(text.lines().nth(1).unwrap().starts_with(r"\u{1b}[2Jlong."), "{text}");

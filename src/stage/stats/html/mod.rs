@@ -1,4 +1,4 @@
-//! The report for a browser: one file that asks for nothing else.
+//! The report for a browser.
 
 mod overview;
 mod plots;
@@ -6,12 +6,13 @@ mod plots;
 use std::ops::Range;
 
 use indicatif::{DecimalBytes, HumanCount};
-use minijinja::{Environment, Value, context};
+use minijinja::{Value, context};
 
 use super::columns::{self, Column};
 use super::measures::Measures;
 use super::tally::EXPONENTS;
 use super::{Big, layers};
+use crate::stage::page;
 
 /// The rows that show until more are asked for, which keeps a large model's page quick.
 const FIRST_ROWS: usize = 300;
@@ -43,32 +44,31 @@ pub(super) fn render(
     rows.sort_by(|a, b| a.0.worst_first(b.0));
     let rows = rows.into_iter().map(|(tensor, before)| row(tensor, *before, &columns, &bins));
     let titles = columns.iter().map(|it| context! { title => it.title, meaning => it.meaning });
-    let page = context! {
-        model => subject.model.as_deref(),
-        reference => subject.reference.as_deref(),
-        big => match subject.big {
-            Big::Magnitude(magnitude) => magnitude.to_string(),
-            Big::Relative { sigma } => format!("{sigma} times its tensor's root mean square"),
-        },
-        parameters => HumanCount(values as u64).to_string(),
-        size => DecimalBytes(bytes as u64).to_string(),
-        bits => overview::bits_per_weight(bytes, values),
-        damaged => sum(|it| usize::from(it.non_finite > 0)),
-        heat_maps => overview::heat_maps(tensors, &roles),
-        types => overview::sizes_by_type(tensors),
-        outliers => overview::outlier_columns(&roles),
-        changes => overview::before_and_after(tensors, before),
-        histogram => Value::from_safe_string(plots::histogram(&exponents, &bins)),
-        exponents => [bins.start, bins.end].map(|bin| bin as i32 - plots::BIAS).to_vec(),
-        columns => titles.collect::<Vec<_>>(),
-        rows => rows.collect::<Vec<_>>(),
-        first_rows => FIRST_ROWS,
-        style => Value::from_safe_string(include_str!("page.css").into()),
-        script => Value::from_safe_string(include_str!("page.js").into()),
-    };
-    // The name turns escaping on. A checkout with Windows line endings must give the same bytes.
-    let page = Environment::new().render_named_str("page.html", include_str!("page.html"), page);
-    page.expect("the template is sound").replace("\r\n", "\n")
+    let values = context! {
+           model => subject.model.as_deref(),
+           reference => subject.reference.as_deref(),
+           big => match subject.big {
+               Big::Magnitude(magnitude) => magnitude.to_string(),
+               Big::Relative { sigma } => format!("{sigma} times its tensor's root mean square"),
+           },
+           parameters => HumanCount(values as u64).to_string(),
+           size => DecimalBytes(bytes as u64).to_string(),
+           bits => overview::bits_per_weight(bytes, values),
+           damaged => sum(|it| usize::from(it.non_finite > 0)),
+           heat_maps => overview::heat_maps(tensors, &roles),
+           types => overview::sizes_by_type(tensors),
+           outliers => overview::outlier_columns(&roles, layers::WEIGHTS),
+    input_outliers => overview::outlier_columns(&roles, layers::INPUTS),
+           changes => overview::before_and_after(tensors, before),
+           histogram => Value::from_safe_string(plots::histogram(&exponents, &bins)),
+           exponents => [bins.start, bins.end].map(|bin| bin as i32 - plots::BIAS).to_vec(),
+           columns => titles.collect::<Vec<_>>(),
+           rows => rows.collect::<Vec<_>>(),
+           first_rows => FIRST_ROWS,
+           script => Value::from_safe_string(include_str!("page.js").into()),
+       };
+    let title = format!("{}: tensor statistics", subject.model.as_deref().unwrap_or("Model"));
+    page::render(&title, include_str!("page.html"), values)
 }
 
 /// One range for every histogram, so that they can be compared. Zeros are no part of it.

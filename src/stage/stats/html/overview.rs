@@ -8,7 +8,7 @@ use minijinja::{Value, context};
 
 use super::plots;
 use crate::stage::stats::columns::{self, Column};
-use crate::stage::stats::layers::Role;
+use crate::stage::stats::layers::{Role, Side};
 use crate::stage::stats::measures::Measures;
 
 /// More would be no overview. The table has every tensor.
@@ -95,23 +95,27 @@ pub(super) fn sizes_by_type(tensors: &[&Measures]) -> Vec<Value> {
 }
 
 /// The roles whose big columns recur most, each with the columns that do.
-pub(super) fn outlier_columns(roles: &[Role<'_>]) -> Vec<Value> {
+pub(super) fn outlier_columns(roles: &[Role<'_>], side: Side) -> Vec<Value> {
     let matrices = roles.iter().filter(|role| role.layers.values().any(|it| it.is_matrix()));
     let ranked = matrices.filter_map(|role| {
-        let mut columns = Vec::from_iter(role.big_columns());
+        let mut columns = Vec::from_iter(role.big_columns(side));
         columns.sort_by_key(|&(_, layers)| Reverse(layers));
         columns.truncate(MOST_PLOTTED_COLUMNS);
         (!columns.is_empty()).then_some((role, columns))
     });
     let mut ranked: Vec<_> = ranked.collect();
     ranked.sort_by_key(|(_, columns)| Reverse(columns[0].1));
-    ranked.iter().take(MOST_OUTLIER_PLOTS).map(|(role, columns)| outliers(role, columns)).collect()
+    ranked
+        .iter()
+        .take(MOST_OUTLIER_PLOTS)
+        .map(|(role, columns)| outliers(role, columns, side))
+        .collect()
 }
 
-fn outliers(role: &Role<'_>, columns: &[(usize, usize)]) -> Value {
+fn outliers(role: &Role<'_>, columns: &[(usize, usize)], side: Side) -> Value {
     let (mut points, mut width) = (Vec::new(), 1);
     for (&layer, tensor) in &role.layers {
-        let big = columns.iter().filter(|(at, _)| tensor.big.columns.binary_search(at).is_ok());
+        let big = columns.iter().filter(|(at, _)| side(tensor).binary_search(at).is_ok());
         points.extend(big.map(|&(column, _)| (column, layer)));
         width = tensor.shape.width().max(width);
     }

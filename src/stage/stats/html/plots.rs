@@ -1,56 +1,13 @@
-//! The page's plots, as SVG. They hold numbers only, and the style sheet gives them their colours.
+//! The page's plots.
 
 use std::ops::Range;
 
-use plotters::coord::Shift;
-use plotters::coord::types::RangedCoordi32;
 use plotters::prelude::*;
 
-type Drawn<T = ()> = Result<T, DrawingAreaErrorKind<std::io::Error>>;
-type Area<'a> = DrawingArea<SVGBackend<'a>, Shift>;
-type Chart<'a, 'b> = ChartContext<'a, SVGBackend<'b>, Cartesian2d<RangedCoordi32, RangedCoordi32>>;
-
-/// Stands for the style sheet's colour for data.
-const DATA: RGBColor = BLUE;
-
-/// Logarithms are plotted in these parts of a unit. Integers place a point alike on any machine.
-const PARTS: i32 = 100;
+use crate::stage::page::plot::{Axis, DATA, PARTS, chart, extent, svg};
 
 /// The bias of f32's exponent.
 pub(super) const BIAS: i32 = 127;
-
-fn svg(size: (u32, u32), draw: impl FnOnce(&Area<'_>) -> Drawn) -> String {
-    let mut text = String::new();
-    let area = SVGBackend::with_string(&mut text, size).into_drawing_area();
-    draw(&area).and_then(|()| area.present()).expect("writing to a string does not fail");
-    drop(area);
-    text
-}
-
-struct Axis<'a> {
-    title: &'static str,
-    range: Range<i32>,
-    label: &'a dyn Fn(&i32) -> String,
-}
-
-fn chart<'a, 'b>(area: &'a Area<'b>, x: Axis<'_>, y: Axis<'_>) -> Drawn<Chart<'a, 'b>> {
-    let mut builder = ChartBuilder::on(area);
-    builder.margin(8).margin_right(16).x_label_area_size(40).y_label_area_size(52);
-    let mut chart = builder.build_cartesian_2d(x.range, y.range)?;
-    (chart
-        .configure_mesh()
-        .max_light_lines(1)
-        .light_line_style(TRANSPARENT)
-        .x_labels(7)
-        .y_labels(6))
-    .label_style(("sans-serif", 14))
-    .x_desc(x.title)
-    .y_desc(y.title)
-    .x_label_formatter(x.label)
-    .y_label_formatter(y.label)
-    .draw()?;
-    Ok(chart)
-}
 
 /// The outline of a histogram of exponents, with logarithmic counts so that rare outliers show.
 /// A count of one stands a unit above the floor.
@@ -64,14 +21,6 @@ fn outline(histogram: &[u64], bins: &Range<usize>) -> Vec<(i32, i32)> {
         bins.clone().flat_map(|bin| [corner(bin, height(bin)), corner(bin + 1, height(bin))]);
     let ends = [corner(bins.end, -PARTS), corner(bins.start, -PARTS)];
     steps.chain(ends).collect()
-}
-
-fn extent(points: &[(i32, i32)]) -> (Range<i32>, Range<i32>) {
-    let along = |pick: fn(&(i32, i32)) -> i32| {
-        let least = points.iter().map(pick).min().unwrap_or(0);
-        least..points.iter().map(pick).fold(least + 1, i32::max)
-    };
-    (along(|point| point.0), along(|point| point.1))
 }
 
 /// A histogram that fits a table's row.

@@ -1,0 +1,105 @@
+//! From a measured covariance to what error feedback reads, in the basis that a tensor has now.
+
+use rayon::prelude::*;
+
+use super::covariance::Products;
+use super::{Measured, follow};
+use crate::error::Result;
+use crate::flow::{Errand, Floats, Job, Measurement};
+use crate::model::{Change, Tensor};
+use crate::numeric::matrix::Matrix;
+use crate::quant::Factor;
+
+const FILE: &str = "factor";
+
+/// A covariance overfits its text, so each diagonal entry h grows by these multiples of the median
+/// and of itself. With much less, the gain is lost on other text.
+const DAMPING: (f32, f32) = (2.0, 0.6);
+
+/// A share of the mean, which keeps the factoring stable in f32 once channels are mixed.
+const RIDGE: f32 = 0.005;
+
+/// A tensor's factor, on disk.
+#[derive(Clone)]
+pub(crate) struct Feedback {
+    task: Measurement<()>,
+    width: usize,
+}
+
+impl Feedback {
+    /// Absent unless its covariance is measured. `name` changes with the tensor and its changes.
+    pub fn of(tensor: &Tensor, name: impl FnOnce() -> String) -> Option<Self> {
+        let measured = tensor.measured.clone()?;
+        let calibration = &measured.calibration;
+        if !calibration.has_covariance
+            || tensor.importance.is_none()
+            || tensor.shape().matrices() > 1
+        {
+            return None;
+        }
+        let (tensor, width) = (tensor.clone(), tensor.shape().width());
+        let errand = Errand {
+            name: format!("factor-{}", name()),
+            needs: [calibration.moments.needs(), tensor.node.needs()].concat(),
+            cost: (width * width) as f64 * (15.0 + 0.012 * width as f64),
+            memory: 11 * width * width,
+        };
+        let task = errand.task(move |workshop| {
+            workshop.keep(FILE, [&Factor::numbers(damped(&measured, &tensor)?)[..]])?;
+            (workshop.progress)(1.0)
+        });
+        Some(Self { task, width })
+    }
+
+    pub fn needs(&self) -> Vec<Job> {
+        self.task.needs()
+    }
+
+    /// The numbers for [`Factor::new`].
+    pub fn open(&self) -> Result<Floats> {
+        self.task.get().floats(FILE, Factor::length(self.width))
+    }
+}
+
+/// Damping comes before any rotation, while each channel still has its own importance.
+fn damped(measured: &Measured, tensor: &Tensor) -> Result<Matrix> {
+    let (kept, width) = (measured.calibration.moments.get(), tensor.shape().width());
+    let file = kept.value[&measured.index].products.as_deref().unwrap_or_default();
+    let products = Products::unpack(kept.floats(file, Products::length(width))?.get(), width);
+    let changes = measured.changes(tensor);
+    let (scalings, rest) =
+        changes.split_at(changes.iter().take_while(|it| !it.mixes_columns()).count());
+
+    let mut covariance = carried(products, scalings)?;
+    let mut diagonal: Vec<_> =
+        (0..width).map(|at| covariance.row(at)[at]).filter(|&it| it > 0.0).collect();
+    diagonal.sort_by(f32::total_cmp);
+    let median = diagonal.get(diagonal.len() / 2).copied().unwrap_or(1.0);
+    covariance.values.iter_mut().for_each(|value| *value /= median);
+    let (d0, d1) = (crate::temp("D0", DAMPING.0), crate::temp("D1", DAMPING.1));
+    (0..width).for_each(|at| covariance.row_mut(at)[at] = d0 + (1.0 + d1) * covariance.row(at)[at]);
+
+    let mut covariance = carried(covariance, rest)?;
+    if !rest.is_empty() {
+        let mean = (0..width).map(|at| covariance.row(at)[at]).sum::<f32>() / width as f32;
+        (0..width).for_each(|at| covariance.row_mut(at)[at] += RIDGE * mean);
+    }
+    Ok(covariance)
+}
+
+/// The covariance of inputs that have followed these changes.
+fn carried(covariance: Matrix, changes: &[&dyn Change]) -> Result<Matrix> {
+    if changes.is_empty() {
+        return Ok(covariance);
+    }
+    let along_rows = |mut matrix: Matrix| {
+        let width = matrix.width;
+        matrix.values.par_chunks_mut(16 * width).try_for_each(|rows| -> Result<()> {
+            rows.copy_from_slice(&follow(changes, Matrix { width, values: rows.to_vec() })?.values);
+            Ok(())
+        })?;
+        Result::<_>::Ok(matrix)
+    };
+    let transposed = along_rows(covariance)?.view().transposed();
+    along_rows(transposed)
+}

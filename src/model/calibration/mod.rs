@@ -1,0 +1,85 @@
+//! What running a model on text tells of its matrices. Each measurement is made only if needed.
+
+mod covariance;
+mod factor;
+mod moments;
+mod sensitivity;
+
+use std::sync::Arc;
+
+pub(crate) use factor::Feedback;
+use moments::Moments;
+pub(crate) use sensitivity::Sensitivities;
+
+use super::forward::{Chunks, Network};
+use super::{Change, Tensor};
+use crate::error::Result;
+use crate::flow::{Errand, Measurement, Node};
+use crate::numeric::matrix::Matrix;
+use crate::tensor::Shape;
+
+pub(crate) struct Calibration {
+    pub network: Arc<Network>,
+    pub chunks: Chunks,
+    /// Changes with the model and the tokens.
+    pub name: String,
+    pub has_covariance: bool,
+    pub moments: Measurement<Moments>,
+    pub sensitivities: Measurement<Sensitivities>,
+}
+
+/// A tensor's place in a calibration.
+#[derive(Clone)]
+pub(crate) struct Measured {
+    pub calibration: Arc<Calibration>,
+    /// Among the tensors of the model that was run.
+    pub index: usize,
+}
+
+impl Calibration {
+    pub fn new(network: Network, chunks: Chunks, name: String, has_covariance: bool) -> Self {
+        let network = Arc::new(network);
+        let moments = moments::task(network.clone(), chunks.clone(), &name, has_covariance);
+        let sensitivities = sensitivity::task(network.clone(), &chunks, &name);
+        Self { network, chunks, name, has_covariance, moments, sensitivities }
+    }
+}
+
+impl Network {
+    /// For a task that runs it once.
+    pub fn errand(&self, name: String, chunks: &Chunks) -> Errand {
+        let tokens = chunks.tokens();
+        Errand { name, needs: self.needs(), cost: self.cost(tokens), memory: self.memory(tokens) }
+    }
+}
+
+impl Measured {
+    /// What has been done to the tensor's columns since it was measured.
+    pub fn changes<'a>(&self, tensor: &'a Tensor) -> Vec<&'a dyn Change> {
+        let before = self.calibration.network.model.tensors[self.index].changes.len();
+        tensor.changes[before..]
+            .iter()
+            .map(|change| &**change)
+            .filter(|change| change.is_on_inputs())
+            .collect()
+    }
+}
+
+/// What a matrix's inputs become when its columns are changed: they turn with them, and shrink as
+/// they grow.
+pub(crate) fn follow(changes: &[&dyn Change], inputs: Matrix) -> Result<Matrix> {
+    let change = |node: Node, change: &&dyn Change| {
+        if change.mixes_columns() { change.apply(&node) } else { change.undo(&node) }
+    };
+    through(inputs, |node| changes.iter().fold(node, change))
+}
+
+/// Rows as they were before the changes.
+pub(crate) fn undo(changes: &[&dyn Change], rows: Matrix) -> Result<Matrix> {
+    through(rows, |node| changes.iter().rev().fold(node, |node, change| change.undo(&node)))
+}
+
+fn through(rows: Matrix, maps: impl FnOnce(Node) -> Node) -> Result<Matrix> {
+    let count = rows.rows();
+    maps(Node::constant(Shape::new(vec![count, rows.width])?, rows.values)).rows(0..count)
+}

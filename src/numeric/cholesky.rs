@@ -1,0 +1,127 @@
+//! Factors a covariance for error feedback. Both steps halve their rows until little is left, so
+//! that nearly all the work is in matrix products.
+
+use std::ops::Range;
+
+use rayon::prelude::*;
+
+use super::matrix::{Matrix, View, add_multiple, add_product, stretches};
+
+/// The rows that one thread updates at a time.
+const BAND: usize = 128;
+
+const FEWEST_ROWS: usize = 8;
+
+/// Writes a covariance as Lᵀ·diag(d)·L, where L is lower triangular with ones on its diagonal.
+/// Gives d, none of it under `least`, and the inverse of L.
+pub(crate) fn factor(mut covariance: Matrix, least: f32) -> (Vec<f32>, Matrix) {
+    let width = covariance.width;
+    let mut pivots = vec![least; width];
+    eliminate(&mut covariance, &mut pivots, 0..width);
+    let mut inverse = Matrix::zeros(width, width);
+    (0..width).for_each(|row| inverse.row_mut(row)[row] = 1.0);
+    invert(&covariance, &mut inverse, 0..width);
+    (pivots, inverse)
+}
+
+/// Turns `rows` into those of L, from the last up. The later rows have been taken off them.
+fn eliminate(matrix: &mut Matrix, pivots: &mut [f32], rows: Range<usize>) {
+    let width = matrix.width;
+    if rows.len() <= FEWEST_ROWS {
+        for last in rows.clone().rev() {
+            let (earlier, row) = matrix.values.split_at_mut(last * width);
+            let pivot = row[last].max(pivots[last]);
+            pivots[last] = pivot;
+            row[..last].iter_mut().for_each(|value| *value /= pivot);
+            for other in rows.start..last {
+                add_multiple(&mut earlier[other * width..][..=other], row, -row[other] * pivot);
+            }
+        }
+        return;
+    }
+    let middle = rows.start.midpoint(rows.end);
+    eliminate(matrix, pivots, middle..rows.end);
+    let (earlier, done) = matrix.values[..rows.end * width].split_at_mut(middle * width);
+    let (done, done_pivots) = (View::of(done, width), &pivots[middle..]);
+    let bands = earlier[rows.start * width..].par_chunks_mut(BAND * width).enumerate();
+    bands.with_max_len(1).for_each(|(band, out)| {
+        let first = rows.start + band * BAND;
+        let end = first + out.len() / width;
+        let mut left = done.columns(first..end).transposed();
+        for row in left.each_row_mut() {
+            row.iter_mut().zip(done_pivots).for_each(|(value, pivot)| *value *= pivot);
+        }
+        add_product(out, width, left.view(), done.columns(0..end), -1.0);
+    });
+    eliminate(matrix, pivots, rows.start..middle);
+}
+
+/// Finishes `rows` of the inverse. The earlier rows have been taken off them.
+fn invert(lower: &Matrix, inverse: &mut Matrix, rows: Range<usize>) {
+    let width = lower.width;
+    if rows.len() <= FEWEST_ROWS {
+        for next in rows.clone() {
+            let (earlier, row) = inverse.values.split_at_mut(next * width);
+            for other in rows.start..next {
+                add_multiple(row, &earlier[other * width..][..=other], -lower.row(next)[other]);
+            }
+        }
+        return;
+    }
+    let middle = rows.start.midpoint(rows.end);
+    invert(lower, inverse, rows.start..middle);
+    let (done, later) = inverse.values[..rows.end * width].split_at_mut(middle * width);
+    let done = View::of(done, width);
+    later.par_chunks_mut(BAND * width).enumerate().for_each(|(band, out)| {
+        let first = middle + band * BAND;
+        for terms in stretches(rows.start..middle, BAND) {
+            let left = lower.view().part(first..first + out.len() / width, terms.clone());
+            add_product(out, width, left, done.part(terms.clone(), 0..terms.end), -1.0);
+        }
+    });
+    invert(lower, inverse, middle..rows.end);
+}
+
+/// The covariance of seeded inputs whose channels are far from independent.
+#[cfg(test)]
+pub(crate) fn some_covariance(width: usize) -> Matrix {
+    let inputs =
+        Matrix { width, values: super::random::Random::new(9).normals(width.div_ceil(4) * width) };
+    let mut covariance = Matrix::zeros(width, width);
+    let share = 1.0 / inputs.rows() as f32;
+    add_product(
+        &mut covariance.values,
+        width,
+        inputs.view().transposed().view(),
+        inputs.view(),
+        share,
+    );
+    (0..width).for_each(|at| covariance.row_mut(at)[at] += 0.1);
+    covariance
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_inverse_makes_the_covariance_diagonal() {
+        for width in [1, 7, 40, 301] {
+            let covariance = some_covariance(width);
+            let (pivots, inverse) = factor(covariance.clone(), 1e-6);
+            let (mut half, mut whole) = (Matrix::zeros(width, width), Matrix::zeros(width, width));
+            add_product(&mut half.values, width, covariance.view(), inverse.view(), 1.0);
+            add_product(
+                &mut whole.values,
+                width,
+                inverse.view().transposed().view(),
+                half.view(),
+                1.0,
+            );
+            for (at, found) in whole.values.iter().enumerate() {
+                let expected = if at / width == at % width { pivots[at % width] } else { 0.0 };
+                assert!((found - expected).abs() < 1e-3, "{width}: {found} for {expected}");
+            }
+        }
+    }
+}

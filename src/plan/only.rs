@@ -1,0 +1,45 @@
+//! What `--only` runs.
+
+use crate::error::{Fault, Result, fault};
+use crate::recipe::{Graph, Instance};
+
+/// By instance: those that are named, what they need, and the gates of all these.
+pub(super) fn wanted(graph: &Graph, only: &[String]) -> Result<Vec<bool>, Vec<Fault>> {
+    let instances = graph.instances();
+    let faults: Vec<_> = only.iter().filter_map(|name| check_only(instances, name).err()).collect();
+    if !faults.is_empty() {
+        return Err(faults);
+    }
+    let named = |instance: &Instance| only.is_empty() || only.contains(&instance.name);
+    let mut wanted: Vec<_> = instances.iter().map(named).collect();
+    add_feeders(instances, &mut wanted);
+    let gates: Vec<_> = instances.iter().map(|it| guards(instances, it, &wanted)).collect();
+    wanted.iter_mut().zip(gates).for_each(|(wanted, gate)| *wanted |= gate);
+    add_feeders(instances, &mut wanted);
+    Ok(wanted)
+}
+
+fn add_feeders(instances: &[Instance], wanted: &mut [bool]) {
+    for (index, instance) in instances.iter().enumerate().rev() {
+        for feeder in instance.input.into_iter().chain(instance.reference) {
+            wanted[feeder] |= wanted[index];
+        }
+    }
+}
+
+/// Whether it is a gate on a wanted model. Stages that write or print hand their weights on unchanged.
+fn guards(instances: &[Instance], instance: &Instance, wanted: &[bool]) -> bool {
+    let before =
+        |&index: &usize| instances[index].input.filter(|_| instances[index].stage.has_effect());
+    instance.stage.is_gate() && std::iter::successors(instance.input, before).any(|at| wanted[at])
+}
+
+fn check_only(instances: &[Instance], name: &str) -> Result<()> {
+    match instances.iter().find(|instance| instance.name == name) {
+        Some(instance) if instance.stage.has_effect() => Ok(()),
+        Some(_) => Err(fault!("--only names `{name}`, which neither writes nor prints")
+            .hint("name a stage after it, such as an `encode`")),
+        None => Err(fault!("--only names `{name}`, which is no stage")
+            .suggest(name, instances.iter().map(|instance| instance.name.as_str()))),
+    }
+}

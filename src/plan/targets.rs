@@ -1,0 +1,42 @@
+//! Fits size targets to the files downstream of them, whose headers only binding can measure.
+
+use std::collections::BTreeMap;
+
+use super::Plan;
+use crate::error::Fault;
+
+/// By the label of a stage with a size target: the bytes of its largest file that are no tensor's.
+pub(super) type Overheads = BTreeMap<String, u64>;
+
+/// Binds until no overhead grows. That is twice, unless larger types make more parts or padding.
+pub(super) fn fit(
+    bind: impl Fn(&Overheads) -> Result<Plan, Vec<Fault>>,
+) -> Result<(Plan, Overheads), Vec<Fault>> {
+    let mut known = Overheads::new();
+    loop {
+        let plan = bind(&known)?;
+        let mut found = known.clone();
+        for (target, overhead) in
+            overheads(&plan).chain(plan.sized.iter().map(|label| (label.clone(), 0)))
+        {
+            let most = found.entry(target).or_default();
+            *most = overhead.max(*most);
+        }
+        if found == known {
+            return Ok((plan, known));
+        }
+        known = found;
+    }
+}
+
+/// For each stage that has an output made to a size target. The parts of a split file count together.
+fn overheads(plan: &Plan) -> impl Iterator<Item = (String, u64)> {
+    let mut totals = BTreeMap::new();
+    for product in &plan.products {
+        if let Some(aim) = product.aim.as_ref().filter(|aim| aim.counts_files) {
+            let bytes = product.output.size().map_or(0, |size| size.bytes());
+            totals.entry(&product.label).or_insert((aim, 0)).1 += bytes;
+        }
+    }
+    totals.into_values().map(|(aim, bytes)| (aim.label.clone(), bytes.saturating_sub(aim.bytes)))
+}

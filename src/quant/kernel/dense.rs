@@ -1,0 +1,69 @@
+//! Error feedback under a measured covariance, as in GPTQ.
+
+use fearless_simd::prelude::*;
+
+use super::splat;
+use crate::numeric::simd::{F32s, vectorize};
+use crate::quant::Factor;
+
+/// The columns that gather their shifts together, so that no sum waits for itself.
+const TOGETHER: usize = 8;
+
+pub(super) struct Dense<'a, S: Simd> {
+    factor: Factor<'a>,
+    /// Of each rounded column, from the value that feedback had moved it to.
+    errors: Vec<F32s<S>>,
+}
+
+impl<'a, S: Simd> Dense<'a, S> {
+    pub fn new(simd: S, factor: Factor<'a>) -> Self {
+        Self { factor, errors: vec![splat(simd, 0.0); factor.costs().len()] }
+    }
+
+    /// Moves the columns from `first` on for the errors of all before them.
+    #[inline(never)]
+    pub fn catch_up(&self, simd: S, first: usize, values: &mut [F32s<S>]) {
+        let errors = &self.errors[..first];
+        vectorize!(simd, {
+            for (values, column) in values.chunks_mut(TOGETHER).zip((first..).step_by(TOGETHER)) {
+                let mut rows = [&[][..]; TOGETHER];
+                for (at, row) in rows.iter_mut().enumerate() {
+                    *row =
+                        &self.factor.gains_into(column + at.min(values.len() - 1))[..errors.len()];
+                }
+                let mut shifts = [splat(simd, 0.0); TOGETHER];
+                for (earlier, error) in errors.iter().enumerate() {
+                    for at in 0..TOGETHER {
+                        shifts[at] += *error * rows[at][earlier];
+                    }
+                }
+                for (value, shift) in values.iter_mut().zip(shifts) {
+                    *value += shift;
+                }
+            }
+        })
+    }
+
+    /// Takes the errors of the columns from `column` on, and moves the values after them, of which
+    /// there are fewer than [`Factor::NEAR`].
+    #[inline(always)]
+    pub fn absorb<const COUNT: usize>(
+        &mut self,
+        column: usize,
+        mut errors: [F32s<S>; COUNT],
+        later: &mut [F32s<S>],
+    ) {
+        for at in 0..COUNT {
+            let (error, gains) = (errors[at], self.factor.gains_from(column + at));
+            self.errors[column + at] = error;
+            // Columns that were rounded together did not move for each other, so their errors do.
+            let (within, beyond) = gains.split_at(COUNT - 1 - at);
+            for (other, gain) in errors[at + 1..].iter_mut().zip(within) {
+                *other += error * *gain;
+            }
+            for (value, gain) in later.iter_mut().zip(beyond) {
+                *value += error * *gain;
+            }
+        }
+    }
+}

@@ -1,0 +1,127 @@
+//! `evaluate`: runs a model beside its reference, and gates the release on how far they differ.
+
+mod ladder;
+mod scores;
+
+pub(crate) use ladder::Ladders;
+use ladder::Rung;
+use scores::{Contender, Scores};
+
+use super::text::Text;
+use super::{Binder, Edge, Provenance, Stage};
+use crate::error::{Fault, Result, fault};
+use crate::flow::{Measurement, Output};
+use crate::model::Model;
+use crate::model::forward::Network;
+
+/// llama-perplexity's, so that the figures can be compared.
+const CONTEXT: usize = 512;
+
+/// Runs the model and its reference on text, and measures how far their predictions differ.
+#[derive(Debug, serde::Deserialize, schemars::JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Evaluate {
+    /// A text file that calibration never saw.
+    text: String,
+    /// How many chunks of 512 tokens to take from its start. By default, all.
+    #[schemars(range(min = 1))]
+    chunks: Option<u32>,
+    /// The stage to compare with. By default, the `load`.
+    #[allow(dead_code, reason = "the planner looks it up")]
+    reference: Option<String>,
+    /// Above this mean KL divergence the run fails, and publishes no model.
+    #[schemars(range(min = 0))]
+    max_kld: Option<f64>,
+    /// A file for the figures, relative to `--out`.
+    json: Option<String>,
+    /// A page that plots size against divergence, relative to `--out`. Repeats of the stage share it.
+    html: Option<String>,
+}
+
+impl Stage for Evaluate {
+    fn check(&self, input: Edge, _: &mut Vec<Fault>) -> Edge {
+        input
+    }
+
+    fn bind(&self, input: &Model, binder: &mut Binder<'_>) -> Result<Model> {
+        let (baseline, made_by) = binder.baseline;
+        let network = Network::of(input, CONTEXT).map_err(|fault| fault.at("/input"))?;
+        let reference = Network::of(baseline, CONTEXT).map_err(|fault| fault.at("/reference"))?;
+        let tokens = |model: &Model| model.metadata.get("tokenizer.ggml.tokens").cloned();
+        if network.vocabulary() != reference.vocabulary() || tokens(input) != tokens(baseline) {
+            let fault = fault!(
+                "the reference has another vocabulary, so the predictions cannot be compared"
+            );
+            return Err(fault.hint("name a stage that holds the same model").at("/reference"));
+        }
+        let text = Text::read(binder, &self.text, &network, self.chunks)?;
+        let contender = |network, made_by: &Provenance| Contender {
+            network,
+            name: made_by.fingerprint(&text.identity()),
+        };
+        let scores = scores::task(
+            contender(network, &binder.ancestors),
+            contender(reference, made_by),
+            text.chunks.clone(),
+        );
+
+        binder.outputs.push(verdict(binder.label, scores.clone(), self.max_kld));
+        binder.outputs.extend(self.json.as_deref().map(|path| json(path, scores.clone())));
+        if let Some(path) = &self.html {
+            let rung = Rung::new(binder.label, input, scores, self.max_kld);
+            binder.outputs.push(binder.ladders.add(path, input, rung));
+        }
+        Ok(input.clone())
+    }
+
+    fn writes(&self) -> Vec<(&'static str, &str)> {
+        let paths = [("/json", &self.json), ("/html", &self.html)];
+        paths.into_iter().filter_map(|(key, path)| Some((key, path.as_deref()?))).collect()
+    }
+
+    fn shares(&self, path: &str) -> bool {
+        self.html.as_deref() == Some(path) && self.json != self.html
+    }
+
+    fn is_gate(&self) -> bool {
+        self.max_kld.is_some()
+    }
+
+    fn has_effect(&self) -> bool {
+        true
+    }
+}
+
+/// A line for the summary. A run publishes nothing until it is written, so it is also the gate.
+fn verdict(label: &str, scores: Measurement<Scores>, max_kld: Option<f64>) -> Output {
+    let label = label.to_owned();
+    Output::report(None, scores.needs(), move || {
+        let Scores { kld, kld_stderr, top1_agreement, perplexity, reference_perplexity, .. } =
+            scores.get().value;
+        if let Some(limit) = max_kld.filter(|&limit| kld > limit) {
+            return Err(fault!(
+                "`{label}` has a KL divergence of {kld:.5}, and `max_kld` is {limit}"
+            )
+            .hint("no model was published; give it more bits, or raise `max_kld`"));
+        }
+        let agreement = 100.0 * top1_agreement;
+        let line = format!(
+            "KL divergence {kld:.5} ± {kld_stderr:.5}; top-1 agreement {agreement:.1}%; perplexity {perplexity:.3} against {reference_perplexity:.3}\n"
+        );
+        Ok(line.into())
+    })
+}
+
+fn json(path: &str, scores: Measurement<Scores>) -> Output {
+    #[derive(serde::Serialize)]
+    struct Document {
+        version: u32,
+        #[serde(flatten)]
+        scores: Scores,
+    }
+    Output::report(Some(path.into()), scores.needs(), move || {
+        let json =
+            serde_json::to_string_pretty(&Document { version: 1, scores: scores.get().value });
+        Ok((json.expect("it is plain data") + "\n").into())
+    })
+}

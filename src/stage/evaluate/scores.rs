@@ -1,0 +1,170 @@
+//! Compares two models' predictions, token by token.
+
+use std::sync::Arc;
+
+use rayon::prelude::*;
+
+use crate::flow::{Errand, Measurement};
+use crate::model::forward::{Chunks, Head, Network, Tape};
+use crate::numeric::functions::softmax;
+use crate::numeric::matrix::{Matrix, View, stretches};
+use crate::numeric::simd::dispatch;
+
+const STATES: &str = "states";
+
+/// The tokens whose logits a thread holds at once.
+const BAND: usize = 64;
+
+/// The fields are those of the JSON.
+#[derive(Clone, Copy, serde::Serialize, serde::Deserialize)]
+pub(super) struct Scores {
+    pub kld: f64,
+    pub kld_stderr: f64,
+    pub top1_agreement: f64,
+    pub perplexity: f64,
+    pub reference_perplexity: f64,
+    pub tokens: usize,
+}
+
+pub(super) struct Contender {
+    pub network: Network,
+    /// Changes with the model and the tokens.
+    pub name: String,
+}
+
+/// One position. Pairs are the model's, then the reference's.
+struct Outcome {
+    divergence: f64,
+    agrees: bool,
+    surprises: [f64; 2],
+}
+
+pub(super) fn task(model: Contender, reference: Contender, chunks: Chunks) -> Measurement<Scores> {
+    let name = format!("scores-{}-{}", model.name, reference.name);
+    let networks = [model.network, reference.network].map(Arc::new);
+    let [ours, theirs] = [(&networks[0], &model.name), (&networks[1], &reference.name)]
+        .map(|(network, name)| last_states(network.clone(), name, chunks.clone()));
+    let (scored, heads) = (
+        chunks.0.len() * chunks.scored().len(),
+        2 * networks[0].vocabulary() * networks[0].hidden(),
+    );
+    let errand = Errand {
+        name,
+        needs: [ours.needs(), theirs.needs(), networks[0].needs(), networks[1].needs()].concat(),
+        cost: heads as f64 * (3.0 + 0.015 * scored as f64),
+        memory: 3 * heads,
+    };
+    errand.task(move |workshop| {
+        let heads = [networks[0].head(false)?, networks[1].head(false)?];
+        let widths = networks.each_ref().map(|network| network.hidden());
+        let states = [
+            ours.get().floats(STATES, scored * widths[0])?,
+            theirs.get().floats(STATES, scored * widths[1])?,
+        ];
+        let next: Vec<_> = chunks
+            .0
+            .iter()
+            .flat_map(|chunk| chunks.scored().map(|at| chunk[at + 1] as usize))
+            .collect();
+        let band = |tokens: &std::ops::Range<usize>| {
+            let logits = [0, 1].map(|at| {
+                logits(
+                    &heads[at],
+                    View::of(states[at].get(), widths[at]).part(tokens.clone(), 0..widths[at]),
+                )
+            });
+            let rows = logits[0].each_row().zip(logits[1].each_row()).zip(&next[tokens.clone()]);
+            rows.map(|((ours, theirs), &next)| Outcome::of([ours, theirs], next))
+                .collect::<Vec<_>>()
+        };
+        let mut outcomes = Vec::new();
+        for bands in Vec::from_iter(stretches(0..scored, BAND)).chunks(8) {
+            outcomes.par_extend(bands.par_iter().flat_map_iter(band));
+            (workshop.progress)(outcomes.len() as f64 / scored as f64)?;
+        }
+        Ok(Scores::of(&outcomes))
+    })
+}
+
+/// Those of the scored positions. They are far smaller than logits, and a ladder shares the reference's.
+fn last_states(network: Arc<Network>, name: &str, chunks: Chunks) -> Measurement<()> {
+    network.errand(format!("states-{name}"), &chunks).task(move |workshop| {
+        let (states, scored, width) =
+            (network.run(&chunks, &mut (), workshop.progress)?, chunks.scored(), network.hidden());
+        workshop.keep(
+            STATES,
+            states.iter().map(|state| &state.values[scored.start * width..scored.end * width]),
+        )
+    })
+}
+
+fn logits(head: &Head<'_>, states: View<'_>) -> Arc<Matrix> {
+    let (mut tape, states) = Tape::start(states.to_matrix(), false);
+    head.logits(&mut tape, &states).value
+}
+
+impl Outcome {
+    fn of(logits: [&[f32]; 2], next: usize) -> Self {
+        let mut shares = logits.map(<[f32]>::to_vec);
+        let totals =
+            shares.each_mut().map(|shares| f64::from(dispatch!(simd => softmax(simd, shares))));
+        let log_share =
+            |model: usize, token: usize| f64::from(logits[model][token]) - totals[model];
+        // Σ p·log(p/q) − p + q has no negative term, so rounding cannot swamp a small divergence.
+        let term = |token: usize| {
+            let (expected, found) = (f64::from(shares[1][token]), f64::from(shares[0][token]));
+            expected * (log_share(1, token) - log_share(0, token)) - expected + found
+        };
+        let favourite = |logits: &[f32]| {
+            (0..logits.len())
+                .fold(0, |best, token| if logits[token] > logits[best] { token } else { best })
+        };
+        Self {
+            divergence: (0..logits[0].len()).map(term).sum(),
+            agrees: favourite(logits[0]) == favourite(logits[1]),
+            surprises: [0, 1].map(|model| -log_share(model, next)),
+        }
+    }
+}
+
+impl Scores {
+    fn of(outcomes: &[Outcome]) -> Self {
+        let count = outcomes.len() as f64;
+        let mean = |of: &dyn Fn(&Outcome) -> f64| outcomes.iter().map(of).sum::<f64>() / count;
+        let kld = mean(&|it| it.divergence);
+        Self {
+            kld: kld.abs(),
+            kld_stderr: (mean(&|it| (it.divergence - kld) * (it.divergence - kld)) / count).sqrt(),
+            top1_agreement: mean(&|it| f64::from(it.agrees)),
+            perplexity: libm::exp(mean(&|it| it.surprises[0])),
+            reference_perplexity: libm::exp(mean(&|it| it.surprises[1])),
+            tokens: outcomes.len(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn scores_follow_their_definitions() {
+        let logits = |shares: [f32; 3]| shares.map(|share| libm::logf(share) + 7.0);
+        let (ours, theirs) = (logits([0.25, 0.25, 0.5]), logits([0.5, 0.375, 0.125]));
+        let scores =
+            Scores::of(&[Outcome::of([&ours, &theirs], 2), Outcome::of([&theirs, &theirs], 0)]);
+        let first = 0.5 * libm::log(2.0) + 0.375 * libm::log(1.5) + 0.125 * libm::log(0.25);
+        let found = [
+            scores.kld,
+            scores.kld_stderr,
+            scores.top1_agreement,
+            scores.perplexity,
+            scores.reference_perplexity,
+        ];
+        for (found, expected) in
+            found.into_iter().zip([first / 2.0, first / 8f64.sqrt(), 0.5, 2.0, 4.0])
+        {
+            assert!((found - expected).abs() < 1e-5, "{found} for {expected}");
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! The measures of what each matrix multiplied during calibration, a row for each token.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use rayon::prelude::*;
+
+use super::Big;
+use super::measures::Values;
+use super::tally::Tally;
+use crate::error::Result;
+use crate::flow::{GROUP_ROWS, Measurement};
+use crate::model::Tensor;
+use crate::model::forward::{Use, Watcher};
+
+/// By the tensors' places in the calibration.
+pub(super) type Activations = Measurement<BTreeMap<usize, Values>>;
+
+/// Runs the calibration's text again, for those of the tensors that it measured.
+pub(super) fn task(tensors: &[&Tensor], big: Big) -> Option<Activations> {
+    let calibration =
+        tensors.iter().find_map(|tensor| tensor.measured.as_ref())?.calibration.clone();
+    let rule = match big {
+        Big::Magnitude(magnitude) => format!("{:x}", magnitude.to_bits()),
+        Big::Relative { sigma } => format!("{:x}s", sigma.to_bits()),
+    };
+    let errand = calibration
+        .network
+        .errand(format!("activations-{}-{rule}", calibration.name), &calibration.chunks);
+    Some(errand.task(move |workshop| {
+        let mut watching = Watching { big, tallies: BTreeMap::new(), found: BTreeMap::new() };
+        calibration.network.run(&calibration.chunks, &mut watching, workshop.progress)?;
+        Ok(watching.found)
+    }))
+}
+
+struct Watching {
+    big: Big,
+    tallies: BTreeMap<usize, Tally>,
+    found: BTreeMap<usize, Values>,
+}
+
+impl Watcher for Watching {
+    fn see(&mut self, uses: &[Use]) {
+        for sharing in uses.chunk_by(|a, b| Arc::ptr_eq(&a.input, &b.input)) {
+            let input = &sharing[0].input;
+            let groups: Vec<_> = input
+                .values
+                .par_chunks(GROUP_ROWS * input.width)
+                .map(|rows| Tally::of(rows, input.width))
+                .collect();
+            for used in sharing {
+                let total = self.tallies.entry(used.tensor).or_default();
+                groups.iter().for_each(|group| total.merge(group.clone()));
+            }
+        }
+    }
+
+    fn settle(&mut self) -> Result<()> {
+        for (tensor, mut tally) in std::mem::take(&mut self.tallies) {
+            tally.settle(self.big);
+            self.found.insert(tensor, Values::of(&tally, tally.value.count, self.big));
+        }
+        Ok(())
+    }
+}
