@@ -43,7 +43,7 @@ def main() -> None:
     parser.add_argument("text", type=Path, help="text that calibration never saw")
     parser.add_argument("jobs", nargs="*", type=Job, default=[Job("Q4_K_M")])
     parser.add_argument("--model", default=peers.LARGE)
-    parser.add_argument("--calibration", type=Path, help="text for the model's imatrix, the first time")
+    parser.add_argument("--calibration", type=Path, help="text for `sized` jobs, and for the imatrix the first time")
     parser.add_argument("--chunks", type=int, default=8)
     args = parser.parse_args()
 
@@ -52,13 +52,14 @@ def main() -> None:
     theirs: dict[tuple[str, ...], float] = {}
     print(f"{'job':28} llama.cpp     pipe  ratio")
     for job in args.jobs:
+        if not job.their_file(fixture).exists():
+            peers.run(*job.theirs(fixture, fixture / "partial.gguf", THREADS))
+            (fixture / "partial.gguf").rename(job.their_file(fixture))
+        if job.their_arguments not in theirs:
+            theirs[job.their_arguments] = divergence(expected, job.their_file(fixture), text)
         with tempfile.TemporaryDirectory() as name:
-            folder = Path(name)
-            peers.run(*job.ours(pipe, fixture / "bf16.gguf", folder, THREADS))
-            ours = divergence(expected, next(folder.glob("*.gguf")), text)
-            if job.their_arguments not in theirs:
-                peers.run(*job.theirs(fixture, folder / "theirs.gguf", THREADS))
-                theirs[job.their_arguments] = divergence(expected, folder / "theirs.gguf", text)
+            peers.run(*job.ours(pipe, fixture / "bf16.gguf", Path(name), THREADS, args.calibration))
+            ours = divergence(expected, next(Path(name).glob("*.gguf")), text)
         baseline = theirs[job.their_arguments]
         print(f"{job.name:28} {baseline:9.5f} {ours:8.5f} {ours / baseline:6.3f}", flush=True)
 

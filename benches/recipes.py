@@ -19,7 +19,8 @@ release = { kind = "encode", input = "quantized", format = "gguf", path = "${nam
 @dataclass(frozen=True)
 class Job:
     """`Q4_K_M` is that preset. `any-runtime:Q4_K` is that recipe of `pipelines/` at that type, beside
-    llama-quantize at the same types. `hadamard-runtime:Q4_K:256` also sets the rotation's block size."""
+    llama-quantize at the same types. `hadamard-runtime:Q4_K:256` also sets the rotation's block size.
+    `sized:Q4_K_M:any` is that stage of `pipelines/sized.toml`, in the bytes of llama-quantize's preset."""
 
     name: str
 
@@ -29,7 +30,9 @@ class Job:
 
     @property
     def their_arguments(self) -> tuple[str, ...]:
-        return (self.name,) if len(self.parts) == 1 else ("--pure", "--token-embedding-type", "q8_0", self.parts[1])
+        if len(self.parts) == 1 or self.parts[0] == "sized":
+            return (self.parts[:2][-1],)
+        return ("--pure", "--token-embedding-type", "q8_0", self.parts[1])
 
     def their_file(self, fixture: Path) -> Path:
         """It stays in the fixture, since some types take llama-quantize a quarter of an hour."""
@@ -40,8 +43,17 @@ class Job:
         imatrix = ["--imatrix", fixture / "imatrix.gguf"]
         return [peers.LLAMA / "llama-quantize", *imatrix, *flags, fixture / "bf16.gguf", output, kind, threads]
 
-    def ours(self, pipe: Path, source: Path, folder: Path, threads: int) -> list[object]:
+    def ours(
+        self, pipe: Path, source: Path, folder: Path, threads: int, calibration: Path | None = None
+    ) -> list[object]:
         """Writes the recipe into `folder`, which also receives the one GGUF file."""
+        common = ["--out", folder, "--threads", threads, "--quiet"]
+        if self.parts[0] == "sized":
+            if calibration is None:
+                raise SystemExit(f"{self.name} needs --calibration")
+            size = self.their_file(source.parent).stat().st_size
+            flags = [f"--set={it}" for it in (f"model={source}", f"text={calibration}", "chunks=32", f"size={size}B")]
+            return [pipe, "run", peers.ROOT / "pipelines/sized.toml", *flags, "--only", self.parts[2], *common]
         text, kind = PRESET_RECIPE, self.name
         if len(self.parts) > 1:
             recipe, kind, *block = self.parts
@@ -51,4 +63,4 @@ class Job:
         (folder / "recipe.toml").write_text(text)
         settings = {"model": source, "imatrix": source.parent / "imatrix.gguf", "name": "ours", "type": kind}
         flags = [f"--set={name}={value}" for name, value in settings.items()]
-        return [pipe, "run", folder / "recipe.toml", *flags, "--out", folder, "--threads", threads, "--quiet"]
+        return [pipe, "run", folder / "recipe.toml", *flags, *common]

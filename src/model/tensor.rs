@@ -81,6 +81,12 @@ impl Tensor {
         self.node.rows(rows).map_err(|fault| fault.about(format_args!("tensor `{}`", self.name)))
     }
 
+    /// Whether the covariance of its inputs is measured.
+    pub fn has_covariance(&self) -> bool {
+        self.shape().matrices() == 1
+            && self.measured.as_ref().is_some_and(|it| it.calibration.has_covariance)
+    }
+
     /// How often its columns have been rotated since `load`.
     pub fn rotations(&self) -> usize {
         self.changes.iter().filter(|change| change.mixes_columns()).count()

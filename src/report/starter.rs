@@ -73,19 +73,24 @@ fn is_rotated_online(model: &Model) -> bool {
     model.metadata.keys().any(|key| model::rotation::is_key(key))
 }
 
-/// The stages that need an imatrix, switched off.
+/// The stages that need a text or an imatrix, switched off.
 fn better_quality(model: &Model) -> Option<String> {
     model.architecture_name().filter(|_| !is_rotated_online(model))?;
-    let mut stages =
-        "[stages.weighted]\nkind = \"imatrix-weight\"\ninput = \"model\"\nfile = \"imatrix.gguf\""
-            .to_owned();
-    let mut last = "weighted";
-    if architecture::of(model).is_some() {
-        stages += "\n\n[stages.equalized]\nkind = \"equalize\"\ninput = \"weighted\"";
-        last = "equalized";
-    }
+    let (needed, last, stages) = match architecture::of(model) {
+        Some(_) => (
+            "a text to calibrate on",
+            "equalized",
+            "[stages.calibrated]\nkind = \"calibrate\"\ninput = \"model\"\ntext = \"calibration.txt\"\n\
+             covariance = true\n\n[stages.equalized]\nkind = \"equalize\"\ninput = \"calibrated\"",
+        ),
+        None => (
+            "an importance matrix from llama-imatrix",
+            "weighted",
+            "[stages.weighted]\nkind = \"imatrix-weight\"\ninput = \"model\"\nfile = \"imatrix.gguf\"",
+        ),
+    };
     Some(comment(&format!(
-        "With an importance matrix from llama-imatrix, the same sizes lose less. To use one, uncomment\n\
+        "With {needed}, the same sizes lose less. To use one, uncomment\n\
          what follows and give `quantized` the input \"{last}\".\n\n{stages}"
     )))
 }

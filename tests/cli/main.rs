@@ -1,5 +1,7 @@
 //! End-to-end tests: each runs the binary in a temporary folder. One file per behaviour.
 
+mod calibrate;
+mod evaluate;
 mod gguf_output;
 mod importance;
 mod init;
@@ -19,4 +21,5 @@ mod running;
 mod safetensors_files;
 mod stats;
 mod support;
+mod target;
 mod transforms;

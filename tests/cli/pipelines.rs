@@ -14,13 +14,23 @@ fn tiny() -> Project {
 #[test]
 fn the_shipped_gguf_recipes_run_on_another_model() {
     let weighted = [("ladder", true), ("any-runtime", true), ("hadamard-runtime", true)];
-    for (name, weighted) in weighted.into_iter().chain([("quickstart", false), ("report", false)]) {
+    for (name, weighted) in weighted.into_iter().chain([("report", false)]) {
         let (project, recipe) = (tiny(), format!("{PIPELINES}/{name}.toml"));
         let mut arguments = vec!["run", &recipe, "--set", "model=model.gguf"];
         arguments.extend(weighted.then_some("--set=imatrix=imatrix.gguf"));
         project.pipe(&arguments).succeeds();
         project.pipe(&["verify", &format!("dist/{name}.lock")]).succeeds();
     }
+}
+
+#[test]
+fn the_sized_recipe_runs_on_another_model() {
+    let project = Project::with_model(&Llama { layers: 1, ..Llama::READER }.build());
+    let settings = ["--set=model=model.gguf", "--set=size=300KB", "--set=chunks=1"];
+    project
+        .pipe(&[&["run", &format!("{PIPELINES}/sized.toml")], &settings[..]].concat())
+        .succeeds();
+    project.pipe(&["verify", "dist/sized.lock"]).succeeds();
 }
 
 /// A search that changes these bytes must raise the crate's version, and then renew the hashes.

@@ -1,7 +1,8 @@
-"""The HTML report in headless Chromium."""
+"""The HTML reports in headless Chromium."""
 
 import shutil
 
+import checkpoints
 import gguf
 import numpy as np
 import peers
@@ -44,18 +45,37 @@ def browser():
         yield playwright.chromium.launch(executable_path=program, args=["--disable-gpu", "--disable-quic"])
 
 
-@pytest.fixture
-def page(browser, report):
-    """The report, which must neither complain nor ask for anything while a test uses it."""
+def watched(browser, address):
+    """A page that must neither complain nor ask for anything while a test uses it."""
     page, complaints, requests = browser.new_page(), [], []
     page.on("console", lambda message: complaints.append(message.text))
     page.on("pageerror", complaints.append)
     page.on("request", lambda request: requests.append(request.url))
-    page.goto(report)
+    page.goto(address)
     yield page
     page.close()
     assert complaints == []
-    assert requests == [report]
+    assert requests == [address]
+
+
+@pytest.fixture
+def page(browser, report):
+    yield from watched(browser, report)
+
+
+@pytest.fixture
+def ladder(browser, run_recipe, tmp_path):
+    checkpoints.save("llama", tmp_path / "hf")
+    out = run_recipe(f"""version = 1
+        stages.model = {{ kind = "load", source = "hf" }}
+        stages.small = {{ kind = "quantize", input = "model", type = "${{type}}", for_each.type = ["Q8_0", "Q4_0"] }}
+        [stages.'{HOSTILE}']
+        kind = "evaluate"
+        input = "small"
+        text = '{peers.ROOT}/README.md'
+        html = "ladder.html"
+        """)
+    yield from watched(browser, (out / "ladder.html").as_uri())
 
 
 def column(page, title):
@@ -103,3 +123,12 @@ def test_it_fits_a_phone_and_follows_dark_mode(page):
     light = page.evaluate(colours)
     page.emulate_media(color_scheme="dark")
     assert all(before != after for before, after in zip(light, page.evaluate(colours), strict=True))
+
+
+def test_the_ladder_plots_the_smaller_model_left_and_higher(ladder):
+    assert ladder.locator("#ladder tr + tr th").all_text_contents() == [
+        f"1. {HOSTILE}[type=Q4_0]", f"2. {HOSTILE}[type=Q8_0]"]
+    smaller, larger = (dot.bounding_box() for dot in ladder.locator("circle").all())
+    assert smaller["x"] < larger["x"] and smaller["y"] < larger["y"]
+    ladder.set_viewport_size({"width": 360, "height": 740})
+    assert ladder.evaluate("[document.documentElement.scrollWidth <= 360, document.scripts.length]") == [True, 0]

@@ -29,18 +29,11 @@ pub(crate) struct Feedback {
 impl Feedback {
     /// Absent unless its covariance is measured. `name` changes with the tensor and its changes.
     pub fn of(tensor: &Tensor, name: impl FnOnce() -> String) -> Option<Self> {
-        let measured = tensor.measured.clone()?;
-        let calibration = &measured.calibration;
-        if !calibration.has_covariance
-            || tensor.importance.is_none()
-            || tensor.shape().matrices() > 1
-        {
-            return None;
-        }
+        let measured = tensor.measured.clone().filter(|_| tensor.has_covariance())?;
         let (tensor, width) = (tensor.clone(), tensor.shape().width());
         let errand = Errand {
             name: format!("factor-{}", name()),
-            needs: [calibration.moments.needs(), tensor.node.needs()].concat(),
+            needs: [measured.calibration.moments.needs(), tensor.node.needs()].concat(),
             cost: (width * width) as f64 * (15.0 + 0.012 * width as f64),
             memory: 11 * width * width,
         };

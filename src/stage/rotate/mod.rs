@@ -96,7 +96,9 @@ impl Stage for Rotate {
 
 /// Importance keeps the form of one rotation only.
 fn rotated_twice(model: &Model) -> Option<Fault> {
-    let twice = |tensor: &&Tensor| tensor.importance.is_some() && tensor.rotations() > 1;
+    let twice = |tensor: &&Tensor| {
+        tensor.importance.is_some() && !tensor.has_covariance() && tensor.rotations() > 1
+    };
     let names: Vec<_> =
         model.tensors.iter().filter(twice).map(|tensor| format!("`{}`", tensor.name)).collect();
     let warning = fault!(

@@ -34,6 +34,9 @@ impl Llama {
         seed: 1,
     };
 
+    /// Its tokens are three control tokens and the 256 bytes, so it can read any text.
+    pub const READER: Self = Self { vocabulary: 259, ..Self::TINY };
+
     pub fn build(self) -> Gguf {
         let mut random = Random(self.seed);
         let mut model = self.metadata();
@@ -101,7 +104,12 @@ impl Llama {
         for (key, size) in sizes.into_iter().filter(|(_, size)| *size > 0) {
             model.set(&format!("llama.{key}"), Value::U32(size as u32));
         }
-        let tokens = (0..self.vocabulary).map(|id| Value::String(format!("<{id}>")));
+        let tokens = (0..self.vocabulary).map(|id| match id.checked_sub(3) {
+            Some(byte) if self.vocabulary == Self::READER.vocabulary => {
+                Value::String(format!("<0x{byte:02X}>"))
+            }
+            _ => Value::String(format!("<{id}>")),
+        });
         model
             .set("llama.attention.layer_norm_rms_epsilon", Value::F32(1e-5))
             .set("tokenizer.ggml.model", "llama")

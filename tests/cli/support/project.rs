@@ -34,6 +34,16 @@ impl Project {
         project
     }
 
+    /// The same, and `text.txt`, which is two chunks of 512 bytes and a little more.
+    pub fn with_text(model: &Gguf) -> Self {
+        let project = Self::with_model(model);
+        let line = |number: usize| {
+            format!("{number}:{}.\n", ["cat", "dog", "Vögel"][number % 3].repeat(number % 4))
+        };
+        project.write("text.txt", (0..110).map(line).collect::<String>());
+        project
+    }
+
     pub fn path(&self, name: &str) -> PathBuf {
         self.0.path().join(name)
     }

@@ -1,0 +1,76 @@
+"""`calibrate`, `target` and `evaluate` beside llama.cpp."""
+
+import json
+
+import checkpoints
+import gguf
+import numpy as np
+import peers
+import pytest
+from divergence import divergence, predictions
+
+CALIBRATION, EVALUATION = (peers.ROOT / f"pipelines/text/{name}.txt" for name in ("calibration", "evaluation"))
+
+
+def worst_difference(ours, theirs):
+    """The greatest relative difference of any number of two imatrices. Ours also has a tied head."""
+    ours, theirs = ({it.name: np.array(it.data) for it in gguf.GGUFReader(path).tensors} for path in (ours, theirs))
+    assert {name for name in ours if not name.startswith("token_embd")} == theirs.keys()
+    return max(np.max(np.abs(ours[name] - expected) / (expected + 1e-30)) for name, expected in theirs.items())
+
+
+def imatrices(run_recipe, source, text, context, chunks):
+    """Ours and llama-imatrix's, of the model in F32."""
+    out = run_recipe(f"""version = 1
+    [stages]
+    model = {{ kind = "load", source = '{source}' }}
+    wide = {{ kind = "quantize", input = "model", type = "F32" }}
+    file = {{ kind = "encode", input = "wide", format = "gguf", path = "model.gguf" }}
+    [stages.calibrated]
+    kind = "calibrate"
+    input = "model"
+    text = '{text}'
+    context = {context}
+    chunks = {chunks}
+    save = "ours.gguf"
+    """)
+    peers.run(peers.LLAMA / "llama-imatrix", "-m", out / "model.gguf", "-f", text, "-c", context, "-b", context,
+              "--chunks", chunks, "--no-ppl", "--process-output", "-fa", "off", "-ctk", "f32", "-ctv", "f32",
+              "-o", out / "theirs.gguf")
+    return out / "ours.gguf", out / "theirs.gguf"
+
+
+@pytest.mark.parametrize("name", checkpoints.MODELS)
+def test_importance_is_llama_imatrixs_for_each_architecture(name, run_recipe, tmp_path):
+    checkpoints.save(name, tmp_path / "hf")
+    (tmp_path / "text.txt").write_text("Größe <tool> 日本語 <s>\n" + "\n".join(checkpoints.TEXT[:90]))
+    assert worst_difference(*imatrices(run_recipe, tmp_path / "hf", tmp_path / "text.txt", 256, 2)) < 0.02
+
+
+def test_llama_quantize_takes_the_imatrix_of_a_real_model(run_recipe, small_model, tmp_path):
+    ours, theirs = imatrices(run_recipe, small_model / "hf", CALIBRATION, 512, 2)
+    assert worst_difference(ours, theirs) < 0.02
+    found = []
+    for options in [], ["--imatrix", ours]:
+        peers.run(peers.LLAMA / "llama-quantize", *options, small_model / "bf16.gguf", tmp_path / "small.gguf", "Q4_0")
+        found.append(checkpoints.read(tmp_path / "small.gguf")[1]["blk.9.attn_q.weight"])
+    assert found[0] != found[1]
+
+
+def test_a_sized_model_beats_the_preset_and_evaluate_agrees_with_llama_cpp(run_recipe, small_model, tmp_path):
+    theirs, source = tmp_path / "theirs.gguf", small_model / "bf16.gguf"
+    peers.run(peers.LLAMA / "llama-quantize", "--imatrix", small_model / "imatrix.gguf", source, theirs, "Q4_K_M")
+    out = run_recipe(f"""version = 1
+    [stages]
+    model = {{ kind = "load", source = '{source}' }}
+    calibrated = {{ kind = "calibrate", input = "model", text = '{CALIBRATION}', chunks = 8, covariance = true }}
+    equalized = {{ kind = "equalize", input = "calibrated" }}
+    sized = {{ kind = "quantize", input = "equalized", target.size = "{theirs.stat().st_size}B" }}
+    release = {{ kind = "encode", input = "sized", format = "gguf", path = "ours.gguf" }}
+    checked = {{ kind = "evaluate", input = "sized", text = '{EVALUATION}', chunks = 4, json = "ours.json" }}
+    """)
+    text = EVALUATION.read_bytes()
+    expected = list(predictions(source, text, 4))
+    ours = divergence(expected, out / "ours.gguf", text)
+    assert ours < 0.8 * divergence(expected, theirs, text)
+    assert json.loads((out / "ours.json").read_text())["kld"] == pytest.approx(ours, rel=0.1)
