@@ -30,7 +30,3 @@ mod tensor;
 
 pub use api::*;
 pub use exec::{Observer, Shard};
-
-pub(crate) fn temp(name: &str, usual: f32) -> f32 {
-    std::env::var(format!("TEMP_{name}")).map_or(usual, |it| it.parse().unwrap())
-}

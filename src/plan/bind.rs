@@ -125,6 +125,7 @@ impl<'a> Binding<'a> {
             &*instance.stage,
             &inputs,
             reference.map(|reference| reference.provenance.clone()),
+            self.overheads.get(&label).copied(),
         );
         let locate = |fault| self.graph.locate(instance, fault);
         add_new(&mut self.plan.warnings, warnings.into_iter().map(locate));

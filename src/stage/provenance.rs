@@ -10,16 +10,8 @@ use super::{Input, Stage};
 use crate::format::InputFile;
 
 /// Tells builds of one version apart, as when working on pipe itself.
-static PROGRAM_BYTES: LazyLock<Option<u64>> = LazyLock::new(|| {
-    Some(
-        std::env::current_exe()
-            .ok()
-            .filter(|_| std::env::var("TEMP_ANYBUILD").is_err())?
-            .metadata()
-            .ok()?
-            .len(),
-    )
-});
+static PROGRAM_BYTES: LazyLock<Option<u64>> =
+    LazyLock::new(|| Some(std::env::current_exe().ok()?.metadata().ok()?.len()));
 
 #[derive(Clone, Default)]
 pub(crate) struct Provenance(Vec<Arc<Step>>);
@@ -29,6 +21,8 @@ struct Step {
     /// The files behind each key that names some.
     files: BTreeMap<String, Vec<Arc<InputFile>>>,
     reference: Option<Provenance>,
+    /// Of a size target. It comes from files downstream, so it is no part of the text.
+    overhead: Option<u64>,
 }
 
 impl Provenance {
@@ -43,6 +37,7 @@ impl Provenance {
         stage: &dyn Stage,
         inputs: &[Input],
         reference: Option<Self>,
+        overhead: Option<u64>,
     ) -> Self {
         let mut keys = keys.clone();
         keys.insert("kind".into(), kind.into());
@@ -53,7 +48,7 @@ impl Provenance {
         for input in inputs {
             files.entry(input.key.clone()).or_default().push(input.file.clone());
         }
-        let step = Arc::new(Step { keys: keys.into(), files, reference });
+        let step = Arc::new(Step { keys: keys.into(), files, reference, overhead });
         Self(self.0.iter().cloned().chain([step]).collect())
     }
 
@@ -81,8 +76,21 @@ impl Provenance {
     /// because their hashes are not known until the run ends.
     pub fn fingerprint(&self, more: &Value) -> String {
         let stages = self.naming_files(&|file| file.stamp.0.clone());
-        let all = serde_json::json!([env!("CARGO_PKG_VERSION"), *PROGRAM_BYTES, more, stages]);
+        let all = serde_json::json!([
+            env!("CARGO_PKG_VERSION"),
+            *PROGRAM_BYTES,
+            more,
+            stages,
+            self.overheads()
+        ]);
         hex::encode(&Sha256::digest(all.to_string())[..16])
+    }
+
+    fn overheads(&self) -> Vec<u64> {
+        let of_step = |step: &Arc<Step>| {
+            step.reference.iter().flat_map(Self::overheads).chain(step.overhead).collect::<Vec<_>>()
+        };
+        self.0.iter().flat_map(of_step).collect()
     }
 
     /// The stages' keys, sorted, with each input path replaced by what `name` calls its files.

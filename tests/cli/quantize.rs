@@ -185,7 +185,7 @@ fn bad_values_name_their_tensor_whatever_the_source_and_target() {
 #[test]
 fn check_finds_faults_in_the_keys() {
     let cases: [(&str, &[&str]); 6] = [
-        ("", &["`type` or `preset`"]),
+        ("", &["`type`, `preset` or `target`"]),
         ("type = 'Q4_0'\npreset = 'Q4_0'", &["exclude each other"]),
         ("type = 'Q4_K_M'", &["did you mean `Q4_K`"]),
         ("preset = 'Q4_KM'", &["did you mean `Q4_K_M`"]),

@@ -89,17 +89,13 @@ fn bits_go_where_an_error_matters_and_the_lock_says_why() {
     );
 }
 
+/// The prediction takes tokens as independent, which is exact where no attention follows.
 #[test]
 fn the_prediction_is_near_the_measured_divergence() {
+    let keys = "target = { bpw = 12 }\nrules = [{ match = ['token_embd.*', 'blk.0.*', '*.attn_*'], type = 'keep' }]";
     let project = reader();
     let evaluate = ("evaluate", "text = 'text.txt'\njson = 'scores.json'");
-    project.recipe(chain(&[
-        LOAD,
-        CALIBRATE,
-        ("equalize", ""),
-        ("quantize", "target = { bpw = 5 }"),
-        evaluate,
-    ]));
+    project.recipe(chain(&[LOAD, CALIBRATE, ("quantize", keys), evaluate]));
     let printed = project.run(&[]).succeeds().stdout;
     let predicted: f64 = printed
         .split_once("predicted KL divergence, ")
@@ -111,7 +107,7 @@ fn the_prediction_is_near_the_measured_divergence() {
         .parse()
         .unwrap();
     let measured = project.json("dist/scores.json")["kld"].as_f64().unwrap();
-    assert!((0.5..2.0).contains(&(predicted / measured)), "{predicted} for {measured}");
+    assert!((0.8..1.25).contains(&(predicted / measured)), "{predicted} for {measured}");
 }
 
 #[test]
@@ -121,8 +117,9 @@ fn the_largest_file_counts_also_when_it_is_left_out_or_sharded() {
         "[stages.long]\nkind = 'encode'\ninput = 'quantize'\nformat = 'gguf'\npath = 'long.gguf'\nmetadata.note = '{}'",
         "x".repeat(30_000)
     );
-    project
-        .recipe(chain(&[LOAD, CALIBRATE, ("quantize", "target.size = '0.6MB'"), ENCODE]) + &long);
+    let short = chain(&[LOAD, CALIBRATE, ("quantize", "target.size = '0.6MB'"), ENCODE]);
+    project.recipe(&short).run(&[]).succeeds();
+    project.recipe(short + &long);
     project.run(&[]).succeeds();
     assert!((594_000..=600_000).contains(&project.read("dist/long.gguf").len()));
     project.run(&["--only", "encode", "--out", "part"]).succeeds();

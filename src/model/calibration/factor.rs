@@ -69,8 +69,10 @@ fn damped(measured: &Measured, tensor: &Tensor) -> Result<Matrix> {
     diagonal.sort_by(f32::total_cmp);
     let median = diagonal.get(diagonal.len() / 2).copied().unwrap_or(1.0);
     covariance.values.iter_mut().for_each(|value| *value /= median);
-    let (d0, d1) = (crate::temp("D0", DAMPING.0), crate::temp("D1", DAMPING.1));
-    (0..width).for_each(|at| covariance.row_mut(at)[at] = d0 + (1.0 + d1) * covariance.row(at)[at]);
+
+    (0..width).for_each(|at| {
+        covariance.row_mut(at)[at] = DAMPING.0 + (1.0 + DAMPING.1) * covariance.row(at)[at]
+    });
 
     let mut covariance = carried(covariance, rest)?;
     if !rest.is_empty() {

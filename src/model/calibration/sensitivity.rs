@@ -3,6 +3,7 @@
 //! With labels drawn from the model itself, and g the gradient of their log-likelihood at a matrix's
 //! output, errors e in its rows cost a KL divergence of about ½·Σ g[row]²·(e[row]·x)² for an input x.
 //! A row's error is in proportion to its length, so one number for each token stands for the rows.
+//! Tokens count as independent, which understates an error that attention gathers from many alike.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -43,8 +44,7 @@ impl Kept<Sensitivities> {
 }
 
 pub(super) fn task(network: Arc<Network>, all: &Chunks, name: &str) -> Measurement<Sensitivities> {
-    let count =
-        (crate::temp("TOKENS", TOKENS as f32) as usize).div_ceil(all.context()).min(all.0.len());
+    let count = TOKENS.div_ceil(all.context()).min(all.0.len());
     let chunks = Chunks(
         (0..count).map(|at| all.0[(2 * at + 1) * all.0.len() / (2 * count)].clone()).collect(),
     );
