@@ -54,9 +54,10 @@ impl Sizes {
             shared_heads,
             head,
             turned: model.hyperparameter("rope.dimension_count").unwrap_or(head),
-            experts_used: unplaced
-                .shape("blk.0.ffn_gate_inp")
-                .map_or(Ok(1), |_| count("expert_used_count"))?,
+            experts_used: match unplaced.0.keys().any(|name| name.contains(".ffn_gate_inp")) {
+                true => count("expert_used_count")?,
+                false => 1,
+            },
             epsilon: model.number(epsilon).ok_or_else(|| lacks(epsilon))?,
         };
         if !heads.is_multiple_of(shared_heads) || sizes.turned > head {
