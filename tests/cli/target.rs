@@ -92,7 +92,7 @@ fn bits_go_where_an_error_matters_and_the_lock_says_why() {
 /// The prediction takes tokens as independent, which is exact where no attention follows.
 #[test]
 fn the_prediction_is_near_the_measured_divergence() {
-    let keys = "target = { bpw = 12 }\nrules = [{ match = ['token_embd.*', 'blk.0.*', '*.attn_*'], type = 'keep' }]";
+    let keys = "target = { bpw = 13 }\nrules = [{ match = ['token_embd.*', 'blk.0.*', '*.attn_*'], type = 'keep' }]";
     let project = reader();
     let evaluate = ("evaluate", "text = 'text.txt'\njson = 'scores.json'");
     project.recipe(chain(&[LOAD, CALIBRATE, ("quantize", keys), evaluate]));
