@@ -60,6 +60,22 @@ impl Vectors {
         Self { count, length, lines, scales }
     }
 
+    /// What [`of`](Self::of) loses of these rows.
+    pub fn of_remainder(rows: View<'_>) -> Self {
+        let mut remainder = rows.to_matrix();
+        dispatch!(simd => for run in remainder.each_row_mut().flat_map(|row| row.chunks_mut(RUN)) {
+            let (pairs, scale) = rounded(simd, run);
+            let (first, second) = run.split_at_mut(run.len().div_ceil(2));
+            for (value, pair) in first.iter_mut().zip(&pairs) {
+                *value -= (pair << 16 >> 16) as f32 * scale;
+            }
+            for (value, pair) in second.iter_mut().zip(&pairs) {
+                *value -= (pair >> 16) as f32 * scale;
+            }
+        });
+        Self::of(remainder.view())
+    }
+
     /// Adds the dot product of vector i of these and vector j of `others` to `out[i·stride + j]`.
     pub fn add_dots(&self, others: &Self, out: &mut [f32], stride: usize) {
         assert_eq!(self.length, others.length);
@@ -158,6 +174,22 @@ fn rounded<S: Simd>(simd: S, values: &[f32]) -> ([i32; RUN / 2], f32) {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::numeric::random::Random;
+
+    #[test]
+    fn remainders_restore_what_an_outlier_hides() {
+        let (mut left, mut right) = (Random::new(1).normals(301), Random::new(2).normals(301));
+        (left[7], right[7], left[9], right[9]) = (3e4, 0.0, 0.0, -3e4);
+        let exact: f32 = left.iter().zip(&right).map(|(left, right)| left * right).sum();
+        let both =
+            |values| [Vectors::of, Vectors::of_remainder].map(|of| of(View::of(values, 301)));
+        let (left, right, mut sum) = (both(&left), both(&right), [0.0]);
+        for (left, right) in left.iter().flat_map(|left| right.iter().map(move |it| (left, it))) {
+            assert!((sum[0] - exact).abs() > 0.1);
+            left.add_dots(right, &mut sum, 1);
+        }
+        assert!((sum[0] - exact).abs() < 1e-2, "{sum:?} for {exact}");
+    }
 
     #[test]
     fn the_longest_dot_products_do_not_overflow() {

@@ -40,16 +40,19 @@ pub(super) struct Linear<'a> {
 
 struct Slab {
     rows: Vectors,
+    /// What `rows` lack of the weights, for [`Linear::refine_first`].
+    remainder: Option<Vectors>,
     /// For a gradient: its columns, and each row's squared length.
     backward: Option<(Vectors, Vec<f32>)>,
 }
 
 impl Slab {
-    fn of(rows: View<'_>, backward: bool) -> Self {
+    fn of(rows: View<'_>, backward: bool, refined: bool) -> Self {
         let square = |row| dispatch!(simd => dot(simd, rows.row(row), rows.row(row)));
         let backward = backward
             .then(|| (Vectors::of(rows.transposed().view()), (0..rows.rows).map(square).collect()));
-        Self { rows: Vectors::of(rows), backward }
+        let remainder = refined.then(|| Vectors::of_remainder(rows));
+        Self { rows: Vectors::of(rows), remainder, backward }
     }
 }
 
@@ -59,11 +62,13 @@ impl<'a> Linear<'a> {
         let (outputs, width) = (tensor.shape().matrix_rows(), tensor.shape().width());
         let step = least_common_multiple(SLAB, tensor.node.row_multiple());
         let parts: Vec<_> = stretches(expert * outputs..(expert + 1) * outputs, step).collect();
+        let activation_block = activation_block(tensor.node.encoding());
+        let refined = !backward && activation_block.is_none() && index != network.head_index();
         let slabs_of = |rows| {
             let values = tensor.rows(rows)?.values;
             Ok(values
                 .chunks(SLAB * width)
-                .map(|rows| Slab::of(View::of(rows, width), backward))
+                .map(|rows| Slab::of(View::of(rows, width), backward, refined))
                 .collect())
         };
         let slabs: Vec<Result<Vec<_>>> = parts.into_par_iter().map(slabs_of).collect();
@@ -74,7 +79,7 @@ impl<'a> Linear<'a> {
             slabs: slabs.into_iter().collect::<Result<Vec<_>>>()?.into_iter().flatten().collect(),
             bias: network.vector(&tensor.name.replace(".weight", ".bias"))?,
             rotation: network.rotations.get(&tensor.name),
-            activation_block: activation_block(tensor.node.encoding()),
+            activation_block,
         })
     }
 
@@ -111,7 +116,21 @@ impl<'a> Linear<'a> {
                 out.chunks_mut(self.outputs).for_each(|row| add_multiple(row, bias, 1.0));
             }
         });
+        if input.rows() > 0 {
+            self.refine_first(View::of(input.row(0), input.width), out.row_mut(0));
+        }
         out
+    }
+
+    /// A chunk's first token has huge outliers, and an idle head attends to it alone. Its error
+    /// would be the same for every token and so not average out of that head's importance.
+    fn refine_first(&self, input: View<'_>, out: &mut [f32]) {
+        let (token, token_remainder) = (Vectors::of(input), Vectors::of_remainder(input));
+        for (slab, out) in self.slabs.iter().zip(out.chunks_mut(SLAB)) {
+            let Some(remainder) = &slab.remainder else { return };
+            token_remainder.add_dots(&slab.rows, out, SLAB);
+            token.add_dots(remainder, out, SLAB);
+        }
     }
 
     fn backward_slabs(&self) -> impl Iterator<Item = &(Vectors, Vec<f32>)> {

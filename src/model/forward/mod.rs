@@ -117,7 +117,7 @@ impl Network {
         let (layer, widest) = first.map(Tensor::shape).fold((0, 0), |(all, widest), shape| {
             (all + shape.elements(), shape.width().max(widest))
         });
-        2 * layer.max(self.vocabulary() * self.hidden())
+        2 * (2 * layer).max(self.vocabulary() * self.hidden())
             + 4 * tokens * self.hidden()
             + 48 * self.context * widest
     }

@@ -93,9 +93,10 @@ impl Subject {
             .map(|(_, kept, measured)| Probe::new(&self.tensor, measured, kept, &exact))
             .transpose()?;
 
+        let signal = square(&exact.values).max(f64::MIN_POSITIVE);
         let cost = |&kind: &Encoding| {
             let (errors, loss) = self.errors(kind, &sample, &exact)?;
-            let weighted = loss.relative() * loss.relative();
+            let weighted = loss.error / signal;
             let in_product = probe.as_ref().map_or(weighted, |probe| probe.error(kind, &errors));
             let in_product = product.map(|(product, ..)| product * in_product);
             Ok(match (sensitivities, &probe) {
@@ -135,19 +136,19 @@ impl Subject {
     }
 }
 
-/// The divergence for a relative squared error of 1 in all tensors of a role, as measured on the
-/// SmolLM2 models.
+/// The divergence for a relative squared error of 1 in all tensors of a role, as measured on
+/// SmolLM2-135M.
 fn usual_cost(role: Role) -> f64 {
     match role {
-        Role::Head => 3.0,
-        Role::Embedding => 0.1,
-        Role::Query => 0.3,
-        Role::Key => 0.5,
-        Role::Value => 1.5,
-        Role::Output => 0.6,
-        Role::Gate => 0.8,
-        Role::Up | Role::Any => 1.0,
-        Role::Down => 1.2,
+        Role::Head => 11.0,
+        Role::Embedding => 1.7,
+        Role::Query => 1.1,
+        Role::Key => 1.2,
+        Role::Value => 3.5,
+        Role::Output => 1.5,
+        Role::Gate => 4.0,
+        Role::Up | Role::Any => 5.7,
+        Role::Down => 13.0,
     }
 }
 
