@@ -12,6 +12,8 @@ from pathlib import Path
 import peers
 from recipes import Job
 
+SOURCES = ["bf16.gguf", "hf"]
+
 
 def measure(command: list[object]) -> tuple[float, float]:
     """Seconds, and peak resident megabytes."""
@@ -35,12 +37,14 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--repeats", type=int, default=3, help="runs of pipe, of which the median counts")
     parser.add_argument("--simd", action="append", help="a value of PIPE_SIMD to time; may be repeated")
+    parser.add_argument("--source", action="append", choices=SOURCES, help="what pipe reads; by default, each")
     args = parser.parse_args()
 
     pipe, fixture = peers.build_pipe(), peers.fixture(args.model, args.calibration)
     theirs: dict[tuple[str, ...], tuple[float, float]] = {}
     print(f"{'job':28} source     simd    llama.cpp s     MB   pipe s    MB  times as fast")
-    for job, source, simd in itertools.product(args.jobs, [fixture / "bf16.gguf", fixture / "hf"], args.simd or [""]):
+    sources = [fixture / name for name in args.source or SOURCES]
+    for job, source, simd in itertools.product(args.jobs, sources, args.simd or [""]):
         os.environ["PIPE_SIMD"], runs = simd, []
         for _ in range(args.repeats):
             with tempfile.TemporaryDirectory() as folder:

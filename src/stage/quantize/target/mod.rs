@@ -19,9 +19,13 @@ use crate::quant::{Encoding, GgmlType};
 use crate::stage::size::parse_size;
 use crate::stage::{Aim, Binder};
 
-const DEFAULT_TYPES: [GgmlType; 12] = {
+/// IQ4_NL, Q5_0 and Q5_1 are larger than their peers, but a runtime rounds their inputs more finely.
+const DEFAULT_TYPES: [GgmlType; 15] = {
     use GgmlType::*;
-    [IQ2_XXS, IQ2_XS, IQ2_S, Q2_K, IQ3_XXS, IQ3_S, Q3_K, IQ4_XS, Q4_K, Q5_K, Q6_K, Q8_0]
+    [
+        IQ2_XXS, IQ2_XS, IQ2_S, Q2_K, IQ3_XXS, IQ3_S, Q3_K, IQ4_XS, IQ4_NL, Q4_K, Q5_0, Q5_K, Q5_1,
+        Q6_K, Q8_0,
+    ]
 };
 
 /// A file aligns each tensor, which another type can make cost this much more.
