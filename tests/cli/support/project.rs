@@ -82,7 +82,9 @@ impl Project {
 
     /// The binary, for a test that sets its environment. Pass it to [`Outcome::of`].
     pub fn command(&self) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_pipe"));
+        let built_elsewhere = std::env::var_os("PIPE_UNDER_TEST");
+        let mut command =
+            Command::new(built_elsewhere.unwrap_or(env!("CARGO_BIN_EXE_pipe").into()));
         command.current_dir(self.0.path()).env("HF_HOME", self.path(".hf"));
         command
     }
