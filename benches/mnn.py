@@ -1,6 +1,7 @@
 """Quantizes all-MiniLM-L6-v2 to 4 bits in blocks of 64 with pipe and with MNN's converter, and prints the ratios."""
 
 import argparse
+import shutil
 import tempfile
 import time
 from collections.abc import Callable
@@ -28,7 +29,11 @@ def main() -> None:
             lambda: peers.run(pipe, "run", recipe, "--set", f"model={source}", "--out", folder, "--quiet"),
             lambda: mnn_peer.call(("convert", source, theirs, [*mnn_peer.Q4_B64, "--hqq"])),
         ]
-        rounds = [[seconds(run) for run in runs] for _ in range(repeats)]
+        rounds = []
+        for _ in range(repeats):
+            # Or pipe would find its output unchanged.
+            shutil.rmtree(Path(folder, ".pipe"), ignore_errors=True)
+            rounds.append([seconds(run) for run in runs])
         figures = {
             "seconds, whole process": [min(times) for times in zip(*rounds, strict=True)],
             "weight error, %": [100 * mnn_peer.weight_error(source, model) for model in (ours, theirs)],

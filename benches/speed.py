@@ -42,20 +42,22 @@ def main() -> None:
 
     pipe, fixture = peers.build_pipe(), peers.fixture(args.model, args.calibration)
     theirs: dict[tuple[str, ...], tuple[float, float]] = {}
-    print(f"{'job':28} source     simd    llama.cpp s     MB   pipe s    MB  times as fast")
+    print(f"{'job':28} source     simd    llama.cpp s     MB   pipe s    MB  times as fast  second run, s")
     sources = [fixture / name for name in args.source or SOURCES]
     for job, source, simd in itertools.product(args.jobs, sources, args.simd or [""]):
         os.environ["PIPE_SIMD"], runs = simd, []
         for _ in range(args.repeats):
             with tempfile.TemporaryDirectory() as folder:
-                runs.append(measure(job.ours(pipe, source, Path(folder), args.threads)))
+                command = job.ours(pipe, source, Path(folder), args.threads)
+                runs.append(measure(command))
+                unchanged, _ = measure(command)
         if job.their_arguments not in theirs:
             theirs[job.their_arguments] = measure(job.theirs(fixture, fixture / "partial.gguf", args.threads))
             (fixture / "partial.gguf").rename(job.their_file(fixture))
         their_seconds, their_memory = theirs[job.their_arguments]
         seconds, memory = statistics.median(run[0] for run in runs), max(run[1] for run in runs)
         print(f"{job.name:28} {source.name:10} {simd:7} {their_seconds:11.1f} {their_memory:6.0f} {seconds:8.2f} "
-              f"{memory:5.0f} {their_seconds / seconds:14.1f}", flush=True)
+              f"{memory:5.0f} {their_seconds / seconds:14.1f} {unchanged:14.2f}", flush=True)
 
 
 if __name__ == "__main__":
