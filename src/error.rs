@@ -32,7 +32,9 @@ impl Fault {
 
     /// A failed file operation: `Fault::io("read", path, error)`.
     pub fn io(verb: &str, path: &Path, cause: impl Display) -> Self {
-        fault!("cannot {verb} {}: {cause}", path.display())
+        let fault = fault!("cannot {verb} {}: {cause}", path.display());
+        let hint = "pipe does not expand `~`: write the home folder out, or $HOME in a shell";
+        if path.iter().any(|name| name == "~") { fault.hint(hint) } else { fault }
     }
 
     pub fn hint(self, hint: impl Into<String>) -> Self {

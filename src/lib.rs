@@ -29,4 +29,3 @@ mod stage;
 mod tensor;
 
 pub use api::*;
-pub use exec::{Observer, Shard};

@@ -6,6 +6,7 @@ mod inspect;
 mod run;
 mod verify;
 
+pub use crate::exec::{Observer, Shard};
 pub use error::{Diagnostic, Error};
 pub use inspect::Description;
 pub use run::{Options, Plan, Recipe, Summary};

@@ -9,7 +9,7 @@ use std::time::Instant;
 use super::{Diagnostic, Error, json};
 use crate::exec::lock::Lock;
 use crate::exec::{self, Observer, Settings, Shard};
-use crate::plan::{self, Setup};
+use crate::plan::{self, Companions, Setup};
 use crate::recipe::{self, Graph, Text};
 use crate::report::plan::PlanReport;
 use crate::report::run::RunReport;
@@ -38,12 +38,16 @@ impl Recipe {
     pub fn plan(&self, options: &Options) -> Result<Plan, Error> {
         let began = Instant::now();
         let (recipe, out, only) = (self.path.clone(), options.out.clone(), options.only.clone());
-        let plan =
-            plan::Plan::new(self.graph.clone(), Setup { recipe, out, only, ..Setup::default() })
-                .map_err(|faults| Error::in_recipe(faults, Some(&self.text)))?;
+        let hint = "--locked needs the lock of an earlier run in the output folder";
+        let lock = options.locked.then(|| Lock::read(&out.join(Companions::of(&recipe).lock)));
+        let lock = lock.transpose().map_err(|fault| fault.hint(hint))?;
+        let moved = lock.as_ref().map(Lock::pins).unwrap_or_default();
+        let setup = Setup { recipe, out, only, moved, ..Setup::default() };
+        let plan = plan::Plan::new(self.graph.clone(), setup)
+            .map_err(|faults| Error::in_recipe(faults, Some(&self.text)))?;
         let warning = |fault: &crate::error::Fault| Diagnostic::warning(fault.clone(), &self.text);
         let warnings = plan.warnings.iter().map(warning).collect();
-        Ok(Plan { plan, options: options.clone(), warnings, began })
+        Ok(Plan { plan, options: options.clone(), lock, warnings, began })
     }
 }
 
@@ -97,6 +101,8 @@ impl Options {
 pub struct Plan {
     plan: plan::Plan,
     options: Options,
+    /// What a locked run must match.
+    lock: Option<Lock>,
     warnings: Vec<Diagnostic>,
     began: Instant,
 }
@@ -119,12 +125,7 @@ impl Plan {
 
     /// Makes and publishes the outputs and the lock. If it fails, earlier outputs stay as they were.
     pub fn run(mut self, observer: &dyn Observer) -> Result<Summary, Error> {
-        let mut settings = self.options.settings();
-        if self.options.locked {
-            let lock = Lock::read(&self.plan.out.join(&self.plan.companions.lock));
-            let hint = "--locked needs the lock of an earlier run in the output folder";
-            settings.expected = Some(lock.map_err(|fault| fault.hint(hint))?);
-        }
+        let settings = Settings { expected: self.lock.take(), ..self.options.settings() };
         let outcome = exec::run(&mut self.plan, &settings, observer)?;
         Ok(Summary(RunReport::of(&self.plan, &settings, outcome, self.began.elapsed())))
     }

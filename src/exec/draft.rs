@@ -97,8 +97,9 @@ impl<'a> Draft<'a> {
     fn take_finished(&mut self, journal: &[Finished]) -> Vec<Range<u64>> {
         let losses: HashMap<_, _> = journal.iter().map(|line| (line.bounds, line.loss)).collect();
         let mut regions = Vec::new();
-        for piece in self.pieces.extract_if(.., |piece| losses.contains_key(&piece.bounds())) {
-            held(&self.unwritten).remove(&piece.bounds());
+        let is_finished = |piece: &mut Piece| losses.contains_key(&piece.bounds());
+        for piece in self.pieces.extract_if(.., is_finished).collect::<Vec<_>>() {
+            self.mark_written(&piece);
             self.reused.insert(piece.tensor.clone(), losses[&piece.bounds()]);
             regions.push(piece.region);
         }
@@ -128,8 +129,12 @@ impl<'a> Draft<'a> {
         self.reused.len()
     }
 
+    /// Reports and evaluations that are still to come read the tensor back from here.
     pub fn mark_written(&self, piece: &Piece) {
         held(&self.unwritten).remove(&piece.bounds());
+        if let Some(node) = piece.jobs[0].verbatim() {
+            node.find_in(self.destination(), piece.region.start);
+        }
     }
 
     /// Hashes a little of what is written while tiles still run, unless another thread is at it.

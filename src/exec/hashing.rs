@@ -34,7 +34,7 @@ impl Hashing {
             // Binding has read its header.
             file.release(0..file.bytes().len());
             let empty = file.bytes().is_empty().then(|| Sha256::digest([]).into());
-            match empty.or_else(|| memory.sha256(file)) {
+            match empty.or(file.sha256.get().copied()).or_else(|| memory.sha256(file)) {
                 Some(sum) => _ = file.sha256.set(sum),
                 None => unknown.entry((&file.stamp, file.path())).or_default().push(file.clone()),
             }

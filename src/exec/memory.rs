@@ -30,7 +30,8 @@ struct Published {
 
 /// Changes with anything that the product's bytes depend on.
 pub(super) fn fingerprint(product: &Product) -> String {
-    product.provenance.fingerprint(&serde_json::json!([product.label, product.output.path]))
+    let Product { label, names, output, .. } = product;
+    product.provenance.fingerprint(&serde_json::json!([label, names, output.path]))
 }
 
 impl Memory {

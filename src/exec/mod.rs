@@ -88,6 +88,11 @@ pub(crate) fn run(
     let crew = Crew::new(settings.threads(), plan.kept.clone(), observer)?;
     let access = if settings.shard.is_some() { Access::Shared } else { Access::Alone };
     let folder = Folder::enter(plan, access, observer)?;
+    if let Some(expected) = settings.expected.as_ref().filter(|_| access == Access::Alone) {
+        // Costs a second read of the source, and saves making a release from the wrong one.
+        crew.hash(&Hashing::new(&plan.sources, &Memory::read(&folder)))?;
+        expected.require_inputs(&lock::inputs(plan))?;
+    }
     if access == Access::Alone && plan.left_out.is_empty() {
         workshop::drop_others(plan);
     }
@@ -112,11 +117,6 @@ fn run_whole(
     let earlier = earlier_lock(plan)?;
     let memory = Memory::read(folder);
     let hashing = Hashing::new(&plan.sources, &memory);
-    if let Some(expected) = expected {
-        // Costs a second read of the source, and saves making a release from the wrong one.
-        crew.hash(&hashing)?;
-        expected.require_inputs(&lock::inputs(plan))?;
-    }
     let (unchanged, stale) = memory.sort_out(plan);
     folder.drop_other_work(plan);
     let release = Release { plan, folder, earlier, expected, memory };
@@ -153,9 +153,12 @@ impl Release<'_> {
         let open = |&product: &usize| Draft::open(folder, plan, product);
         let drafts = stale.iter().map(open).collect::<Result<Vec<_>>>()?;
         let done = crew.complete(&drafts, Some(hashing));
-        if let Some(fault) = done.fault {
+        let keep_reports = || {
             let kept = publish::failed_reports(folder, &drafts, &done.whole, hashing, crew);
             kept.iter().for_each(|path| crew.observer.note(&format!("kept {}", path.display())));
+        };
+        if let Some(fault) = done.fault.clone() {
+            keep_reports();
             return Err(vec![fault]);
         }
         require_unchanged_inputs(plan)?;
@@ -171,18 +174,30 @@ impl Release<'_> {
             }
         }
         outcome.files.sort_by_key(|made| made.product);
-        self.publish(&drafts, &outcome.files)?;
+        let lock = self.lock(&outcome.files, crew.observer);
+        if let Some(expected) = self.expected {
+            expected.require_outputs(&lock).inspect_err(|_| keep_reports())?;
+        }
+        self.publish(&drafts, &outcome.files, &lock)?;
         Ok(outcome)
     }
 
-    fn publish(self, drafts: &[Draft<'_>], files: &[Made]) -> Result<(), Vec<Fault>> {
-        let Self { plan, folder, earlier, expected, memory } = self;
-        let lock = Lock::new(plan, files.iter().map(|made| made.entry.clone()).collect(), earlier);
-        if let Some(expected) = expected {
-            expected.require_outputs(&lock)?;
+    fn lock(&self, files: &[Made], observer: &dyn Observer) -> Lock {
+        let outdated = self.earlier.iter().flat_map(|earlier| earlier.outdated_by(self.plan));
+        for path in outdated {
+            observer.note(&format!(
+                "{path} was made from other inputs or keys: the lock will not rebuild it until a \
+                 run includes it"
+            ));
         }
+        let entries = files.iter().map(|made| made.entry.clone()).collect();
+        Lock::new(self.plan, entries, self.earlier.clone())
+    }
+
+    fn publish(self, drafts: &[Draft<'_>], files: &[Made], lock: &Lock) -> Result<()> {
+        let Self { plan, folder, expected, memory, .. } = self;
         let names = &plan.companions;
-        let release = expected.unwrap_or(&lock);
+        let release = expected.unwrap_or(lock);
         let mut companions = vec![(&names.sums, release.sums()), (&names.table, release.table())];
         if expected.is_none() {
             companions.push((&names.lock, lock.text()));

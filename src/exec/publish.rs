@@ -61,7 +61,8 @@ pub(super) fn finish_interrupted(folder: &Folder) -> Result<()> {
         if from.exists() {
             make_parent(&to)?;
             fs::rename(&from, &to).map_err(|cause| {
-                Fault::io("replace", &to, cause).hint("the next run finishes publishing")
+                let hint = "the next run finishes publishing; to give that up, remove";
+                Fault::io("replace", &to, cause).hint(format!("{hint} {}", list.display()))
             })?;
             changed.insert(to.parent().map(Path::to_owned), to);
         }

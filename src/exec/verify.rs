@@ -1,6 +1,5 @@
 //! Checks a release against its lock, and makes it again from the lock's recipe.
 
-use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -67,7 +66,7 @@ pub(crate) fn rebuild(
     observer: &dyn Observer,
 ) -> Result<(), Vec<Fault>> {
     let graph = crate::recipe::compile_resolved(&lock.recipe)?;
-    let mut moved: BTreeMap<_, _> = lock.inputs.iter().filter_map(pinned).collect();
+    let mut moved = lock.pins();
     for file in supplied {
         moved.extend(recognise(&lock, file, observer)?);
     }
@@ -86,15 +85,6 @@ pub(crate) fn rebuild(
         Setup { recipe, out: out.path().into(), only, moved, ..Setup::default() },
     )?;
     super::run(&mut plan, &Settings { expected: Some(lock), ..settings }, observer).map(drop)
-}
-
-/// An `hf:` source at the commit that it resolved to.
-fn pinned(input: &LockedInput) -> Option<(String, String)> {
-    let commit = input.commit.as_ref()?;
-    let mut parts: Vec<_> = input.path.splitn(3, '/').map(str::to_owned).collect();
-    let name = parts.get_mut(1)?;
-    *name = format!("{}@{commit}", name.split('@').next()?);
-    Some((input.path.clone(), parts.join("/")))
 }
 
 /// Which of the recipe's paths a file or folder stands for, and what to read in their place.
@@ -137,12 +127,16 @@ fn replacement(lock: &Lock, input: &LockedInput, file: &Path) -> (String, String
     let named = |other: &LockedInput| {
         other.member.as_ref().is_none_or(|member| file_name(member) == file_name(&input.path))
     };
-    let depth = match &input.member {
-        Some(member) if !siblings.any(named) => Path::new(member).components().count(),
-        _ => 0,
+    // Such as an MNN graph, beside its weights.
+    let companion = file.with_file_name(file_name(&input.path));
+    let path = match &input.member {
+        Some(member) if !siblings.any(named) => {
+            file.ancestors().nth(Path::new(member).components().count()).unwrap_or(Path::new(""))
+        }
+        _ if !named(input) && companion.is_file() => &companion,
+        _ => file,
     };
-    let path = Path::new(".").join(file.ancestors().nth(depth).unwrap_or(Path::new("")));
-    (input.path.clone(), path.display().to_string())
+    (input.path.clone(), Path::new(".").join(path).display().to_string())
 }
 
 fn file_name(path: &str) -> &str {

@@ -21,6 +21,11 @@ pub(crate) trait Sink: Send + Sync {
     fn region(&self) -> Option<Range<u64>> {
         None
     }
+
+    /// Whether its region ends up with the bytes of its one input, as they are.
+    fn is_verbatim(&self) -> bool {
+        false
+    }
 }
 
 #[derive(Clone)]
@@ -72,6 +77,11 @@ impl Job {
 
     pub fn region(&self) -> Option<Range<u64>> {
         self.sink()?.region()
+    }
+
+    /// The node whose bytes its region ends up with, as they are.
+    pub fn verbatim(&self) -> Option<&Node> {
+        self.inputs().first().filter(|_| self.sink().is_some_and(Sink::is_verbatim))
     }
 
     /// Equal for clones of one job. Never let its order reach a result.

@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 use std::rc::Rc;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use super::{Extent, GROUP_ROWS, Job, Tile, finite, least_common_multiple};
+use super::{Destination, Extent, GROUP_ROWS, Job, Tile, finite, least_common_multiple};
 use crate::error::Result;
 use crate::format::InputFile;
 use crate::numeric::matrix::Matrix;
@@ -51,6 +51,8 @@ struct Inner {
     shape: Shape,
     encoding: Encoding,
     origin: Origin,
+    /// An output that holds all its bytes, and where they start.
+    written: OnceLock<(Destination, u64)>,
 }
 
 enum Origin {
@@ -59,8 +61,12 @@ enum Origin {
 }
 
 impl Node {
+    fn new(shape: Shape, encoding: Encoding, origin: Origin) -> Self {
+        Self(Arc::new(Inner { shape, encoding, origin, written: OnceLock::new() }))
+    }
+
     pub fn read(shape: Shape, encoding: Encoding, read: impl Read + 'static) -> Self {
-        Self(Arc::new(Inner { shape, encoding, origin: Origin::Read(Box::new(read)) }))
+        Self::new(shape, encoding, Origin::Read(Box::new(read)))
     }
 
     /// Rows that lie back to back from `offset`. The caller has checked that the file holds them.
@@ -76,8 +82,12 @@ impl Node {
     }
 
     pub fn map(&self, encoding: Encoding, map: impl Map + 'static) -> Self {
-        let origin = Origin::Map(self.clone(), Box::new(map));
-        Self(Arc::new(Inner { shape: self.shape().clone(), encoding, origin }))
+        Self::new(self.shape().clone(), encoding, Origin::Map(self.clone(), Box::new(map)))
+    }
+
+    /// From now on its rows are read back from this output, instead of being computed again.
+    pub fn find_in(&self, destination: &Destination, offset: u64) {
+        let _ = self.0.written.set((destination.clone(), offset));
     }
 
     /// The same values as F32.
@@ -170,9 +180,14 @@ impl<'a> Tiles<'a> {
         if let Some((_, tile)) = self.made.iter().find(|(id, _)| *id == node.id()) {
             return Ok(tile.clone());
         }
-        let tile = Rc::new(match &node.0.origin {
-            Origin::Read(read) => read.tile(self.rows.clone())?,
-            Origin::Map(input, map) => map.apply(self.rows.clone(), &*self.get(input)?)?,
+        let tile = Rc::new(match (&node.0.origin, node.0.written.get()) {
+            (Origin::Read(read), _) => read.tile(self.rows.clone())?,
+            (Origin::Map(input, map), None) => map.apply(self.rows.clone(), &*self.get(input)?)?,
+            (Origin::Map(..), Some((output, offset))) => {
+                let mut bytes = vec![0; self.rows.len() * node.row_bytes()];
+                output.read_at(offset + (self.rows.start * node.row_bytes()) as u64, &mut bytes)?;
+                Tile::encoded(node.encoding(), node.shape().width(), bytes)
+            }
         });
         self.made.push((node.id(), tile.clone()));
         Ok(tile)

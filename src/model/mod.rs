@@ -46,6 +46,10 @@ impl Model {
         self.metadata.get("general.architecture")?.as_str()
     }
 
+    pub fn is_rotated_online(&self) -> bool {
+        self.metadata.keys().any(|key| rotation::is_key(key))
+    }
+
     /// A key under the architecture's name, such as `attention.head_count`.
     pub fn setting(&self, key: &str) -> Option<&Value> {
         self.metadata.get(&format!("{}.{key}", self.architecture_name()?))

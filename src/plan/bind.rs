@@ -6,13 +6,10 @@ use std::sync::Arc;
 
 use super::targets::Overheads;
 use super::{Companions, Plan, PlannedStage, Product, Setup, Source, only, paths};
-use crate::error::{Fault, Result, fault};
+use crate::error::{Fault, Result};
 use crate::model::Model;
 use crate::recipe::{Graph, Instance};
-use crate::stage::{Aim, Binder, Input, KINDS, Ladders, Provenance, Stage};
-
-/// The keys whose text, or list of texts, names inputs.
-const INPUT_KEYS: [&str; 3] = ["source", "file", "text"];
+use crate::stage::{Aim, Binder, Input, Ladders, Provenance};
 
 /// What a stage hands on.
 #[derive(Default)]
@@ -101,6 +98,7 @@ impl<'a> Binding<'a> {
             aim: None,
             recipe_folder: self.setup.recipe.parent().unwrap_or(Path::new("")),
             from_command_line: &instance.from_command_line,
+            moved: &self.setup.moved,
             reference: reference.map(|reference| &reference.model),
             ancestors: input.provenance.clone(),
             inputs: Vec::new(),
@@ -108,9 +106,7 @@ impl<'a> Binding<'a> {
             faults: Vec::new(),
             warnings: Vec::new(),
         };
-        let model = with_moved_inputs(instance, self.setup).and_then(|moved| {
-            moved.as_deref().unwrap_or(&*instance.stage).bind(&input.model, &mut binder)
-        });
+        let model = instance.stage.bind(&input.model, &mut binder);
         let Binder { inputs, outputs, faults, warnings, aim, .. } = binder;
         if let Some(aim) = &aim {
             self.plan.sized.extend(aim.counts_files.then(|| label.clone()));
@@ -134,14 +130,18 @@ impl<'a> Binding<'a> {
         self.plan.sources.extend(inputs.into_iter().map(|input| source(instance, input)));
         for output in outputs {
             let (stage, label, aim) = (instance.name.clone(), label.clone(), aim.clone());
-            let mut product = Product { stage, label, provenance: provenance.clone(), output, aim };
+            let names =
+                serde_json::json!([instance.stage.writes(), instance.keys.get("reference")]);
+            let provenance = provenance.clone();
+            let mut product = Product { stage, label, provenance, names, output, aim };
             // A file that the repeats share is made by the last, which knows them all.
             let is_shared =
                 product.output.path.as_deref().is_some_and(|path| instance.stage.shares(path));
             let same =
                 |it: &Product| it.stage == product.stage && it.output.path == product.output.path;
             if let Some(at) = self.plan.products.iter().position(|it| is_shared && same(it)) {
-                product.provenance = self.plan.products.remove(at).provenance.beside(&provenance);
+                let earlier = self.plan.products.remove(at).provenance;
+                product.provenance = earlier.beside(&product.provenance);
                 self.makers.remove(at);
             }
             self.plan.products.push(product);
@@ -198,23 +198,4 @@ fn source(instance: &Instance, input: Input) -> Source {
         commit: input.commit,
         file: input.file,
     }
-}
-
-/// The stage again, reading its inputs from where they are now, if any has moved.
-fn with_moved_inputs(instance: &Instance, setup: &Setup) -> Result<Option<Box<dyn Stage>>> {
-    let kind = KINDS.iter().find(|kind| kind.name == instance.kind);
-    let Some(kind) = kind.filter(|_| !setup.moved.is_empty()) else { return Ok(None) };
-    let mut keys = instance.keys.clone();
-    for (_, value) in keys.iter_mut().filter(|(key, _)| INPUT_KEYS.contains(&key.as_str())) {
-        let paths = match value {
-            serde_json::Value::Array(paths) => paths.as_mut_slice(),
-            path => std::slice::from_mut(path),
-        };
-        for path in paths {
-            if let Some(moved) = path.as_str().and_then(|path| setup.moved.get(path)) {
-                *path = moved.as_str().into();
-            }
-        }
-    }
-    (kind.parse)(keys.into()).map(Some).map_err(|cause| fault!("{cause}"))
 }

@@ -10,6 +10,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+pub(crate) use only::outdated;
 pub(crate) use passes::{Group, Pass, schedule, with_needs};
 pub(crate) use paths::Companions;
 
@@ -83,6 +84,9 @@ pub(crate) struct Product {
     pub label: String,
     /// The stage and its ancestors.
     pub provenance: Provenance,
+    /// What the provenance leaves out, though a report depends on it: which key names which file,
+    /// and what the reference is called.
+    pub names: serde_json::Value,
     pub output: Output,
     /// The target that it is made to.
     pub aim: Option<Arc<Aim>>,

@@ -1,5 +1,6 @@
 //! What `--only` runs.
 
+use super::Plan;
 use crate::error::{Fault, Result, fault};
 use crate::recipe::{Graph, Instance};
 
@@ -42,4 +43,23 @@ fn check_only(instances: &[Instance], name: &str) -> Result<()> {
         None => Err(fault!("--only names `{name}`, which is no stage")
             .suggest(name, instances.iter().map(|instance| instance.name.as_str()))),
     }
+}
+
+/// The stages that `--only` leaves out, and that would no longer make what they made of the
+/// `earlier` recipe: their keys or their feeders' differ, or they read one of the `changed` inputs.
+pub(crate) fn outdated<'a>(plan: &'a Plan, earlier: &Graph, changed: &[&str]) -> Vec<&'a String> {
+    let keys = |it: &&Instance| (it.kind, it.keys.clone());
+    let is_outdated = |name: &&String| {
+        let (now, then) = (lineage(&plan.graph, name), lineage(earlier, name));
+        now.iter().flat_map(|it| it.stage.reads()).any(|(_, path)| changed.contains(&path))
+            || !now.iter().map(keys).eq(then.iter().map(keys))
+    };
+    plan.left_out.iter().filter(is_outdated).collect()
+}
+
+/// A stage's repeats, and all that feeds them.
+fn lineage<'a>(graph: &'a Graph, name: &str) -> Vec<&'a Instance> {
+    let mut wanted: Vec<_> = graph.instances().iter().map(|it| it.name == name).collect();
+    add_feeders(graph.instances(), &mut wanted);
+    graph.instances().iter().zip(wanted).filter_map(|(it, wanted)| wanted.then_some(it)).collect()
 }

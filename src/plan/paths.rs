@@ -37,17 +37,25 @@ impl Companions {
     }
 }
 
+/// What common file systems allow one name.
+const NAME_BYTES: usize = 255;
+
 struct Claims<'a> {
     out: &'a Path,
-    inputs: HashMap<String, &'a Path>,
+    inputs: HashMap<String, PathBuf>,
     /// Who writes each path. Letter case is dropped, as some file systems drop it.
     taken: BTreeMap<PathBuf, String>,
 }
 
 /// Each fault comes with the index of the product to blame, if there is one.
 pub(super) fn check(plan: &Plan, recipe: &Path) -> Vec<(Option<usize>, Fault)> {
+    if plan.out.starts_with("~") {
+        let fault = fault!("--out starts with `~`, which the shell did not expand");
+        return vec![(None, fault.hint("write $HOME, or ./~ for a folder of that name"))];
+    }
     let inputs = plan.sources.iter().map(|source| source.file.path()).chain([recipe]);
-    let inputs = inputs.filter_map(|path| Some((Stamp::identity(path)?, path))).collect();
+    let inputs = inputs.map(Path::to_owned).chain(unopened_inputs(plan, recipe));
+    let inputs = inputs.filter_map(|path| Some((Stamp::identity(&path)?, path))).collect();
     let mut claims = Claims { out: &plan.out, inputs, taken: BTreeMap::new() };
     for folder in [Companions::STATE, Companions::FAILED] {
         claims.taken.insert(folded(&resolved(&plan.out.join(folder))), "pipe itself".into());
@@ -61,6 +69,20 @@ pub(super) fn check(plan: &Plan, recipe: &Path) -> Vec<(Option<usize>, Fault)> {
     all.filter_map(|(index, path, owner)| Some((index, claims.claim(path, owner).err()?))).collect()
 }
 
+/// What the stages that `--only` leaves out would read, and the files in such a folder.
+fn unopened_inputs(plan: &Plan, recipe: &Path) -> Vec<PathBuf> {
+    let mut paths = Vec::new();
+    for instance in plan.graph.instances().iter().filter(|it| plan.left_out.contains(&it.name)) {
+        for (key, path) in instance.stage.reads() {
+            let folder = recipe.parent().filter(|_| !instance.from_command_line.contains(&key));
+            let path = folder.unwrap_or(Path::new("")).join(path);
+            paths.extend(path.read_dir().into_iter().flatten().flatten().map(|it| it.path()));
+            paths.push(path);
+        }
+    }
+    paths
+}
+
 impl Claims<'_> {
     fn claim(&mut self, path: &str, owner: String) -> Result<()> {
         let target = resolved(&self.out.join(path));
@@ -68,6 +90,9 @@ impl Claims<'_> {
         if let Some(input) = Stamp::identity(&target).and_then(|file| self.inputs.get(&file)) {
             let fault = fault!("the output {path} would overwrite the input {}", input.display());
             return Err(fault.hint("change its path, or --out"));
+        }
+        if path.split('/').any(|name| name.len() > NAME_BYTES) {
+            return refuse(format!("has a name of over {NAME_BYTES} bytes"));
         }
         if target.is_dir() {
             return refuse("is a folder".into());

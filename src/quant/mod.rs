@@ -24,4 +24,5 @@ pub(crate) use float::all_below;
 pub(crate) use grid::{Grid, GroupScale, Scales};
 pub(crate) use importance::{Covariance, Importance, Weights};
 pub(crate) use loss::Loss;
+pub(crate) use source_only::e4m3;
 pub(crate) use types::GgmlType;

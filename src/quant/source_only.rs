@@ -54,7 +54,7 @@ fn signed_bytes(bytes: &[u8], scale: f32, values: &mut [f32]) {
 
 /// The 8-bit float with 4 exponent bits that has no infinity, and NaN in place of ±480.
 #[inline]
-pub(super) fn e4m3(byte: u8) -> f32 {
+pub(crate) fn e4m3(byte: u8) -> f32 {
     let magnitude = match byte & 0x7f {
         0x7f => f32::NAN,
         subnormal @ ..8 => f32::from(subnormal) / 512.0,

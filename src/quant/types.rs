@@ -15,7 +15,10 @@ pub(super) struct Codec {
 }
 
 macro_rules! ggml_types {
-    ($($name:ident = $id:literal, $block:literal in $bytes:literal, $codec:expr;)*) => {
+    ($(
+        $name:ident = $id:literal, $block:literal in $bytes:literal,
+        $fallback:ident, $cost:literal, $needs_importance:literal, $codec:expr;
+    )*) => {
         #[allow(non_camel_case_types, clippy::upper_case_acronyms, reason = "these are ggml's names")]
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
         pub(crate) enum GgmlType {
@@ -38,6 +41,21 @@ macro_rules! ggml_types {
                 match self { $(Self::$name => $bytes,)* }
             }
 
+            /// What stands in for it in rows that its block does not divide.
+            pub const fn fallback(self) -> Self {
+                match self { $(Self::$name => Self::$fallback,)* }
+            }
+
+            /// Rough nanoseconds to encode a value.
+            pub const fn cost(self) -> f32 {
+                match self { $(Self::$name => $cost,)* }
+            }
+
+            /// Whether it loses too much without importance to be worth writing.
+            pub const fn needs_importance(self) -> bool {
+                match self { $(Self::$name => $needs_importance,)* }
+            }
+
             fn codec(self) -> Codec {
                 match self { $(Self::$name => $codec,)* }
             }
@@ -45,47 +63,47 @@ macro_rules! ggml_types {
     };
 }
 
-// name = id, values in bytes, codec
+// name = id, values in bytes, fallback, cost, needs importance, codec
 ggml_types! {
-    F32 = 0, 1 in 4, float::F32;
-    F16 = 1, 1 in 2, float::F16;
-    BF16 = 30, 1 in 2, float::BF16;
+    F32 = 0, 1 in 4, F16, 0.3, false, float::F32;
+    F16 = 1, 1 in 2, F16, 0.3, false, float::F16;
+    BF16 = 30, 1 in 2, F16, 0.3, false, float::BF16;
 
-    Q4_0 = 2, 32 in 18, super::legacy::Q4_0;
-    Q4_1 = 3, 32 in 20, super::legacy::Q4_1;
-    Q5_0 = 6, 32 in 22, super::legacy::Q5_0;
-    Q5_1 = 7, 32 in 24, super::legacy::Q5_1;
-    Q8_0 = 8, 32 in 34, super::legacy::Q8_0;
-    Q2_K = 10, 256 in 84, super::k_offset::Q2_K;
-    Q3_K = 11, 256 in 110, super::k_signed::Q3_K;
-    Q4_K = 12, 256 in 144, super::k_offset::Q4_K;
-    Q5_K = 13, 256 in 176, super::k_offset::Q5_K;
-    Q6_K = 14, 256 in 210, super::k_signed::Q6_K;
-    IQ4_NL = 20, 32 in 18, super::iq4::IQ4_NL;
-    IQ4_XS = 23, 256 in 136, super::iq4::IQ4_XS;
+    Q4_0 = 2, 32 in 18, F16, 3.0, false, super::legacy::Q4_0;
+    Q4_1 = 3, 32 in 20, F16, 3.0, false, super::legacy::Q4_1;
+    Q5_0 = 6, 32 in 22, F16, 3.0, false, super::legacy::Q5_0;
+    Q5_1 = 7, 32 in 24, F16, 3.0, false, super::legacy::Q5_1;
+    Q8_0 = 8, 32 in 34, F16, 1.0, false, super::legacy::Q8_0;
+    Q2_K = 10, 256 in 84, Q4_0, 3.0, false, super::k_offset::Q2_K;
+    Q3_K = 11, 256 in 110, Q4_0, 3.0, false, super::k_signed::Q3_K;
+    Q4_K = 12, 256 in 144, Q5_0, 3.0, false, super::k_offset::Q4_K;
+    Q5_K = 13, 256 in 176, Q5_1, 3.0, false, super::k_offset::Q5_K;
+    Q6_K = 14, 256 in 210, Q8_0, 3.0, false, super::k_signed::Q6_K;
+    IQ4_NL = 20, 32 in 18, F16, 3.0, false, super::iq4::IQ4_NL;
+    IQ4_XS = 23, 256 in 136, IQ4_NL, 3.0, false, super::iq4::IQ4_XS;
 
-    IQ1_S = 19, 256 in 50, vector::IQ1_S;
-    IQ1_M = 29, 256 in 56, vector::IQ1_M;
-    IQ2_XXS = 16, 256 in 66, vector::IQ2_XXS;
-    IQ2_XS = 17, 256 in 74, vector::IQ2_XS;
-    IQ2_S = 22, 256 in 82, vector::IQ2_S;
-    IQ3_XXS = 18, 256 in 98, vector::IQ3_XXS;
-    IQ3_S = 21, 256 in 110, vector::IQ3_S;
-    TQ1_0 = 34, 256 in 54, ternary::TQ1_0;
-    TQ2_0 = 35, 256 in 66, ternary::TQ2_0;
-    MXFP4 = 39, 32 in 17, fp4::MXFP4;
-    NVFP4 = 40, 64 in 36, fp4::NVFP4;
-    Q1_0 = 41, 128 in 18, ternary::Q1_0;
+    IQ1_S = 19, 256 in 50, IQ4_NL, 20.0, true, vector::IQ1_S;
+    IQ1_M = 29, 256 in 56, IQ4_NL, 20.0, true, vector::IQ1_M;
+    IQ2_XXS = 16, 256 in 66, IQ4_NL, 20.0, true, vector::IQ2_XXS;
+    IQ2_XS = 17, 256 in 74, IQ4_NL, 20.0, true, vector::IQ2_XS;
+    IQ2_S = 22, 256 in 82, IQ4_NL, 20.0, true, vector::IQ2_S;
+    IQ3_XXS = 18, 256 in 98, IQ4_NL, 20.0, true, vector::IQ3_XXS;
+    IQ3_S = 21, 256 in 110, IQ4_NL, 20.0, false, vector::IQ3_S;
+    TQ1_0 = 34, 256 in 54, Q4_0, 3.0, false, ternary::TQ1_0;
+    TQ2_0 = 35, 256 in 66, Q4_0, 3.0, false, ternary::TQ2_0;
+    MXFP4 = 39, 32 in 17, F16, 3.0, false, fp4::MXFP4;
+    NVFP4 = 40, 64 in 36, Q4_0, 3.0, false, fp4::NVFP4;
+    Q1_0 = 41, 128 in 18, Q4_0, 1.0, false, ternary::Q1_0;
 
-    Q2_0 = 42, 64 in 18, source_only::Q2_0;
-    Q8_1 = 9, 32 in 36, source_only::Q8_1;
-    Q8_K = 15, 256 in 292, source_only::Q8_K;
-    F8_E4M3 = 43, 1 in 1, source_only::F8_E4M3;
-    F64 = 28, 1 in 8, source_only::F64;
-    I8 = 24, 1 in 1, source_only::I8;
-    I16 = 25, 1 in 2, source_only::I16;
-    I32 = 26, 1 in 4, source_only::I32;
-    I64 = 27, 1 in 8, source_only::I64;
+    Q2_0 = 42, 64 in 18, F16, 0.0, false, source_only::Q2_0;
+    Q8_1 = 9, 32 in 36, F16, 0.0, false, source_only::Q8_1;
+    Q8_K = 15, 256 in 292, F16, 0.0, false, source_only::Q8_K;
+    F8_E4M3 = 43, 1 in 1, F16, 0.0, false, source_only::F8_E4M3;
+    F64 = 28, 1 in 8, F16, 0.0, false, source_only::F64;
+    I8 = 24, 1 in 1, F16, 0.0, false, source_only::I8;
+    I16 = 25, 1 in 2, F16, 0.0, false, source_only::I16;
+    I32 = 26, 1 in 4, F16, 0.0, false, source_only::I32;
+    I64 = 27, 1 in 8, F16, 0.0, false, source_only::I64;
 }
 
 impl GgmlType {

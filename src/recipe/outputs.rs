@@ -41,6 +41,9 @@ fn normalise(path: &str) -> Result<String> {
         return Err(fault!("the output path has the character {odd:?}")
             .hint("separate folders with `/`, which works on every system"));
     }
+    if let Some(odd) = path.chars().find(|&c| cfg!(windows) && "<>:\"|?*".contains(c)) {
+        return Err(fault!("Windows allows no {odd:?} in the output path").hint("remove it"));
+    }
     let mut parts = Vec::new();
     for part in path.split('/').filter(|part| !matches!(*part, "" | ".")) {
         if part != ".." {
@@ -49,7 +52,7 @@ fn normalise(path: &str) -> Result<String> {
             return Err(fault!("the output path `{path}` leaves the output folder").hint(RELATIVE));
         }
     }
-    if parts.is_empty() {
+    if matches!(path.rsplit('/').next(), Some("" | "." | "..")) {
         return Err(fault!("the output path `{path}` names no file").hint("give it a file name"));
     }
     Ok(parts.join("/"))

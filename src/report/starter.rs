@@ -4,6 +4,7 @@ use std::path::Path;
 
 use super::printable;
 use crate::error::Result;
+use crate::format::gguf;
 use crate::model::{self, Address, Model, architecture};
 use crate::quant::{Encoding, GgmlType};
 
@@ -31,6 +32,10 @@ pub(crate) fn recipe(source: &str) -> Result<String> {
         format!("[vars]\nmodel = {}\n", quoted(&pinned)),
         "[stages.model]\nkind = \"load\"\nsource = \"${model}\"\n".to_owned(),
     ];
+    if model.graph.is_some() {
+        sections.push(for_mnn(&name));
+        return Ok(sections.join("\n"));
+    }
     sections.extend(better_quality(model));
     let (quantize, variable) = quantize(model);
     sections.extend([quantize, encode(model, &name, variable)]);
@@ -69,13 +74,18 @@ fn comment(text: &str) -> String {
     printable(text).lines().map(|line| format!("# {line}").trim_end().to_owned() + "\n").collect()
 }
 
-fn is_rotated_online(model: &Model) -> bool {
-    model.metadata.keys().any(|key| model::rotation::is_key(key))
+fn for_mnn(name: &str) -> String {
+    format!(
+        "[stages.quantized]\nkind = \"quantize\"\ninput = \"model\"\nfor_each = {{ bits = [4, 8] }}\n\
+         type = {{ bits = \"${{bits}}\", block = 64 }}\n\n\
+         [stages.release]\nkind = \"encode\"\ninput = \"quantized\"\nformat = \"mnn\"\n\
+         path = \"{name}-${{bits}}bit.mnn\"\n"
+    )
 }
 
 /// The stages that need a text or an imatrix, switched off.
 fn better_quality(model: &Model) -> Option<String> {
-    model.architecture_name().filter(|_| !is_rotated_online(model))?;
+    model.architecture_name().filter(|_| !model.is_rotated_online())?;
     let (needed, last, stages) = match architecture::of(model) {
         Some(_) => (
             "a text to calibrate on",
@@ -134,11 +144,18 @@ fn quantize(model: &Model) -> (String, &'static str) {
 }
 
 fn encode(model: &Model, name: &str, variable: &str) -> String {
-    if let Err(fault) = model::rotation::restate_for_gguf(model, &mut model.metadata.clone()) {
-        return comment(&format!("{}.", fault.message))
+    let too_long = model
+        .tensors
+        .iter()
+        .find(|it| it.name.len() > gguf::LONGEST_NAME)
+        .map(|it| format!("GGUF cannot hold a name as long as {}", it.name));
+    let rotation = model::rotation::restate_for_gguf(model, &mut model.metadata.clone());
+    if let Some(reason) = too_long.or(rotation.err().map(|fault| fault.message)) {
+        let runtime = if model.is_rotated_online() { "runtime = \"hadamard\"\n" } else { "" };
+        return comment(&format!("{reason}."))
             + &format!(
                 "[stages.release]\nkind = \"encode\"\ninput = \"quantized\"\nformat = \"safetensors\"\n\
-                 path = \"{name}-${{{variable}}}.safetensors\"\nruntime = \"hadamard\"\n"
+                 path = \"{name}-${{{variable}}}.safetensors\"\n{runtime}"
             );
     }
     let mut text = format!(
@@ -158,7 +175,7 @@ fn encode(model: &Model, name: &str, variable: &str) -> String {
     if values / 16 * 17 > PART_BYTES {
         text += &format!("split = \"{}GB\"\n", PART_BYTES / 1_000_000_000);
     }
-    if is_rotated_online(model) {
+    if model.is_rotated_online() {
         text += &comment(
             "The source is rotated, and prints nonsense where the rotation is not applied.",
         );

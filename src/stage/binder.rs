@@ -1,6 +1,6 @@
 //! What a stage can ask for, and leaves behind, while it is bound to its files.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -19,6 +19,8 @@ pub(crate) struct Binder<'a> {
     pub kept: &'a Path,
     /// The keys whose text begins with a `--set` value.
     pub from_command_line: &'a BTreeSet<String>,
+    /// What to read in place of an input, by its path in the recipe.
+    pub moved: &'a BTreeMap<String, String>,
     /// The model of the `reference` stage.
     pub reference: Option<&'a Model>,
     /// The same, or else the model as it was loaded, and the stages that made it.
@@ -65,8 +67,14 @@ pub(crate) struct Input {
 }
 
 impl Binder<'_> {
+    /// An input's path, or what stands in for it.
+    pub fn current<'a>(&'a self, path: &'a str) -> &'a str {
+        self.moved.get(path).map_or(path, String::as_str)
+    }
+
     /// Where the path at `key` leads.
     pub fn resolve(&self, key: &str, path: &str) -> PathBuf {
+        let path = self.current(path);
         if self.from_command_line.contains(key) {
             path.into()
         } else {

@@ -96,6 +96,10 @@ impl Stage for Calibrate {
         Ok(model)
     }
 
+    fn reads(&self) -> Vec<(String, &str)> {
+        vec![("/text".into(), &self.text)]
+    }
+
     fn writes(&self) -> Vec<(&'static str, &str)> {
         self.save.iter().map(|path| ("/save", path.as_str())).collect()
     }

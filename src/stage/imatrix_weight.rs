@@ -59,6 +59,15 @@ impl Stage for ImatrixWeight {
         Edge { weighted: true, ..input }
     }
 
+    fn reads(&self) -> Vec<(String, &str)> {
+        match &self.file {
+            Files::One(path) => vec![("/file".to_owned(), path)],
+            Files::Several(paths) => {
+                (0..).zip(paths).map(|(index, path)| (format!("/file/{index}"), &**path)).collect()
+            }
+        }
+    }
+
     fn bind(&self, input: &Model, binder: &mut Binder<'_>) -> Result<Model> {
         refuse_transformed(&input.metadata)?;
         let sources = self.open(input, binder)?;
@@ -86,16 +95,10 @@ impl Stage for ImatrixWeight {
 impl ImatrixWeight {
     /// Reads every file, and checks that it fits the model and the other files.
     fn open(&self, model: &Model, binder: &mut Binder<'_>) -> Result<Vec<Source>> {
-        let paths = match &self.file {
-            Files::One(path) => vec![("/file".to_owned(), path)],
-            Files::Several(paths) => {
-                (0..).map(|index| format!("/file/{index}")).zip(paths).collect()
-            }
-        };
         let (mut sources, mut faults) = (Vec::new(), Vec::new());
-        for (key, path) in paths {
+        for (key, path) in self.reads() {
             let opened = binder.open(&key, path).and_then(|file| {
-                let source = Source { path: path.clone(), imatrix: Imatrix::read(&file)? };
+                let source = Source { path: path.into(), imatrix: Imatrix::read(&file)? };
                 source.check_unit(sources.first())?;
                 binder.warnings.extend(source.check_fit(model)?.map(|note| note.at(&key)));
                 Ok(source)

@@ -23,7 +23,8 @@ impl Stage for Load {
     }
 
     fn bind(&self, _: &Model, binder: &mut Binder<'_>) -> Result<Model> {
-        let opened = model::open_source(&self.source, &binder.resolve(SOURCE, &self.source));
+        let path = binder.resolve(SOURCE, &self.source);
+        let opened = model::open_source(binder.current(&self.source), &path);
         let opened = opened.map_err(|fault| fault.at(SOURCE))?;
         binder.inputs.extend(opened.files.into_iter().map(|member| Input {
             key: SOURCE.into(),
@@ -34,5 +35,9 @@ impl Stage for Load {
         binder.warnings.extend(opened.warnings.into_iter().map(|warning| warning.at(SOURCE)));
         model::rotation::read(&opened.model).map_err(|fault| fault.at(SOURCE))?;
         Ok(opened.model)
+    }
+
+    fn reads(&self) -> Vec<(String, &str)> {
+        vec![(SOURCE.into(), &self.source)]
     }
 }

@@ -49,6 +49,11 @@ pub(crate) trait Stage: std::fmt::Debug + Send + Sync {
     /// is given an empty model. Faults after the first go to the binder.
     fn bind(&self, input: &Model, binder: &mut Binder<'_>) -> Result<Model>;
 
+    /// The files and folders that it reads, each as the key's JSON pointer and its path.
+    fn reads(&self) -> Vec<(String, &str)> {
+        Vec::new()
+    }
+
     /// The files that it writes, each as the key's JSON pointer and its path.
     fn writes(&self) -> Vec<(&'static str, &str)> {
         Vec::new()

@@ -10,8 +10,9 @@ use super::{Input, Stage};
 use crate::format::InputFile;
 
 /// Tells builds of one version apart, as when working on pipe itself.
-static PROGRAM_BYTES: LazyLock<Option<u64>> =
-    LazyLock::new(|| Some(std::env::current_exe().ok()?.metadata().ok()?.len()));
+static PROGRAM: LazyLock<Option<u32>> = LazyLock::new(|| {
+    Some(crc32fast::hash(InputFile::open(&std::env::current_exe().ok()?).ok()?.bytes()))
+});
 
 #[derive(Clone, Default)]
 pub(crate) struct Provenance(Vec<Arc<Step>>);
@@ -78,7 +79,7 @@ impl Provenance {
         let stages = self.naming_files(&|file| file.stamp.0.clone());
         let all = serde_json::json!([
             env!("CARGO_PKG_VERSION"),
-            *PROGRAM_BYTES,
+            *PROGRAM,
             more,
             stages,
             self.overheads()

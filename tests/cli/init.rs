@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::support::{Checkpoint, Llama, Project};
+use crate::support::{Checkpoint, Llama, Project, Stored, to_safetensors};
 
 /// Runs the recipe for a source, and returns its text.
 fn start(project: &Project, source: &str) -> String {
@@ -74,4 +74,12 @@ fn a_branch_is_pinned_to_its_commit() {
 fn a_source_that_does_not_open_prints_no_recipe() {
     let outcome = Project::new().pipe(&["init", "absent.gguf"]).fails_with(&["absent.gguf"]);
     assert_eq!(outcome.stdout, "");
+}
+
+#[test]
+fn names_too_long_for_gguf_stay_in_safetensors() {
+    let (project, name) = (Project::new(), format!("{}.weight", "long".repeat(16)));
+    project.write("bare.safetensors", to_safetensors([(&name, &Stored::random(&name, &[4, 32]))]));
+    assert!(start(&project, "bare.safetensors").contains("GGUF cannot hold"));
+    assert_eq!(outputs(&project, ".safetensors").len(), 3);
 }

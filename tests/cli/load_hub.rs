@@ -103,3 +103,18 @@ fn check_finds_a_malformed_address_and_asks_nothing_of_the_hub() {
     check("hf:owner/name").succeeds();
     assert_eq!(hub.state().requests, [""; 0]);
 }
+
+#[test]
+fn a_lock_is_followed_to_its_commit_wherever_the_branch_is_now() {
+    let (hub, project) = (hub(), Project::new());
+    run(&hub, &project, "hf:owner/name").succeeds();
+    for arguments in
+        [["run", "recipe.toml", "--locked"], ["verify", "dist/recipe.lock", "--rebuild"]]
+    {
+        std::fs::remove_dir_all(project.path(".hf")).unwrap();
+        hub.state().requests.clear();
+        Outcome::of(&mut hub.command(&project, &arguments)).succeeds();
+        assert!(!hub.state().requests.iter().any(|request| request.contains("/main")));
+        assert_eq!(hub.downloads(), NEEDED);
+    }
+}

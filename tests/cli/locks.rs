@@ -7,7 +7,7 @@ use sha2::{Digest, Sha256};
 
 use crate::publishing::release;
 use crate::running::{ladder, outputs};
-use crate::support::{Gguf, Llama, Outcome, Project, Tensor, chain, kind};
+use crate::support::{Checkpoint, Gguf, Llama, Outcome, Project, Tensor, chain, kind};
 
 fn released() -> Project {
     let project = Project::with_model(&Llama::TINY.build());
@@ -165,4 +165,58 @@ fn a_version_1_lock_still_rebuilds() {
     let project = Project::with_model(&Gguf { tensors, ..Gguf::default() });
     project.write("dist/recipe.lock", include_str!("../samples/version-1.lock"));
     verify(&project, &["--rebuild"]).succeeds();
+}
+
+const REPORT: &str = "[stages.report]\nkind = 'stats'\ninput = 'load'\njson = 'r.json'\n";
+
+#[test]
+fn only_says_which_kept_entries_will_not_rebuild() {
+    let project = Project::with_model(&Llama::TINY.build());
+    project.recipe(ladder() + REPORT).run(&[]).succeeds();
+    let warns =
+        || project.run(&["--only", "report"]).succeeds().mentions("Q8_0.gguf was made from");
+    project.recipe(ladder() + REPORT + "match = 'blk.*'");
+    assert!(!warns());
+    project.write("model.gguf", Llama { seed: 2, ..Llama::TINY }.build().to_bytes());
+    assert!(warns());
+    project.run(&[]).succeeds();
+    project.recipe(ladder().replace("preset =", "effort = 'fast'\npreset =") + REPORT);
+    assert!(warns());
+}
+
+#[test]
+fn a_locked_run_that_differs_keeps_its_reports() {
+    let project = Project::with_model(&Llama::TINY.build());
+    project.recipe(ladder() + REPORT).run(&[]).succeeds();
+    project.recipe(ladder() + REPORT + "match = 'blk.*'");
+    project.run(&["--locked"]).fails_with(&["r.json differs"]);
+    assert!(project.read("dist/failed/r.json") != project.read("dist/r.json"));
+}
+
+#[test]
+fn a_wrong_input_costs_a_locked_run_no_measurement() {
+    let project = Project::with_text(&Llama { layers: 1, ..Llama::READER }.build());
+    project.recipe(chain(&[
+        ("load", "source = 'model.gguf'"),
+        ("calibrate", "text = 'text.txt'\nchunks = 1"),
+        ("quantize", "target = { bpw = 6 }\ntypes = ['Q4_0', 'Q8_0']"),
+        ("encode", "format = 'gguf'\npath = 'm.gguf'"),
+    ]));
+    project.run(&[]).succeeds();
+    let measured = || project.files("dist/.pipe/recipe.d/measured");
+    let before = measured();
+    project.write("model.gguf", Llama { layers: 1, seed: 2, ..Llama::READER }.build().to_bytes());
+    project.run(&["--locked"]).fails_with(&["the input model.gguf differs"]);
+    assert!(!before.is_empty() && measured() == before);
+}
+
+#[test]
+fn a_folder_rebuilds_from_another_place_and_a_lost_file_is_named() {
+    let project = Checkpoint::llama().project();
+    project.write("hf/chat_template.jinja", "{{ messages }}").converted();
+    fs::rename(project.path("hf"), project.path("moved")).unwrap();
+    verify(&project, &["--rebuild", "--input", "moved"]).succeeds();
+    project.remove("moved/chat_template.jinja");
+    verify(&project, &["--rebuild", "--input", "moved"])
+        .fails_with(&["chat_template.jinja) is missing"]);
 }

@@ -283,3 +283,22 @@ fn inspect_and_stats_read_a_quantized_model() {
     assert_eq!(point["bytes"], 40 * 128 / 2 + 40 * 4 * 8);
     assert!((point["value"]["stddev"].as_f64().unwrap() - 0.05).abs() < 0.002);
 }
+
+#[test]
+fn a_model_with_a_weight_file_rebuilds_from_another_folder() {
+    let project = project(&model(true));
+    run(&project, GRID, MNN).succeeds();
+    for name in ["model.mnn", "model.mnn.weight"] {
+        project.write(&format!("moved/{name}"), project.read(name)).remove(name);
+    }
+    project.pipe(&["verify", "dist/recipe.lock", "--rebuild", "--input", "moved"]).succeeds();
+}
+
+#[test]
+fn the_starter_recipe_writes_mnn() {
+    let project = project(&model(false));
+    project.recipe(project.pipe(&["init", "model.mnn"]).succeeds().stdout).run(&[]).succeeds();
+    let expected = decoded(&project, "dist/model-4bit.mnn");
+    run(&project, "type = { bits = 4, block = 64 }", MNN).succeeds();
+    assert_eq!(decoded(&project, "dist/out.mnn").tensors, expected.tensors);
+}

@@ -166,3 +166,35 @@ fn a_failed_run_finishes_and_keeps_the_reports_that_do_not_depend_on_the_failure
     project.write("model.gguf", Llama::TINY.build().to_bytes()).run(&[]).succeeds();
     assert!(project.path("dist/before.json").exists() && !project.path("dist/failed").exists());
 }
+
+#[test]
+fn a_path_that_could_not_be_published_is_refused_before_any_work() {
+    let (project, long) = (weighted_project(), "ä".repeat(128));
+    for (path, cause) in
+        [("m/", "no file"), ("m/.", "no file"), ("m/n/..", "no file"), (&long, "255 bytes")]
+    {
+        project.recipe(writing(path)).plan(&[]).fails_with(&[cause]);
+    }
+}
+
+#[test]
+fn a_tilde_that_no_shell_expanded_is_named_as_the_cause() {
+    let project = weighted_project();
+    project.recipe(writing("m.gguf")).run(&["--out=~/x"]).fails_with(&["`~`", "$HOME"]);
+    project.recipe(writing("m.gguf").replace("model.gguf", "~/model.gguf"));
+    project.run(&[]).fails_with(&["does not expand `~`"]);
+}
+
+#[test]
+fn only_spares_the_inputs_of_the_stages_that_it_leaves_out() {
+    let project = weighted_project();
+    project.write("hf/config.json", "{}").write("second.gguf", "precious");
+    for (source, path) in [("second.gguf", "second.gguf"), ("hf", "hf/config.json")] {
+        let other = format!(
+            "[stages.other]\nkind = 'load'\nsource = '{source}'\n\
+             [stages.report]\nkind = 'stats'\ninput = 'other'"
+        );
+        let run = project.recipe(writing(path) + &other).run(&["--out", ".", "--only", "encode"]);
+        run.fails_with(&["would overwrite the input", path]);
+    }
+}

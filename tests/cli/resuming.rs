@@ -180,3 +180,78 @@ fn other_formats_are_shared_out_too() {
         assert!(release(&project, "dist") == release(&project, "plain"), "{format}");
     }
 }
+
+#[test]
+fn reports_read_the_shards_tensors_instead_of_rounding_again() {
+    let project = Project::with_text(&Llama { layers: 1, ..Llama::READER }.build());
+    project.recipe(crate::support::chain(&[
+        ("load", "source = 'model.gguf'"),
+        ("quantize", "type = 'Q4_0'"),
+        ("stats", "json = 'stats.json'"),
+        ("evaluate", "text = 'text.txt'\nchunks = 1\njson = 'scores.json'"),
+        ("encode", "format = 'gguf'\npath = 'm.gguf'"),
+    ]));
+    project.run(&["--out", "plain"]).succeeds();
+    for out in ["dist", "altered"] {
+        project.run(&["--out", out, "--shard", "1/1"]).succeeds();
+    }
+    let part = project.files("altered").into_iter().find(|name| name.ends_with(".part")).unwrap();
+    let lock = project.json("plain/recipe.lock");
+    let tensors = outputs(&lock)[0]["tensors"].as_array().unwrap();
+    let tensor = tensors.iter().find(|tensor| tensor["name"] == "blk.0.ffn_up.weight").unwrap();
+    let [offset, length] = ["offset", "bytes"].map(|key| tensor[key].as_u64().unwrap() as usize);
+    let mut bytes = project.read(&format!("altered/{part}"));
+    bytes[offset..][..length].fill(0);
+    project.write(&format!("altered/{part}"), bytes).run(&["--out", "altered"]).succeeds();
+    for report in ["stats.json", "scores.json"] {
+        assert!(
+            project.read(&format!("altered/{report}")) != project.read(&format!("plain/{report}"))
+        );
+    }
+    project.run(&[]).succeeds();
+    assert!(release(&project, "dist") == release(&project, "plain"));
+}
+
+#[test]
+fn a_killed_shard_or_run_redoes_no_tensor_that_it_recorded() {
+    let project = ladder_project();
+    project.run(&["--out", "plain"]).succeeds();
+    for (out, shard) in [("run", &[][..]), ("shard", &["--shard", "1/1"])] {
+        let journals = || project.files(out).into_iter().filter(|it| it.ends_with(".journal"));
+        let recorded = || -> usize {
+            let read = |name| std::fs::read(project.path(&format!("{out}/{name}")));
+            journals().flat_map(read).flatten().filter(|&byte| byte == b'}').count()
+        };
+        let mut run = start(&project, &[&["--out", out, "--threads", "1"], shard].concat());
+        while recorded() < 6 {
+            assert!(run.try_wait().unwrap().is_none());
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        run.kill().unwrap();
+        run.wait().unwrap();
+        let mut lines = 0;
+        for journal in journals().map(|name| format!("{out}/{name}")) {
+            let text = String::from_utf8(project.read(&journal)).unwrap();
+            lines += text.lines().filter(|it| serde_json::from_str::<Value>(it).is_ok()).count();
+            project.write(&journal, text + "\n{\"bounds\":[12");
+        }
+        let counts = computed_and_reused(&summary_of(start(&project, &["--out", out])));
+        assert_eq!(counts, (TENSORS - lines as u64, lines as u64));
+        assert!(lines > 0 && release(&project, out) == release(&project, "plain"));
+    }
+}
+
+#[test]
+fn a_report_is_made_again_when_a_name_in_it_or_its_key_changes() {
+    let project = Project::with_model(&Llama::TINY.build());
+    let recipe = |source: &str, keys: &str| {
+        format!(
+            "version = 1\n[stages]\n{source} = {{ kind = 'load', source = 'model.gguf' }}\n\
+             rounded = {{ kind = 'quantize', input = '{source}', type = 'Q8_0' }}\n\
+             report = {{ kind = 'stats', input = 'rounded', reference = '{source}', {keys} }}"
+        )
+    };
+    for (source, keys) in [("one", "json = 'r'"), ("one", "html = 'r'"), ("two", "html = 'r'")] {
+        assert_eq!(made(project.recipe(recipe(source, keys))), ["r"]);
+    }
+}

@@ -75,7 +75,7 @@ fn logits(model: &Gguf, token: usize) -> Vec<f32> {
         let hidden: Vec<_> = times(&gate, &x)
             .iter()
             .zip(times(&up, &x))
-            .map(|(gate, up)| gate.tanh() * up)
+            .map(|(gate, up)| gate / (1.0 + gate.abs()) * up)
             .collect();
         for ((route, hidden), down) in routes
             .iter()

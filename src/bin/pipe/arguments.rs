@@ -77,7 +77,7 @@ pub struct Run {
     #[arg(long, short)]
     pub quiet: bool,
     /// Fail unless the inputs and outputs match the lock
-    #[arg(long, conflicts_with = "shard")]
+    #[arg(long)]
     pub locked: bool,
     /// Do share I of N, for a plain run to assemble
     #[arg(long, value_name = "I/N")]

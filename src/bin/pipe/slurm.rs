@@ -9,15 +9,16 @@ use crate::console::{Failure, print, warn};
 
 pub fn submit(arguments: &Submit) -> Result<(), Failure> {
     // Faults show now instead of in the queue, and an `hf:` source is downloaded once.
-    warn(arguments.job.recipe()?.plan(&arguments.job.options())?.warnings());
-    let (run, jobs) = (run_command(&arguments.job)?, arguments.jobs);
+    let options = arguments.job.options().locked(arguments.locked);
+    warn(arguments.job.recipe()?.plan(&options)?.warnings());
+    let run = run_command(&arguments.job)? + if arguments.locked { " --locked" } else { "" };
+    let jobs = arguments.jobs;
     let shard = format!("{run} --shard=\"$SLURM_ARRAY_TASK_ID/{jobs}\"");
     let array = sbatch(arguments, "pipe-shard", &format!("--array=1-{jobs}"), &shard)?;
     print(format_args!("submitted the array {array}, of {jobs} shards"))?;
     // After any end, not only success: assembling makes whatever a lost task left undone.
-    let assemble = if arguments.locked { format!("{run} --locked") } else { run };
     let dependency = format!("--dependency=afterany:{array}");
-    let last = sbatch(arguments, "pipe-assemble", &dependency, &assemble)?;
+    let last = sbatch(arguments, "pipe-assemble", &dependency, &run)?;
     print(format_args!("submitted the job {last}, which assembles them"))
 }
 

@@ -21,7 +21,14 @@ impl Lock {
                 None => Some(fault!("the input {name} is not in the lock")),
             }
         });
-        all_clear(faults.collect())
+        let is_lost = |locked: &&LockedInput| {
+            let mut siblings = found.iter().filter(|it| it.path == locked.path).peekable();
+            siblings.peek().is_some()
+                && !siblings.any(|it| it.member == locked.member || it.sha256 == locked.sha256)
+        };
+        let lost = self.inputs.iter().filter(is_lost);
+        let lost = lost.map(|input| fault!("the input {} is missing", input.name()));
+        all_clear(faults.chain(lost).collect())
     }
 
     pub(in crate::exec) fn require_outputs(&self, found: &Self) -> Result<(), Vec<Fault>> {

@@ -3,12 +3,14 @@
 
 mod companions;
 mod compare;
+mod mix;
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Component, Path};
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use companions::{Mix, size};
+pub(crate) use mix::{Mix, size};
 
 use crate::error::{Fault, Result, fault};
 use crate::format::InputFile;
@@ -82,7 +84,7 @@ pub(super) fn inputs(plan: &Plan) -> Vec<LockedInput> {
         bytes: source.file.bytes().len() as u64,
         sha256: source.file.sha256.get().map(hex::encode).unwrap_or_default(),
     });
-    inputs.collect::<std::collections::BTreeSet<_>>().into_iter().collect()
+    inputs.collect::<BTreeSet<_>>().into_iter().collect()
 }
 
 impl Lock {
@@ -101,6 +103,22 @@ impl Lock {
         outputs.sort_by(|a, b| a.path.cmp(&b.path));
         let pipe = env!("CARGO_PKG_VERSION").into();
         Self { version: VERSION, pipe, recipe: plan.recipe.clone(), inputs, outputs }
+    }
+
+    /// The paths of its outputs that `--only` keeps, though the plan would make others now.
+    pub(super) fn outdated_by(&self, plan: &Plan) -> Vec<String> {
+        let Ok(recipe) = crate::recipe::compile_resolved(&self.recipe) else { return Vec::new() };
+        let found = inputs(plan);
+        let changed = found.iter().filter(|input| !self.inputs.contains(input));
+        let changed: Vec<_> = changed.map(|input| &*input.path).collect();
+        let stages = crate::plan::outdated(plan, &recipe, &changed);
+        let outputs = self.outputs.iter().filter(|output| stages.contains(&&output.stage));
+        outputs.map(|output| output.path.clone()).collect()
+    }
+
+    /// Each `hf:` source, and the same at the commit that it resolved to.
+    pub fn pins(&self) -> BTreeMap<String, String> {
+        self.inputs.iter().filter_map(LockedInput::pinned).collect()
     }
 
     pub fn read(path: &Path) -> Result<Self> {
@@ -146,6 +164,14 @@ fn stays_inside(path: &str) -> bool {
 }
 
 impl LockedInput {
+    fn pinned(&self) -> Option<(String, String)> {
+        let commit = self.commit.as_ref()?;
+        let mut parts: Vec<_> = self.path.splitn(3, '/').map(str::to_owned).collect();
+        let name = parts.get_mut(1)?;
+        *name = format!("{}@{commit}", name.split('@').next()?);
+        Some((self.path.clone(), parts.join("/")))
+    }
+
     pub fn name(&self) -> String {
         match &self.member {
             Some(member) => format!("{} ({member})", self.path),

@@ -16,6 +16,8 @@ use crate::quant::GgmlType;
 use crate::tensor::Shape;
 
 pub(crate) const MAGIC: &[u8; 4] = b"GGUF";
+/// ggml keeps a name and its terminator in 64 bytes.
+pub(crate) const LONGEST_NAME: usize = 63;
 const MOST_AXES: usize = 4;
 const MOST_ALIGNMENT: u32 = 1 << 24;
 

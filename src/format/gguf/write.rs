@@ -3,15 +3,14 @@
 use bytemuck::Pod;
 
 use super::{
-    Array, Header, MAGIC, Metadata, TensorInfo, Value, alignment, check_axes, check_tensors,
+    Array, Header, LONGEST_NAME, MAGIC, Metadata, TensorInfo, Value, alignment, check_axes,
+    check_tensors,
 };
 use crate::error::{Result, fault};
 use crate::quant::GgmlType;
 use crate::tensor::Shape;
 
 const VERSION: u32 = 3;
-/// ggml keeps a name and its terminator in 64 bytes.
-const LONGEST_NAME: usize = 63;
 
 impl Header {
     /// Places the tensors in order, and refuses what ggml could not load.

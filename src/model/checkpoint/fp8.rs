@@ -11,7 +11,7 @@ use crate::error::{Result, fault};
 use crate::flow::{Extent, Node, Read, Tile};
 use crate::format::safetensors::{self, Dtype};
 use crate::model::config::Config;
-use crate::quant::{Encoding, GgmlType};
+use crate::quant::{Encoding, GgmlType, e4m3};
 use crate::tensor::Shape;
 
 /// The rows and columns that share a scale.
@@ -125,13 +125,6 @@ fn scaled(weight: &Stored, scale: Option<&Stored>, block: Option<Block>) -> Resu
 fn grid(weight: &Shape, [rows, columns]: Block) -> Vec<usize> {
     let stacked = &weight.extents()[..weight.extents().len().saturating_sub(2)];
     [stacked, &[weight.matrix_rows().div_ceil(rows), weight.width().div_ceil(columns)]].concat()
-}
-
-/// Four exponent bits with a bias of 7, three of mantissa, no infinity, and all ones for NaN.
-fn e4m3(byte: u8) -> f32 {
-    // In an f16, whose bias is 15, these bits are 2^8 times too small, subnormals included.
-    let bits = u16::from(byte & 0x80) << 8 | u16::from(byte & 0x7f) << 7;
-    if byte & 0x7f == 0x7f { f32::NAN } else { f16::from_bits(bits).to_f32() * 256.0 }
 }
 
 /// A power of two with a bias of 127, and all ones for NaN.

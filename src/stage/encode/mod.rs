@@ -79,7 +79,7 @@ impl Stage for Encode {
     }
 
     fn bind(&self, input: &Model, binder: &mut Binder<'_>) -> Result<Model> {
-        if input.metadata.keys().any(|key| crate::model::rotation::is_key(key)) {
+        if input.is_rotated_online() {
             binder.faults.extend(self.allow_online_rotation().err());
         }
         match self.format {
@@ -98,7 +98,10 @@ impl Stage for Encode {
 
 impl Encode {
     fn is_for_mnn(&self) -> bool {
-        matches!(self.format, Format::Mnn | Format::Idst)
+        match self.format {
+            Format::Mnn | Format::Idst => true,
+            Format::Gguf | Format::Safetensors => false,
+        }
     }
 
     fn allow_online_rotation(&self) -> Result<()> {

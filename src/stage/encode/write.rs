@@ -60,6 +60,10 @@ impl Sink for WriteRows {
     fn region(&self) -> Option<Range<u64>> {
         Some(self.region.clone())
     }
+
+    fn is_verbatim(&self) -> bool {
+        true
+    }
 }
 
 /// Refuses NaN and infinity in a tile of floats. The common types are not decoded to find out.

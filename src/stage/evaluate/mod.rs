@@ -74,6 +74,10 @@ impl Stage for Evaluate {
         Ok(input.clone())
     }
 
+    fn reads(&self) -> Vec<(String, &str)> {
+        vec![("/text".into(), &self.text)]
+    }
+
     fn writes(&self) -> Vec<(&'static str, &str)> {
         let paths = [("/json", &self.json), ("/html", &self.html)];
         paths.into_iter().filter_map(|(key, path)| Some((key, path.as_deref()?))).collect()

@@ -58,23 +58,10 @@ pub(super) fn fitting(asked: Encoding, width: usize) -> Encoding {
     match asked {
         Encoding::Ggml(kind) => {
             let fits = |kind: &GgmlType| width.is_multiple_of(kind.block());
-            let fitting = [kind, with_small_blocks(kind)].into_iter().find(fits);
+            let fitting = [kind, kind.fallback()].into_iter().find(fits);
             Encoding::Ggml(fitting.unwrap_or(GgmlType::F16))
         }
         Encoding::Grid(grid) if width.is_multiple_of(grid.group(width)) => asked,
         Encoding::Grid(grid) => Encoding::Grid(Grid { block: None, area: 1, ..grid }),
-    }
-}
-
-/// The type with blocks of 32 that stands in for one with larger blocks.
-fn with_small_blocks(kind: GgmlType) -> GgmlType {
-    use GgmlType::*;
-    match kind {
-        IQ1_S | IQ1_M | IQ2_XXS | IQ2_XS | IQ2_S | IQ3_XXS | IQ3_S | IQ4_XS => IQ4_NL,
-        Q2_K | Q3_K | TQ1_0 | TQ2_0 | Q1_0 | NVFP4 => Q4_0,
-        Q4_K => Q5_0,
-        Q5_K => Q5_1,
-        Q6_K => Q8_0,
-        _ => kind,
     }
 }

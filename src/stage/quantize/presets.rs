@@ -207,8 +207,8 @@ pub(super) fn file_type_of(encoding: Encoding) -> Option<u32> {
 /// Whether the type loses too much without importance to be worth writing.
 pub(super) fn demands_importance(encoding: Encoding, preset: Option<&Preset>) -> bool {
     match encoding {
-        Encoding::Ggml(IQ1_S | IQ1_M | IQ2_XXS | IQ2_XS | IQ2_S | IQ3_XXS) => true,
         Encoding::Ggml(Q2_K) => preset.is_some_and(|preset| preset.name == "Q2_K_S"),
-        _ => false,
+        Encoding::Ggml(kind) => kind.needs_importance(),
+        Encoding::Grid(_) => false,
     }
 }

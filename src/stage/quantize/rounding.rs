@@ -7,9 +7,7 @@ use crate::error::{Result, fault};
 use crate::flow::{Fact, Fold, Job, Map, Tile, finite, position};
 use crate::model::calibration::Feedback;
 use crate::model::{Rounding, Tensor};
-use crate::quant::{
-    Effort, Encoding, Factor, GgmlType, Importance, Loss, Overflow, Request, Weights,
-};
+use crate::quant::{Effort, Encoding, Factor, Importance, Loss, Overflow, Request, Weights};
 use crate::stage::Provenance;
 use crate::tensor::Shape;
 
@@ -131,12 +129,10 @@ impl Rounder {
 
     /// Rough nanoseconds a value.
     pub fn cost(&self, encoding: Encoding) -> f32 {
-        use GgmlType::*;
         let searching = match encoding {
-            Encoding::Ggml(F32 | F16 | BF16) => return 0.3,
-            Encoding::Ggml(Q8_0 | Q1_0) => 1.0,
-            Encoding::Ggml(IQ1_S | IQ1_M | IQ2_XXS | IQ2_XS | IQ2_S | IQ3_XXS | IQ3_S) => 20.0,
-            _ => 3.0,
+            Encoding::Ggml(kind) if !kind.is_quantized() => return kind.cost(),
+            Encoding::Ggml(kind) => kind.cost(),
+            Encoding::Grid(_) => 3.0,
         };
         let feeding =
             if self.feedback.is_some() { 0.02 * self.rows.shape.width() as f32 } else { 0.0 };

@@ -7,7 +7,7 @@ use super::keys::{Fused, Spec};
 use crate::error::{Fault, Result, fault};
 use crate::flow::{Fact, Fold, Node, finite};
 use crate::model::architecture::Norm;
-use crate::model::{Model, Space, Tensor, Wires, rotation};
+use crate::model::{Model, Space, Tensor, Wires};
 use crate::stage::basis::{self, Hadamard, Scale, Side};
 use crate::tensor::Shape;
 
@@ -43,7 +43,7 @@ pub(super) fn apply(
     model: &mut Model,
     warnings: &mut Vec<Fault>,
 ) -> Result<()> {
-    if model.metadata.keys().any(|key| rotation::is_key(key)) {
+    if model.is_rotated_online() {
         return Err(after_online(located));
     }
     let wires = Wires::of(model).map_err(|fault| located.blame("application", fault))?;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -120,14 +120,14 @@ impl Cache {
         }
         let (blob, link) = (self.folder.join("blobs").join(name), self.snapshot(commit).join(path));
         // Other runs wait here, and then find the file. Where locks do not work, the hash guards.
-        let lock = append_to(&self.locks.join(format!("{name}.lock")))?;
+        let lock = open_to_write(&self.locks.join(format!("{name}.lock")))?;
         lock.lock().ok();
         if link.exists() {
             return Ok(());
         }
         if !blob.exists() {
             let partial = blob.with_extension("incomplete");
-            download(&mut append_to(&partial)?)?;
+            download(&mut open_to_write(&partial)?)?;
             if !is_intact(&partial, entry).map_err(|cause| Fault::io("read", &partial, cause))? {
                 fs::remove_file(&partial).ok();
                 let fault = fault!("{path} arrived with another size or hash than the Hub lists");
@@ -144,17 +144,25 @@ fn make_parent(path: &Path) -> io::Result<()> {
     path.parent().map_or(Ok(()), fs::create_dir_all)
 }
 
-fn append_to(path: &Path) -> Result<File> {
-    let file =
-        make_parent(path).and_then(|()| File::options().create(true).append(true).open(path));
+/// Not for appending: Windows neither locks nor shortens such a file.
+fn open_to_write(path: &Path) -> Result<File> {
+    let mut options = File::options();
+    options.read(true).write(true).create(true).truncate(false);
+    let file = make_parent(path).and_then(|()| options.open(path));
     file.map_err(|cause| Fault::io("write", path, cause))
 }
 
 /// Readers see the old text or the new, never a part.
 fn replace(path: &Path, text: &str) -> Result<()> {
-    let draft = path.with_added_extension(std::process::id().to_string());
-    let written = make_parent(path).and_then(|()| fs::write(&draft, text));
-    written.and_then(|()| fs::rename(&draft, path)).map_err(|cause| Fault::io("write", path, cause))
+    let write = || -> io::Result<()> {
+        make_parent(path)?;
+        // With the usual permissions, since users may share a cache.
+        let folder = path.parent().unwrap_or(path);
+        let mut draft = tempfile::Builder::new().make_in(folder, |name| File::create_new(name))?;
+        draft.write_all(text.as_bytes())?;
+        Ok(draft.persist(path).map(drop)?)
+    };
+    write().map_err(|cause| Fault::io("write", path, cause))
 }
 
 fn is_intact(path: &Path, entry: &Entry) -> io::Result<bool> {

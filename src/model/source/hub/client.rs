@@ -1,7 +1,7 @@
 //! The three requests that pipe makes of the Hugging Face Hub.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, Read, Seek, SeekFrom};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -68,7 +68,8 @@ impl Client {
             .timeout_connect(Some(Duration::from_secs(10)))
             .timeout_per_read(Some(Duration::from_secs(u32::into(patience.unwrap_or(30)))));
         let stored_token = || {
-            let path = cache::path_from("HF_TOKEN_PATH").or(Some(cache::home()?.join("token")))?;
+            let path =
+                cache::path_from("HF_TOKEN_PATH").or_else(|| Some(cache::home()?.join("token")))?;
             std::fs::read_to_string(path).ok()
         };
         let endpoint = variable("HF_ENDPOINT").unwrap_or("https://huggingface.co".into());
@@ -123,7 +124,7 @@ impl Client {
         while done < size {
             let response = self.get(&url, done)?;
             let start = if response.status() == 206 { done } else { 0 };
-            file.set_len(start).map_err(failed)?;
+            file.set_len(start).and_then(|()| file.seek(SeekFrom::Start(start))).map_err(failed)?;
             bar.set_position(start);
             // One byte too many is enough to show that the file is not the one listed.
             let body = response.into_body().into_reader().take(size - start + 1);
