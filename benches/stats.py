@@ -1,6 +1,7 @@
 """Times the stats stage beside numpy computing the same measures in f64, and checks that they agree.
 
-Both run on one thread. pipe's time is that of the whole process, with hashing the model for the lock.
+numpy has one thread, and pipe has one and then all. pipe's time is that of the whole process, with hashing the model for
+the lock.
 """
 
 import argparse
@@ -122,18 +123,20 @@ def differences(found: Any, expected: Any, path: str = "") -> Iterator[tuple[flo
         yield (0, path) if found == expected else (np.inf, f"{path}: {found} and {expected}")
 
 
-def ours(binary: Path, model: Path, glob: str) -> tuple[float, int, dict[str, Any]]:
-    """Processor seconds, peak resident bytes and the measures by name."""
+def ours(binary: Path, model: Path, glob: str, threads: int) -> tuple[float, int, dict[str, Any]]:
+    """Seconds, peak resident bytes and the measures by name."""
     with tempfile.TemporaryDirectory() as folder:
         recipe = Path(folder, "stats.toml")
         recipe.write_text(f"version = 1\nstages.model = {{ kind = 'load', source = {json.dumps(str(model))} }}\n"
                           f"stages.all = {{ kind = 'stats', input = 'model', json = 'stats.json', match = '{glob}' }}")
-        child = subprocess.Popen([binary, "run", recipe, "--out", folder, "--threads", "1", "--quiet"])
+        start = time.perf_counter()
+        child = subprocess.Popen([binary, "run", recipe, "--out", folder, "--threads", str(threads), "--quiet"])
         _, status, usage = os.wait4(child.pid, 0)
+        seconds = time.perf_counter() - start
         if status:
             raise SystemExit("pipe failed")
         tensors = json.loads(Path(folder, "stats.json").read_text())["tensors"]
-    return usage.ru_utime + usage.ru_stime, 1024 * usage.ru_maxrss, {tensor["name"]: tensor for tensor in tensors}
+    return seconds, 1024 * usage.ru_maxrss, {tensor["name"]: tensor for tensor in tensors}
 
 
 def main() -> None:
@@ -144,16 +147,18 @@ def main() -> None:
     args = parser.parse_args()
 
     model = peers.fixture(args.model, args.calibration) / "bf16.gguf"
-    our_time, memory, found = ours(peers.build_pipe(), model, args.match)
+    pipe = peers.build_pipe()
+    runs = {threads: ours(pipe, model, args.match, threads) for threads in (1, os.cpu_count() or 1)}
     tensors = [tensor for tensor in gguf.GGUFReader(model).tensors if fnmatch.fnmatch(tensor.name, args.match)]
-    start = time.process_time()
+    start = time.perf_counter()
     expected = {it.name: measure(gguf.dequantize(it.data, it.tensor_type)) for it in tensors}
-    their_time = time.process_time() - start
+    their_time = time.perf_counter() - start
     nanoseconds = 1e9 / sum(tensor.n_elements for tensor in tensors)
-    print(f"numpy {their_time:7.2f} s of processor time, {their_time * nanoseconds:5.2f} ns a value")
-    print(f"pipe  {our_time:7.2f} s of processor time, {our_time * nanoseconds:5.2f} ns a value, {memory / 1e6:.0f} MB")
-    print(f"pipe is {their_time / our_time:.1f} times as fast")
-    print("greatest relative difference: {:.1e} at {}".format(*max(differences(found, expected))))
+    print(f"numpy {their_time:7.2f} s, {their_time * nanoseconds:5.2f} ns a value")
+    for threads, (seconds, memory, _) in runs.items():
+        print(f"pipe  {seconds:7.2f} s, {seconds * nanoseconds:5.2f} ns a value, {memory / 1e6:.0f} MB, "
+              f"{their_time / seconds:.1f} times as fast with --threads {threads}")
+    print("greatest relative difference: {:.1e} at {}".format(*max(differences(runs[1][2], expected))))
 
 
 if __name__ == "__main__":
