@@ -1,7 +1,7 @@
 """Times the stats stage beside numpy computing the same measures in f64, and checks that they agree.
 
-numpy has one thread, and pipe has one and then all. pipe's time is that of the whole process, with hashing the model for
-the lock.
+numpy has one thread, and pipe has one and then all. pipe's time is that of the whole process, with hashing the model
+for the lock.
 """
 
 import argparse
