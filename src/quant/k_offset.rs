@@ -32,7 +32,7 @@ pub(super) const Q5_K: Codec = Codec {
 
 fn encode(kind: GgmlType, request: Request<'_>, bytes: &mut [u8]) -> Result<(), Overflow> {
     let (bits, sub_block, greatest, table) = match kind {
-        GgmlType::Q2_K => (2, 16, 15.0, [[3, 0, 0], [5, 0, 4], [24, 1, 16]]),
+        GgmlType::Q2_K => (2, 16, 15.0, [[3, 0, 0], [7, 1, 6], [24, 1, 16]]),
         GgmlType::Q4_K => (4, 32, 63.0, [[3, 0, 0], [7, 1, 3], [30, 2, 16]]),
         _ => (5, 32, 63.0, [[3, 0, 0], [7, 0, 5], [30, 2, 20]]),
     };

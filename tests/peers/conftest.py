@@ -11,11 +11,9 @@ def pipe():
 
 
 @pytest.fixture(scope="session")
-def small_model(tmp_path_factory):
+def small_model():
     """SmolLM2-135M-Instruct: a folder with `hf/`, `bf16.gguf` and `imatrix.gguf`."""
-    text = tmp_path_factory.mktemp("calibration") / "manual.txt"
-    text.write_text("".join(page.read_text() for page in sorted((peers.ROOT / "docs").glob("*.md"))))
-    return peers.fixture(peers.SMALL, text, chunks=8)
+    return peers.fixture(peers.SMALL, peers.ROOT / "pipelines/text/calibration.txt", chunks=8)
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import pytest
 from divergence import divergence, predictions
 from recipes import Job
 
-TEXT = peers.ROOT / "docs/architecture.md"
+TEXT = peers.ROOT / "pipelines/text/evaluation.txt"
 PROJECTIONS = """{ match = ["blk.*.attn_{q,k,v,output}.weight", "blk.*.ffn_{gate,up,down}.weight"], \
 application = "before_matmul", signs = { seed = 1 } }"""
 EMBEDDING = '{ match = "token_embd.weight", application = "after_embedding_lookup", signs = { seed = 1 } }'

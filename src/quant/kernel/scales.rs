@@ -28,6 +28,10 @@ fn moves<L: Levels>(count: usize) -> impl Iterator<Item = &'static (f32, f32)> {
 /// Feedback widens sub-blocks after the units are fixed, and clipping the widest is costly.
 const HEADROOM: f32 = 1.08;
 
+/// One channel can hold most of a matrix's importance. A sub-block with this share of its block's
+/// gets units that store its grid exactly.
+const DOMINANT_SHARE: f32 = 0.25;
+
 /// The budget for some of the columns ahead of the cursor, and their fit.
 #[inline(always)]
 fn fit<S: Simd>(
@@ -93,10 +97,9 @@ impl<L: Levels> OneLevel<L> {
             let budget = Budget::of(&self.budgets, effort, cursor.has_feedback());
             let (budget, Fit { grid: fitted, mean_level }) =
                 fit(simd, self.levels, cursor, 0..codes.len(), budget);
-            let mut best = Cheapest::new(Grid {
-                scale: nearest_half(fitted.scale),
-                offset: nearest_half(fitted.offset),
-            });
+            let scale = nearest_half(fitted.scale);
+            let offset = nearest_half(fitted.offset + (fitted.scale - scale) * mean_level);
+            let mut best = Cheapest::new(Grid { scale, offset });
             let (low, high) = self.levels.ends();
             for &(scale_move, offset_move) in moves::<L>(budget.neighbours) {
                 // A move shifts the outermost levels by about an eighth of a step.
@@ -165,6 +168,9 @@ impl<L: Levels> TwoLevel<L> {
             }
             block.units =
                 self.units(simd, fits, if cursor.has_feedback() { HEADROOM } else { 1.0 });
+            if let Some(index) = self.dominant(cursor) {
+                block.units = self.aligned(block.units, &fits[index].1);
+            }
             for (index, codes) in block.codes.chunks_exact_mut(self.sub_block).enumerate() {
                 if cursor.has_feedback() {
                     fits[index] = fit(simd, self.levels, cursor, 0..self.sub_block, budget);
@@ -187,6 +193,32 @@ impl<L: Levels> TwoLevel<L> {
         let furthest = if L::HAS_OFFSET { self.multiples.1 } else { self.multiples.0 };
         let share = headroom / furthest;
         Grid { scale: unit(scale * share), offset: unit(offset * share) }
+    }
+
+    /// The heaviest sub-block, if it has the dominant share. There is none with feedback, which
+    /// refits each sub-block after the units are fixed.
+    #[inline(always)]
+    fn dominant<S: Simd>(&self, cursor: &Cursor<'_, S>) -> Option<usize> {
+        if cursor.has_feedback() {
+            return None;
+        }
+        let (mut heaviest, mut greatest, mut total) = (0, 0.0, 0.0);
+        for (index, weights) in cursor.peek(256).1.chunks_exact(self.sub_block).enumerate() {
+            let heaviness = cursor.heaviness(weights);
+            total += heaviness;
+            if heaviness > greatest {
+                (heaviest, greatest) = (index, heaviness);
+            }
+        }
+        (greatest > DOMINANT_SHARE * total).then_some(heaviest)
+    }
+
+    /// The nearest coarser units of which the fitted grid is a whole multiple.
+    #[inline(always)]
+    fn aligned<S: Simd>(&self, units: Grid<S>, fit: &Fit<S>) -> Grid<S> {
+        let (scale, stored) = dividing(fit.grid.scale, units.scale, self.multiples);
+        let offset = fit.grid.offset + (fit.grid.scale - stored) * fit.mean_level;
+        Grid { scale, offset: dividing(offset, units.offset, self.multiples).0 }
     }
 
     /// The best multiples near the fitted grid.
@@ -231,6 +263,18 @@ impl<L: Levels> TwoLevel<L> {
 #[inline(always)]
 fn times<S: Simd>(multiples: Grid<S>, units: Grid<S>) -> Grid<S> {
     Grid { scale: multiples.scale * units.scale, offset: multiples.offset * units.offset }
+}
+
+/// The finest unit from about `unit` up that divides `x`, and its multiple nearest to `x`. An `x`
+/// below `unit` leaves it as it is.
+#[inline(always)]
+fn dividing<S: Simd>(x: F32s<S>, unit: F32s<S>, multiples: (f32, f32)) -> (F32s<S>, F32s<S>) {
+    let exact = x * reciprocal(unit);
+    // Not quite a half, or the largest sub-block would lose a multiple to the unit's own rounding.
+    let toward_zero = splat(x.simd, 0.45).copysign(exact);
+    let multiple = nearest_integer(exact - toward_zero, multiples.0, multiples.1);
+    let unit = multiple.simd_eq(0.0).select(unit, nearest_half(x * reciprocal(multiple)));
+    (unit, unit * multiple)
 }
 
 /// An f16 no nearer to 0 than about `x`: subnormals are coarse, and too small a unit would clip.

@@ -111,6 +111,21 @@ fn more_effort_gives_less_error_and_the_error_suits_the_bits() {
 }
 
 #[test]
+fn a_channel_with_nearly_all_the_importance_is_kept_almost_exactly() {
+    let (values, mut channels) = (Random::new(9).normals(64 * WIDTH), [1e-5; WIDTH]);
+    channels[77] = WIDTH as f32;
+    let weights =
+        Some(Weights { channels: &channels, covariance: Covariance::Diagonal, factor: None });
+    for kind in [GgmlType::Q2_K, GgmlType::Q4_K, GgmlType::Q5_K, GgmlType::Q4_1, GgmlType::Q5_1] {
+        let kept = rounded(kind, &values, weights, Effort::Default);
+        let errors = values.iter().zip(kept).skip(77).step_by(WIDTH).map(|(x, y)| (x - y).abs());
+        let worst = errors.fold(0.0, f32::max);
+        // An offset is about 2 here, where an f16 has steps of 0.002.
+        assert!(worst < 0.002, "{kind}: {worst}");
+    }
+}
+
+#[test]
 fn feedback_lowers_the_error_of_rotated_rows() {
     let (mut values, channels) = (Random::new(4).normals(16 * WIDTH), importance(5));
     hadamard::transform(&mut values, 256);
