@@ -97,7 +97,7 @@ impl<'a, S: Simd> Cursor<'a, S> {
 
     /// How much the errors of columns with these weights count, against those of typical ones.
     #[inline(always)]
-    pub(super) fn heaviness(&self, weights: &[f32]) -> f32 {
+    pub fn heaviness(&self, weights: &[f32]) -> f32 {
         let mut sums = [0.0; 4];
         for weights in weights.chunks(4) {
             sums.iter_mut().zip(weights).for_each(|(sum, weight)| *sum += weight);

@@ -4,6 +4,8 @@
 //! trial's entries would cost at any other scale, so the unit and the multiples are chosen together
 //! without further rounding. With feedback that does not hold, and trials take storable scales.
 
+use std::slice::ChunksExact;
+
 use fearless_simd::prelude::*;
 
 use super::codebook::Table;
@@ -31,6 +33,15 @@ const TOPS: [f32; 8] = [1.1, 1.07, 1.04, 1.01, 0.98, 0.95, 0.92, 0.89];
 
 /// The top of the ladder over the largest estimate, when there are no trials to go by.
 const HEADROOM: f32 = 1.12;
+
+/// A block this much heavier than a typical one is rare, and holds much of its row's error.
+const HEAVY: f32 = 16.0;
+
+/// Multiples of the estimate. One heavy value sets the estimate, yet it may suit any level.
+const WIDE: [f32; 18] = [
+    0.66, 0.74, 0.82, 0.9, 1.0, 1.12, 1.22, 1.35, 1.5, 1.7, 1.9, 2.15, 2.5, 3.0, 3.6, 4.5, 6.5,
+    10.0,
+];
 
 /// How far [`correction`] goes from the least error toward no bias. For IQ2_XS on SmolLM2-135M,
 /// halfway gave 5% less KL divergence than either end.
@@ -66,11 +77,12 @@ impl Kernel for Vector {
             (Vec::new(), self.estimated_ladder(cursor, size))
         } else {
             let trials = self.trials(table, cursor, size, count);
-            let ladder = self.best_ladder(simd, &trials, count);
+            let ladder = self.best_ladder(simd, &trials);
             (trials, ladder)
         };
+        let mut sub_blocks = self.by_sub_block(&trials);
         for index in 0..BLOCK / self.sub_block {
-            let setting = match trials.get(index * count..(index + 1) * count) {
+            let setting = match sub_blocks.next() {
                 Some(trials) => ladder.cheapest(trials).setting,
                 None => self.best_with_feedback(table, cursor, ladder, size, count),
             };
@@ -145,7 +157,11 @@ impl Vector {
         }
     }
 
-    /// `count` trials for each sub-block.
+    fn by_sub_block<'a, S: Simd>(&self, trials: &'a [Trial<S>]) -> ChunksExact<'a, Trial<S>> {
+        trials.chunks_exact((trials.len() * self.sub_block / BLOCK).max(1))
+    }
+
+    /// `count` trials for each sub-block, and the [`WIDE`] ones too in a heavy block.
     #[inline(always)]
     fn trials<S: Simd>(
         &self,
@@ -155,14 +171,18 @@ impl Vector {
         count: usize,
     ) -> Vec<Trial<S>> {
         let (values, weights) = cursor.peek(BLOCK);
-        let mut trials = Vec::with_capacity(count * BLOCK / self.sub_block);
+        let wide = if cursor.heaviness(weights) > HEAVY { &WIDE[..] } else { &[] };
+        let mut trials = Vec::with_capacity((count + wide.len()) * BLOCK / self.sub_block);
         for (values, weights) in
             values.chunks_exact(self.sub_block).zip(weights.chunks_exact(self.sub_block))
         {
             let estimate = self.estimate(values, weights, size);
-            for index in 0..count {
-                let (setting, mut sums) =
-                    (self.vary(estimate, index, count), Sums::new(estimate.scale.simd));
+            for index in 0..count + wide.len() {
+                let setting = match index.checked_sub(count) {
+                    Some(index) => Setting { scale: estimate.scale * wide[index], ..estimate },
+                    None => self.vary(estimate, index, count),
+                };
+                let mut sums = Sums::new(estimate.scale.simd);
                 for (values, weights) in values.as_chunks().0.iter().zip(weights.as_chunks().0) {
                     sums.add(
                         values,
@@ -178,9 +198,9 @@ impl Vector {
     }
 
     #[inline(always)]
-    fn best_ladder<S: Simd>(&self, simd: S, trials: &[Trial<S>], count: usize) -> Ladder<S> {
+    fn best_ladder<S: Simd>(&self, simd: S, trials: &[Trial<S>]) -> Ladder<S> {
         let mut largest = splat(simd, 0.0);
-        for trials in trials.chunks_exact(count) {
+        for trials in self.by_sub_block(trials) {
             let mut best = Cheapest::new(simd);
             for trial in trials {
                 best.offer(trial.fitted, trial.sums.cost(trial.fitted.scale));
@@ -191,7 +211,7 @@ impl Vector {
         for share in TOPS {
             let top = largest * share;
             let (ladder, mut cost) = (self.ladder(top), splat(simd, 0.0));
-            for trials in trials.chunks_exact(count) {
+            for trials in self.by_sub_block(trials) {
                 cost += ladder.cheapest(trials).cost;
             }
             best.offer(Setting { scale: top, ..best.setting }, cost);
