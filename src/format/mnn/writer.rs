@@ -139,7 +139,7 @@ impl Writer {
         *self.vtables.entry(vtable.into()).or_insert_with(|| {
             let start = self.structure.len().next_multiple_of(2);
             self.structure.resize(start, 0);
-            self.structure.extend(bytemuck::cast_slice(vtable));
+            self.structure.extend_from_slice(bytemuck::cast_slice(vtable));
             start
         })
     }
