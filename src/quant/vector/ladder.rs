@@ -47,6 +47,34 @@ pub(super) struct Trial<S: Simd> {
     pub fitted: Setting<S>,
 }
 
+/// The trials of each sub-block of a block, in order. Some have more than others.
+pub(super) struct Trials<S: Simd> {
+    all: Vec<Trial<S>>,
+    /// Where each sub-block's trials start, and then where the last one's end.
+    bounds: Vec<usize>,
+}
+
+impl<S: Simd> Trials<S> {
+    pub fn with_capacity(capacity: usize) -> Self {
+        let mut bounds = Vec::with_capacity(capacity + 1);
+        bounds.push(0);
+        Self { all: Vec::with_capacity(capacity), bounds }
+    }
+
+    #[inline(always)]
+    pub fn push(&mut self, trial: Trial<S>) {
+        self.all.push(trial);
+    }
+
+    pub fn end_sub_block(&mut self) {
+        self.bounds.push(self.all.len());
+    }
+
+    pub fn by_sub_block(&self) -> impl Iterator<Item = &[Trial<S>]> {
+        self.bounds.windows(2).map(|bounds| &self.all[bounds[0]..bounds[1]])
+    }
+}
+
 /// The cheapest setting offered so far, in each lane.
 pub(super) struct Cheapest<S: Simd> {
     pub setting: Setting<S>,

@@ -4,13 +4,11 @@
 //! trial's entries would cost at any other scale, so the unit and the multiples are chosen together
 //! without further rounding. With feedback that does not hold, and trials take storable scales.
 
-use std::slice::ChunksExact;
-
 use fearless_simd::prelude::*;
 
 use super::codebook::Table;
 use super::group::Setting;
-use super::ladder::{Cheapest, Ladder, Sums, Trial};
+use super::ladder::{Cheapest, Ladder, Sums, Trial, Trials};
 use super::layout::Writer;
 use super::{BLOCK, GROUP, SHIFT, Signs, Vector};
 use crate::numeric::simd::{F32s, U32s, vectorize};
@@ -34,7 +32,7 @@ const TOPS: [f32; 8] = [1.1, 1.07, 1.04, 1.01, 0.98, 0.95, 0.92, 0.89];
 /// The top of the ladder over the largest estimate, when there are no trials to go by.
 const HEADROOM: f32 = 1.12;
 
-/// A block this much heavier than a typical one is rare, and holds much of its row's error.
+/// A block or sub-block this much heavier than is typical is rare, and holds much of its row's error.
 const HEAVY: f32 = 16.0;
 
 /// Multiples of the estimate. One heavy value sets the estimate, yet it may suit any level.
@@ -74,13 +72,13 @@ impl Kernel for Vector {
         let mut whole = (Sums::new(simd), splat(simd, 0.0));
         let size = self.size_of_levels(cursor.peek(BLOCK).0);
         let (trials, ladder) = if cursor.has_feedback() {
-            (Vec::new(), self.estimated_ladder(cursor, size))
+            (Trials::with_capacity(0), self.estimated_ladder(cursor, size))
         } else {
             let trials = self.trials(table, cursor, size, count);
             let ladder = self.best_ladder(simd, &trials);
             (trials, ladder)
         };
-        let mut sub_blocks = self.by_sub_block(&trials);
+        let mut sub_blocks = trials.by_sub_block();
         for index in 0..BLOCK / self.sub_block {
             let setting = match sub_blocks.next() {
                 Some(trials) => ladder.cheapest(trials).setting,
@@ -157,11 +155,7 @@ impl Vector {
         }
     }
 
-    fn by_sub_block<'a, S: Simd>(&self, trials: &'a [Trial<S>]) -> ChunksExact<'a, Trial<S>> {
-        trials.chunks_exact((trials.len() * self.sub_block / BLOCK).max(1))
-    }
-
-    /// `count` trials for each sub-block, and the [`WIDE`] ones too in a heavy block.
+    /// `count` trials for each sub-block, and the [`WIDE`] ones too if it or its block is heavy.
     #[inline(always)]
     fn trials<S: Simd>(
         &self,
@@ -169,14 +163,16 @@ impl Vector {
         cursor: &Cursor<'_, S>,
         size: F32s<S>,
         count: usize,
-    ) -> Vec<Trial<S>> {
+    ) -> Trials<S> {
         let (values, weights) = cursor.peek(BLOCK);
-        let wide = if cursor.heaviness(weights) > HEAVY { &WIDE[..] } else { &[] };
-        let mut trials = Vec::with_capacity((count + wide.len()) * BLOCK / self.sub_block);
+        let heavy_block = cursor.heaviness(weights) > HEAVY;
+        let mut trials = Trials::with_capacity(count * BLOCK / self.sub_block);
         for (values, weights) in
             values.chunks_exact(self.sub_block).zip(weights.chunks_exact(self.sub_block))
         {
             let estimate = self.estimate(values, weights, size);
+            let heavy = heavy_block || cursor.heaviness(weights) > HEAVY;
+            let wide = if heavy { &WIDE[..] } else { &[] };
             for index in 0..count + wide.len() {
                 let setting = match index.checked_sub(count) {
                     Some(index) => Setting { scale: estimate.scale * wide[index], ..estimate },
@@ -193,14 +189,15 @@ impl Vector {
                 trials
                     .push(Trial { sums, fitted: Setting { scale: sums.best_scale(), ..setting } });
             }
+            trials.end_sub_block();
         }
         trials
     }
 
     #[inline(always)]
-    fn best_ladder<S: Simd>(&self, simd: S, trials: &[Trial<S>]) -> Ladder<S> {
+    fn best_ladder<S: Simd>(&self, simd: S, trials: &Trials<S>) -> Ladder<S> {
         let mut largest = splat(simd, 0.0);
-        for trials in self.by_sub_block(trials) {
+        for trials in trials.by_sub_block() {
             let mut best = Cheapest::new(simd);
             for trial in trials {
                 best.offer(trial.fitted, trial.sums.cost(trial.fitted.scale));
@@ -211,7 +208,7 @@ impl Vector {
         for share in TOPS {
             let top = largest * share;
             let (ladder, mut cost) = (self.ladder(top), splat(simd, 0.0));
-            for trials in self.by_sub_block(trials) {
+            for trials in trials.by_sub_block() {
                 cost += ladder.cheapest(trials).cost;
             }
             best.offer(Setting { scale: top, ..best.setting }, cost);
