@@ -9,6 +9,7 @@ PEERS = Path(os.environ.get("PEERS", Path.home() / ".cache/pipe-peers"))
 LLAMA = PEERS / "llama/bin"
 PYTHON = PEERS / "python/bin/python"
 CONVERTER = PEERS / "python/bin/convert_hf_to_gguf.py"
+GPT2 = "openai-community/gpt2"
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
@@ -30,6 +31,13 @@ def build_pipe() -> Path:
     return ROOT / "target/release/pipe"
 
 
+def drop_masks(path: Path) -> None:
+    """llama.cpp's converter fails on the attention masks that GPT-2 stores among its weights."""
+    from safetensors.numpy import load_file, save_file
+
+    save_file({name: it for name, it in load_file(path).items() if not name.endswith(".attn.bias")}, path)
+
+
 def fixture(model: str, text: Path | None = None, chunks: int = 32) -> Path:
     """A folder with the checkpoint in `hf/`, llama.cpp's `bf16.gguf` of it and its `imatrix.gguf`.
 
@@ -42,6 +50,8 @@ def fixture(model: str, text: Path | None = None, chunks: int = 32) -> Path:
 
         wanted = ["*.json", "*.txt", "*.jinja", "model*.safetensors", "README.md"]
         snapshot_download(model, local_dir=folder / "hf", allow_patterns=wanted, ignore_patterns=["*/*"])
+        if model == GPT2:
+            drop_masks(folder / "hf/model.safetensors")
         run(PYTHON, CONVERTER, folder / "hf", "--outtype", "bf16", "--outfile", partial)
         partial.rename(converted)
     if not imatrix.exists():

@@ -1,7 +1,11 @@
 """Fixtures for the tests against real peers. Run them with the Python that `.ci/install-peers` installs."""
 
+import huggingface_hub
 import peers
 import pytest
+from huggingface_hub.errors import HfHubHTTPError
+
+CALIBRATION = peers.ROOT / "pipelines/text/calibration.txt"
 
 
 @pytest.fixture(scope="session")
@@ -11,9 +15,26 @@ def pipe():
 
 
 @pytest.fixture(scope="session")
-def small_model():
-    """SmolLM2-135M-Instruct: a folder with `hf/`, `bf16.gguf` and `imatrix.gguf`."""
-    return peers.fixture(peers.SMALL, peers.ROOT / "pipelines/text/calibration.txt", chunks=8)
+def gpt2():
+    """A folder with `hf/`, `bf16.gguf` and `imatrix.gguf`."""
+    return peers.fixture(peers.GPT2, CALIBRATION, chunks=8)
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    """The same of SmolLM2-135M-Instruct, which some mirrors of the Hub do not serve."""
+    try:
+        huggingface_hub.model_info(peers.SMALL)
+    except HfHubHTTPError as refusal:
+        if refusal.response.status_code not in (403, 404):
+            raise
+        pytest.skip(f"the Hub answers {refusal.response.status_code} for {peers.SMALL}")
+    return peers.fixture(peers.SMALL, CALIBRATION, chunks=8)
+
+
+@pytest.fixture(scope="session", params=["gpt2", "smollm2"])
+def real_model(request):
+    return request.getfixturevalue(request.param)
 
 
 @pytest.fixture

@@ -172,8 +172,10 @@ def test_fp8_is_scaled_as_the_converter_scales_it(run_recipe, tmp_path):
     assert_same_model(run_recipe(recipe(folder, AS_F32)) / "out.gguf", theirs)
 
 
-def test_smollm2_is_converted_as_the_converter_does(small_model, run_recipe):
-    assert_same_model(run_recipe(recipe(small_model / "hf")) / "out.gguf", small_model / "bf16.gguf")
+def test_a_real_model_is_converted_as_the_converter_does(real_model, run_recipe):
+    # GPT-2 is published in F32, which pipe would keep.
+    stages = [("quantize", 'type = "BF16"')] if real_model.name == "gpt2" else []
+    assert_same_model(run_recipe(recipe(real_model / "hf", *stages)) / "out.gguf", real_model / "bf16.gguf")
 
 
 def test_gpt2_comes_from_the_hub_into_the_cache_that_python_uses(run_recipe):

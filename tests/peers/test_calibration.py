@@ -47,19 +47,19 @@ def test_importance_is_llama_imatrixs_for_each_architecture(name, run_recipe, tm
     assert worst_difference(*imatrices(run_recipe, tmp_path / "hf", tmp_path / "text.txt", 256, 2)) < 0.02
 
 
-def test_llama_quantize_takes_the_imatrix_of_a_real_model(run_recipe, small_model, tmp_path):
-    ours, theirs = imatrices(run_recipe, small_model / "hf", CALIBRATION, 512, 2)
+def test_llama_quantize_takes_the_imatrix_of_a_real_model(run_recipe, real_model, tmp_path):
+    ours, theirs = imatrices(run_recipe, real_model / "hf", CALIBRATION, 512, 2)
     assert worst_difference(ours, theirs) < 0.02
     found = []
     for options in [], ["--imatrix", ours]:
-        peers.run(peers.LLAMA / "llama-quantize", *options, small_model / "bf16.gguf", tmp_path / "small.gguf", "Q4_0")
-        found.append(checkpoints.read(tmp_path / "small.gguf")[1]["blk.9.attn_q.weight"])
+        peers.run(peers.LLAMA / "llama-quantize", *options, real_model / "bf16.gguf", tmp_path / "small.gguf", "Q4_0")
+        found.append(checkpoints.read(tmp_path / "small.gguf")[1]["blk.9.ffn_up.weight"])
     assert found[0] != found[1]
 
 
-def test_a_sized_model_beats_the_preset_and_evaluate_agrees_with_llama_cpp(run_recipe, small_model, tmp_path):
-    theirs, source = tmp_path / "theirs.gguf", small_model / "bf16.gguf"
-    peers.run(peers.LLAMA / "llama-quantize", "--imatrix", small_model / "imatrix.gguf", source, theirs, "Q4_K_M")
+def test_a_sized_model_beats_the_preset_and_evaluate_agrees_with_llama_cpp(run_recipe, real_model, tmp_path):
+    theirs, source = tmp_path / "theirs.gguf", real_model / "bf16.gguf"
+    peers.run(peers.LLAMA / "llama-quantize", "--imatrix", real_model / "imatrix.gguf", source, theirs, "Q4_K_M")
     out = run_recipe(f"""version = 1
     [stages]
     model = {{ kind = "load", source = '{source}' }}

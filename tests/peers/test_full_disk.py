@@ -35,9 +35,9 @@ def published(out):
     return {file.name: file.read_bytes() for file in out.iterdir() if file.is_file()}
 
 
-def test_a_full_disk_leaves_the_earlier_release_and_the_next_run_succeeds(pipe, small_model, disk, tmp_path):
+def test_a_full_disk_leaves_the_earlier_release_and_the_next_run_succeeds(pipe, gpt2, disk, tmp_path):
     (tmp_path / "recipe.toml").write_text(RECIPE)
-    run = [pipe, "run", tmp_path / "recipe.toml", f"--set=model={small_model / 'bf16.gguf'}",
+    run = [pipe, "run", tmp_path / "recipe.toml", f"--set=model={gpt2 / 'bf16.gguf'}",
            f"--set=text={peers.ROOT / 'README.md'}", "--out"]
     peers.run(*run, tmp_path / "old", "--set=context=16")
     peers.run(*run, tmp_path / "new")

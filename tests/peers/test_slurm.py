@@ -43,11 +43,11 @@ def wait_until(condition):
 
 
 @pytest.mark.parametrize("kill_a_task", [False, True])
-def test_submit_gives_the_bytes_of_a_plain_run(cluster, pipe, small_model, tmp_path, kill_a_task):
+def test_submit_gives_the_bytes_of_a_plain_run(cluster, pipe, gpt2, tmp_path, kill_a_task):
     folder = tmp_path / "a b's $HOME"
     folder.mkdir()
     (folder / "recipe.toml").write_text(RECIPE)
-    job = ["recipe.toml", "--set", f"model={small_model / 'bf16.gguf'}", "--set", f"name={AWKWARD}"]
+    job = ["recipe.toml", "--set", f"model={gpt2 / 'bf16.gguf'}", "--set", f"name={AWKWARD}"]
     plain = json.loads(peers.run(pipe, "run", *job, "--out", "plain", "--json", cwd=folder))
 
     # Taking the folder's turn holds the tasks up, so that one is surely running when it is killed.
@@ -71,8 +71,8 @@ def test_submit_gives_the_bytes_of_a_plain_run(cluster, pipe, small_model, tmp_p
     assert not (folder / "ran").exists()
 
 
-def test_a_refusal_by_sbatch_is_passed_on(cluster, pipe, small_model, tmp_path):
+def test_a_refusal_by_sbatch_is_passed_on(cluster, pipe, gpt2, tmp_path):
     (tmp_path / "recipe.toml").write_text(RECIPE)
-    job = ["recipe.toml", "--set", f"model={small_model / 'bf16.gguf'}"]
+    job = ["recipe.toml", "--set", f"model={gpt2 / 'bf16.gguf'}"]
     with pytest.raises(RuntimeError, match="(?s)exited with 1.*invalid partition.*did not take"):
         peers.run(pipe, "submit", *job, "--jobs", 2, "--", "--partition=absent", cwd=tmp_path)

@@ -5,8 +5,8 @@ import json
 import peers
 
 
-def test_llama_cpp_merges_the_parts_into_the_source(run_recipe, small_model, tmp_path):
-    source = small_model / "bf16.gguf"
+def test_llama_cpp_merges_the_parts_into_the_source(run_recipe, gpt2, tmp_path):
+    source = gpt2 / "bf16.gguf"
     out = run_recipe(f"""
         version = 1
         [stages]

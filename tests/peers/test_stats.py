@@ -59,10 +59,10 @@ def test_hard_cases_agree_and_are_dumped_as_they_are(run_recipe, tmp_path):
 
 
 @pytest.fixture
-def weighted(small_model):
+def weighted(gpt2):
     return f"""version = 1
-        stages.model = {{ kind = "load", source = '{small_model / "bf16.gguf"}' }}
-        stages.weighted = {{ kind = "imatrix-weight", input = "model", file = '{small_model / "imatrix.gguf"}' }}
+        stages.model = {{ kind = "load", source = '{gpt2 / "bf16.gguf"}' }}
+        stages.weighted = {{ kind = "imatrix-weight", input = "model", file = '{gpt2 / "imatrix.gguf"}' }}
         """
 
 
@@ -80,7 +80,7 @@ def error_between(exact, found, importance):
             "weighted_relative": ((importance * squares).sum() / (importance * exact**2).sum()) ** 0.5}
 
 
-def test_a_quantized_model_agrees_with_its_errors_and_across_layers(run_recipe, weighted, small_model):
+def test_a_quantized_model_agrees_with_its_errors_and_across_layers(run_recipe, weighted, gpt2):
     out = run_recipe(weighted + """stages.quantized = { kind = "quantize", input = "weighted", type = "Q4_0" }
         [stages.stats]
         kind = "stats"
@@ -91,7 +91,7 @@ def test_a_quantized_model_agrees_with_its_errors_and_across_layers(run_recipe, 
         """)
     found, rounded = by_name(out / "stats.json"), load_file(out / "dump.safetensors")
     prefixes = tuple(found)
-    exact, sums = read_gguf(small_model / "bf16.gguf", prefixes), read_gguf(small_model / "imatrix.gguf", prefixes)
+    exact, sums = read_gguf(gpt2 / "bf16.gguf", prefixes), read_gguf(gpt2 / "imatrix.gguf", prefixes)
     assert len(found) == 8
     expected = {}
     for name, values in rounded.items():

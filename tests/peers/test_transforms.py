@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 
+import checkpoints
 import gguf
 import peers
 import pytest
@@ -17,6 +18,23 @@ application = "before_matmul", signs = { seed = 1 } }"""
 EMBEDDING = '{ match = "token_embd.weight", application = "after_embedding_lookup", signs = { seed = 1 } }'
 VALUES = '{ application = { fused = "values" }, signs = { seed = 2 } }'
 RESIDUAL = '{ application = { fused = "residual" }, signs = { seed = 3 } }'
+
+
+@pytest.fixture(scope="module")
+def generated_llama(tmp_path_factory):
+    """A folder like a real model's. Its head is tied, and 64 is the largest block that divides its widths."""
+    folder = tmp_path_factory.mktemp("llama")
+    sizes = dict(hidden_size=192, intermediate_size=320, head_dim=48, tie_word_embeddings=True)
+    checkpoints.save("llama", folder / "hf", sizes)
+    checkpoints.convert(folder / "hf", folder / "bf16.gguf")
+    peers.run(peers.LLAMA / "llama-imatrix", "-m", "bf16.gguf", "-f", TEXT, "-c", 256, "--chunks", 4, "--no-ppl",
+              "-o", "imatrix.gguf", cwd=folder)
+    return folder
+
+
+@pytest.fixture(params=["generated_llama", "smollm2"])
+def llama(request):
+    return request.getfixturevalue(request.param)
 
 
 def recipe(model, specs, runtime, kind="F32"):
@@ -35,8 +53,8 @@ def recipe(model, specs, runtime, kind="F32"):
 
 
 @pytest.mark.parametrize("specs", [[VALUES], [VALUES, RESIDUAL]], ids=["values", "residual"])
-def test_equalized_and_fused_files_compute_the_same_in_build_9222(run_recipe, small_model, specs):
-    out = run_recipe(recipe(small_model, specs, "any"))
+def test_equalized_and_fused_files_compute_the_same_in_build_9222(run_recipe, llama, specs):
+    out = run_recipe(recipe(llama, specs, "any"))
     common = [peers.LLAMA / "llama-perplexity", "-c", 256, "--chunks", 1, "--kl-divergence-base", out / "base"]
     peers.run(*common, "-m", out / "plain.gguf", "-f", TEXT)
     printed = peers.run(*common, "-m", out / "changed.gguf", "--kl-divergence")
@@ -44,30 +62,32 @@ def test_equalized_and_fused_files_compute_the_same_in_build_9222(run_recipe, sm
 
 
 @pytest.mark.parametrize("specs", [[PROJECTIONS], [PROJECTIONS, EMBEDDING]], ids=["version 1", "tied"])
-def test_online_files_compute_the_same_in_a_hadamard_runtime(run_recipe, small_model, specs):
-    out, text = run_recipe(recipe(small_model, specs, "hadamard")), TEXT.read_bytes()
+def test_online_files_compute_the_same_in_a_hadamard_runtime(run_recipe, llama, specs):
+    out, text = run_recipe(recipe(llama, specs, "hadamard")), TEXT.read_bytes()
     assert divergence(list(predictions(out / "plain.gguf", text, 1)), out / "changed.gguf", text) < 1e-4
 
 
-def test_the_shipped_recipes_lose_less_than_llama_quantize(pipe, small_model, tmp_path):
+def test_the_shipped_recipes_lose_less_than_llama_quantize(pipe, smollm2, tmp_path):
     text = TEXT.read_bytes()
-    expected = list(predictions(small_model / "bf16.gguf", text, 2))
+    expected = list(predictions(smollm2 / "bf16.gguf", text, 2))
     found = []
     for job in Job("any-runtime:Q4_0"), Job("hadamard-runtime:Q4_0"):
-        peers.run(*job.ours(pipe, small_model / "bf16.gguf", tmp_path / job.parts[0], 2))
+        peers.run(*job.ours(pipe, smollm2 / "bf16.gguf", tmp_path / job.parts[0], 2))
         found.append(divergence(expected, next((tmp_path / job.parts[0]).glob("*.gguf")), text))
-    peers.run(*job.theirs(small_model, tmp_path / "theirs.gguf", 2))
+    peers.run(*job.theirs(smollm2, tmp_path / "theirs.gguf", 2))
     theirs = divergence(expected, tmp_path / "theirs.gguf", text)
     assert found[0] < 0.85 * theirs and found[1] < 0.7 * theirs
 
 
-def test_ferrum_reads_version_1_keys(run_recipe, small_model):
-    path = run_recipe(recipe(small_model, [PROJECTIONS], "hadamard", "Q8_0"), "--only", "changed") / "changed.gguf"
+def test_ferrum_reads_version_1_keys(run_recipe, llama):
+    path = run_recipe(recipe(llama, [PROJECTIONS], "hadamard", "Q8_0"), "--only", "changed") / "changed.gguf"
     # Building through clippy lints the reader without a second pass over ferrum's dependencies.
     linted = {**os.environ, "RUSTC_WORKSPACE_WRAPPER": "clippy-driver"}
     printed = subprocess.check_output(["cargo", "run", "--locked", "-q", path], env=linted,
                                       cwd=peers.ROOT / "tests/peers/ferrum")
     read = json.loads(printed)
-    assert (read["version"], read["block_size"], len(read["weights"])) == (1, 64, 30 * 7)
+    config = json.loads((llama / "hf/config.json").read_text())
+    assert (read["version"], read["block_size"], len(read["weights"])) == (1, 64, config["num_hidden_layers"] * 7)
     signs = read["signs"]["by_width"]
-    assert signs["576"] + signs["1536"] == gguf.GGUFReader(path).fields["prism.hadamard.sign_values"].contents()
+    ordered = signs[str(config["hidden_size"])] + signs[str(config["intermediate_size"])]
+    assert ordered == gguf.GGUFReader(path).fields["prism.hadamard.sign_values"].contents()

@@ -76,8 +76,8 @@ def test_any_bytes_decode_to_the_same_bits(run_recipe, tmp_path):
 
 
 @pytest.mark.parametrize("weighted", [True, False])
-def test_no_more_error_than_ggml(run_recipe, tmp_path, small_model, weighted):
-    samples = real_rows(small_model, count=32, every=1)
+def test_no_more_error_than_ggml(run_recipe, tmp_path, real_model, weighted):
+    samples = real_rows(real_model, count=32, every=1)
     if not weighted:
         samples = [(rows, np.ones_like(importance)) for rows, importance in samples]
     write_gguf(tmp_path / "model.gguf", {f"{index}.weight": rows for index, (rows, _) in enumerate(samples)})
