@@ -99,8 +99,9 @@ impl Plan {
             return Ok(plan);
         }
         // A size is that of the largest file downstream, which `--only` may leave out.
-        let whole = Setup { only: Vec::new(), ..setup.clone() };
-        let (_, overheads) = targets::fit(|overheads| bind::bind(&graph, &whole, overheads))?;
+        let mut wider = setup.clone();
+        wider.only.extend(only::effects_after(&graph, &plan.sized));
+        let (_, overheads) = targets::fit(|overheads| bind::bind(&graph, &wider, overheads))?;
         bind::bind(&graph, &setup, &overheads)
     }
 

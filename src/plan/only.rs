@@ -20,6 +20,17 @@ pub(super) fn wanted(graph: &Graph, only: &[String]) -> Result<Vec<bool>, Vec<Fa
     Ok(wanted)
 }
 
+/// The names of the stages that write or print what comes from an instance with one of `labels`.
+pub(super) fn effects_after(graph: &Graph, labels: &[String]) -> Vec<String> {
+    let instances = graph.instances();
+    let follows = |instance: &&Instance| {
+        std::iter::successors(instance.input, |&index| instances[index].input)
+            .any(|index| labels.contains(&instances[index].label()))
+    };
+    let effects = instances.iter().filter(|instance| instance.stage.has_effect());
+    effects.filter(follows).map(|instance| instance.name.clone()).collect()
+}
+
 fn add_feeders(instances: &[Instance], wanted: &mut [bool]) {
     for (index, instance) in instances.iter().enumerate().rev() {
         for feeder in instance.input.into_iter().chain(instance.reference) {

@@ -111,6 +111,18 @@ fn the_prediction_is_near_the_measured_divergence() {
 }
 
 #[test]
+fn a_branch_that_is_left_out_and_has_no_say_in_the_size_need_not_work() {
+    let project = reader();
+    let sized = chain(&[LOAD, ("quantize", "target.size = '0.6MB'"), ENCODE]);
+    let broken = "[stages.absent]\nkind = 'load'\nsource = 'absent.gguf'\n\
+        [stages.copy]\nkind = 'encode'\ninput = 'absent'\nformat = 'gguf'\npath = 'copy.gguf'";
+    project.recipe(&sized).run(&["--out", "alone"]).succeeds();
+    project.recipe(sized + broken).run(&[]).fails_with(&["absent.gguf"]);
+    project.run(&["--only", "encode"]).succeeds();
+    assert!(project.read("dist/out.gguf") == project.read("alone/out.gguf"));
+}
+
+#[test]
 fn the_largest_file_counts_also_when_it_is_left_out_or_sharded() {
     let project = reader();
     let long = format!(
