@@ -2,8 +2,8 @@
 
 use fearless_simd::prelude::*;
 
-use super::SHIFT;
 use super::group::Setting;
+use super::{BLOCK, SHIFT};
 use crate::numeric::simd::F32s;
 use crate::quant::kernel::{nearest_integer, reciprocal, splat};
 
@@ -47,18 +47,19 @@ pub(super) struct Trial<S: Simd> {
     pub fitted: Setting<S>,
 }
 
+const MOST_SUB_BLOCKS: usize = BLOCK / 16;
+
 /// The trials of each sub-block of a block, in order. Some have more than others.
 pub(super) struct Trials<S: Simd> {
     all: Vec<Trial<S>>,
     /// Where each sub-block's trials start, and then where the last one's end.
-    bounds: Vec<usize>,
+    bounds: [usize; MOST_SUB_BLOCKS + 1],
+    sub_blocks: usize,
 }
 
 impl<S: Simd> Trials<S> {
     pub fn with_capacity(capacity: usize) -> Self {
-        let mut bounds = Vec::with_capacity(capacity + 1);
-        bounds.push(0);
-        Self { all: Vec::with_capacity(capacity), bounds }
+        Self { all: Vec::with_capacity(capacity), bounds: [0; MOST_SUB_BLOCKS + 1], sub_blocks: 0 }
     }
 
     #[inline(always)]
@@ -67,11 +68,12 @@ impl<S: Simd> Trials<S> {
     }
 
     pub fn end_sub_block(&mut self) {
-        self.bounds.push(self.all.len());
+        self.sub_blocks += 1;
+        self.bounds[self.sub_blocks] = self.all.len();
     }
 
     pub fn by_sub_block(&self) -> impl Iterator<Item = &[Trial<S>]> {
-        self.bounds.windows(2).map(|bounds| &self.all[bounds[0]..bounds[1]])
+        self.bounds[..=self.sub_blocks].windows(2).map(|bounds| &self.all[bounds[0]..bounds[1]])
     }
 }
 
