@@ -71,6 +71,26 @@ def test_submit_gives_the_bytes_of_a_plain_run(cluster, pipe, gpt2, tmp_path, ki
     assert not (folder / "ran").exists()
 
 
+def test_only_and_locked_reach_the_jobs(cluster, pipe, gpt2, tmp_path):
+    spare = 'spare = { kind = "encode", input = "model", format = "gguf", path = "spare.gguf" }'
+    (tmp_path / "recipe.toml").write_text(RECIPE + spare)
+    job = ["recipe.toml", "--set", f"model={gpt2 / 'bf16.gguf'}", "--only", "release"]
+    peers.run(pipe, "run", *job, "--out", "plain", cwd=tmp_path)
+    lock = (tmp_path / "plain/recipe.lock").read_text()
+    digest = (tmp_path / "plain/recipe.SHA256SUMS").read_text().split()[0]
+
+    def published(out, lock):
+        (tmp_path / out).mkdir()
+        (tmp_path / out / "recipe.lock").write_text(lock)
+        peers.run(pipe, "submit", *job, "--locked", "--out", out, "--jobs", 2, "--", "--cpus-per-task=1", cwd=tmp_path)
+        wait_until(lambda: not peers.run("squeue", "--noheader"))
+        return [path.name for path in (tmp_path / out).glob("*.gguf")]
+
+    assert published("same", lock) == ["m.gguf"]
+    # Only the assembling job can find that an output differs from the lock's.
+    assert published("other", lock.replace(digest, digest[::-1])) == []
+
+
 def test_a_refusal_by_sbatch_is_passed_on(cluster, pipe, gpt2, tmp_path):
     (tmp_path / "recipe.toml").write_text(RECIPE)
     job = ["recipe.toml", "--set", f"model={gpt2 / 'bf16.gguf'}"]

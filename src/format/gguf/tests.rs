@@ -104,6 +104,21 @@ fn repeated_keys_and_deep_or_long_arrays_are_refused() {
 }
 
 #[test]
+fn a_header_may_fill_its_limit_but_not_pass_it() {
+    let of_bytes = |total: usize| {
+        // No tensors and one key, whose string takes the rest.
+        let start =
+            b"GGUF\x03\0\0\0\0\0\0\0\0\0\0\0\x01\0\0\0\0\0\0\0\x01\0\0\0\0\0\0\0k\x08\0\0\0";
+        let opening = [&start[..], &((total - start.len() - 8) as u64).to_le_bytes()].concat();
+        let mut bytes = vec![0; total];
+        bytes[..opening.len()].copy_from_slice(&opening);
+        parse(&bytes).map(|header| header.metadata.len()).map_err(|fault| fault.message)
+    };
+    assert_eq!(of_bytes(128 << 20), Ok(1));
+    assert!(of_bytes((128 << 20) + 1).unwrap_err().contains("over the limit of 128 MiB"));
+}
+
+#[test]
 fn what_ggml_cannot_load_is_not_laid_out() {
     let lay_out = |metadata, tensor| Header::lay_out(metadata, [tensor]);
     assert!(lay_out(aligned(32), tensor(&"n".repeat(63), &[1; 4], GgmlType::F32)).is_ok());
