@@ -10,6 +10,7 @@ LLAMA = PEERS / "llama/bin"
 PYTHON = PEERS / "python/bin/python"
 CONVERTER = PEERS / "python/bin/convert_hf_to_gguf.py"
 GPT2 = "openai-community/gpt2"
+DISTILGPT2 = "distilbert/distilgpt2"
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
@@ -50,7 +51,7 @@ def fixture(model: str, text: Path | None = None, chunks: int = 32) -> Path:
 
         wanted = ["*.json", "*.txt", "*.jinja", "model*.safetensors", "README.md"]
         snapshot_download(model, local_dir=folder / "hf", allow_patterns=wanted, ignore_patterns=["*/*"])
-        if model == GPT2:
+        if model in (GPT2, DISTILGPT2):
             drop_masks(folder / "hf/model.safetensors")
         run(PYTHON, CONVERTER, folder / "hf", "--outtype", "bf16", "--outfile", partial)
         partial.rename(converted)

@@ -1,5 +1,6 @@
 """The jobs that the benchmarks compare: each as a pipe command and as a llama-quantize command."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,12 +15,14 @@ weighted = { kind = "imatrix-weight", input = "model", file = "${imatrix}" }
 quantized = { kind = "quantize", input = "weighted", preset = "${type}" }
 release = { kind = "encode", input = "quantized", format = "gguf", path = "${name}.gguf" }
 """
+TUNED_KEY = {"any-runtime": "strength", "hadamard-runtime": "block_size"}
 
 
 @dataclass(frozen=True)
 class Job:
     """`Q4_K_M` is that preset. `any-runtime:Q4_K` is that recipe of `pipelines/` at that type, beside
-    llama-quantize at the same types. `hadamard-runtime:Q4_K:256` also sets the rotation's block size.
+    llama-quantize at the same types. A third part sets the equalizing strength, as in `any-runtime:Q2_K:0.15`,
+    or the rotation's block size, as in `hadamard-runtime:Q4_K:256`.
     `sized:Q4_K_M:any` is that stage of `pipelines/sized.toml`, in the bytes of llama-quantize's preset."""
 
     name: str
@@ -56,9 +59,10 @@ class Job:
             return [pipe, "run", peers.ROOT / "pipelines/sized.toml", *flags, "--only", self.parts[2], *common]
         text, kind = PRESET_RECIPE, self.name
         if len(self.parts) > 1:
-            recipe, kind, *block = self.parts
+            recipe, kind, *tuning = self.parts
             text = (peers.ROOT / f"pipelines/{recipe}.toml").read_text()
-            text = text.replace('block_size = "auto"', f"block_size = {block[0]}") if block else text
+            if tuning:
+                text = re.sub(rf"(?m)^({TUNED_KEY[recipe]} = ).*", rf"\g<1>{tuning[0]}", text)
         folder.mkdir(exist_ok=True)
         (folder / "recipe.toml").write_text(text)
         settings = {"model": source, "imatrix": source.parent / "imatrix.gguf", "name": "ours", "type": kind}

@@ -67,16 +67,25 @@ def test_online_files_compute_the_same_in_a_hadamard_runtime(run_recipe, llama, 
     assert divergence(list(predictions(out / "plain.gguf", text, 1)), out / "changed.gguf", text) < 1e-4
 
 
+def loss_ratios(pipe, model, folder, names, chunks):
+    """Each job's KL divergence over llama-quantize's. The jobs are of one type."""
+    text, jobs = TEXT.read_bytes(), [Job(name) for name in names]
+    expected = list(predictions(model / "bf16.gguf", text, chunks))
+    peers.run(*jobs[0].theirs(model, folder / "theirs.gguf", 2))
+    theirs = divergence(expected, folder / "theirs.gguf", text)
+    for index, job in enumerate(jobs):
+        peers.run(*job.ours(pipe, model / "bf16.gguf", folder / str(index), 2))
+        yield divergence(expected, next((folder / str(index)).glob("*.gguf")), text) / theirs
+
+
 def test_the_shipped_recipes_lose_less_than_llama_quantize(pipe, smollm2, tmp_path):
-    text = TEXT.read_bytes()
-    expected = list(predictions(smollm2 / "bf16.gguf", text, 2))
-    found = []
-    for job in Job("any-runtime:Q4_0"), Job("hadamard-runtime:Q4_0"):
-        peers.run(*job.ours(pipe, smollm2 / "bf16.gguf", tmp_path / job.parts[0], 2))
-        found.append(divergence(expected, next((tmp_path / job.parts[0]).glob("*.gguf")), text))
-    peers.run(*job.theirs(smollm2, tmp_path / "theirs.gguf", 2))
-    theirs = divergence(expected, tmp_path / "theirs.gguf", text)
-    assert found[0] < 0.85 * theirs and found[1] < 0.7 * theirs
+    anywhere, hadamard = loss_ratios(pipe, smollm2, tmp_path, ["any-runtime:Q4_0", "hadamard-runtime:Q4_0"], 2)
+    assert anywhere < 0.85 and hadamard < 0.7
+
+
+def test_two_bits_lose_less_at_the_strength_that_the_docs_advise(pipe, gpt2, tmp_path):
+    default, advised = loss_ratios(pipe, gpt2, tmp_path, ["any-runtime:Q2_K", "any-runtime:Q2_K:0.0"], 4)
+    assert advised < default < 1 and advised < 0.92
 
 
 def test_ferrum_reads_version_1_keys(run_recipe, llama):
