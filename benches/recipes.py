@@ -15,7 +15,7 @@ weighted = { kind = "imatrix-weight", input = "model", file = "${imatrix}" }
 quantized = { kind = "quantize", input = "weighted", preset = "${type}" }
 release = { kind = "encode", input = "quantized", format = "gguf", path = "${name}.gguf" }
 """
-TUNED_KEY = {"any-runtime": "strength", "hadamard-runtime": "block_size"}
+TUNED_KEY = {"any-runtime": "strength", "hadamard-runtime": "block_size", "hadamard-equalized": "block_size"}
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,9 @@ fn tiny() -> Project {
 
 #[test]
 fn the_shipped_gguf_recipes_run_on_another_model() {
-    let weighted = [("ladder", true), ("any-runtime", true), ("hadamard-runtime", true)];
-    for (name, weighted) in weighted.into_iter().chain([("report", false)]) {
+    let weighted = ["ladder", "any-runtime", "hadamard-runtime", "hadamard-equalized"];
+    for (name, weighted) in weighted.map(|name| (name, true)).into_iter().chain([("report", false)])
+    {
         let (project, recipe) = (tiny(), format!("{PIPELINES}/{name}.toml"));
         let mut arguments = vec!["run", &recipe, "--set", "model=model.gguf"];
         arguments.extend(weighted.then_some("--set=imatrix=imatrix.gguf"));

@@ -20,16 +20,19 @@ VALUES = '{ application = { fused = "values" }, signs = { seed = 2 } }'
 RESIDUAL = '{ application = { fused = "residual" }, signs = { seed = 3 } }'
 
 
-@pytest.fixture(scope="module")
-def generated_llama(tmp_path_factory):
-    """A folder like a real model's. Its head is tied, and 64 is the largest block that divides its widths."""
-    folder = tmp_path_factory.mktemp("llama")
-    sizes = dict(hidden_size=192, intermediate_size=320, head_dim=48, tie_word_embeddings=True)
+def generate_llama(folder, tied):
+    """A folder like a real model's. 64 is the largest block that divides its widths."""
+    sizes = dict(hidden_size=192, intermediate_size=320, head_dim=48, tie_word_embeddings=tied)
     checkpoints.save("llama", folder / "hf", sizes)
     checkpoints.convert(folder / "hf", folder / "bf16.gguf")
     peers.run(peers.LLAMA / "llama-imatrix", "-m", "bf16.gguf", "-f", TEXT, "-c", 256, "--chunks", 4, "--no-ppl",
               "-o", "imatrix.gguf", cwd=folder)
     return folder
+
+
+@pytest.fixture(scope="module")
+def generated_llama(tmp_path_factory):
+    return generate_llama(tmp_path_factory.mktemp("llama"), tied=True)
 
 
 @pytest.fixture(params=["generated_llama", "smollm2"])
@@ -79,8 +82,17 @@ def loss_ratios(pipe, model, folder, names, chunks):
 
 
 def test_the_shipped_recipes_lose_less_than_llama_quantize(pipe, smollm2, tmp_path):
-    anywhere, hadamard = loss_ratios(pipe, smollm2, tmp_path, ["any-runtime:Q4_0", "hadamard-runtime:Q4_0"], 2)
-    assert anywhere < 0.85 and hadamard < 0.7
+    jobs = ["any-runtime:Q4_0", "hadamard-runtime:Q4_0", "hadamard-equalized:Q4_0"]
+    anywhere, hadamard, equalized = loss_ratios(pipe, smollm2, tmp_path, jobs, 2)
+    assert anywhere < 0.85 and hadamard < 0.7 and equalized < 0.7
+
+
+def test_an_untied_model_runs_after_the_equalized_hadamard_recipe(pipe, tmp_path):
+    model, text = generate_llama(tmp_path, tied=False), TEXT.read_bytes()
+    peers.run(*Job("hadamard-equalized:Q8_0").ours(pipe, model / "bf16.gguf", tmp_path / "out", 2))
+    (path,) = (tmp_path / "out").glob("*.gguf")
+    assert gguf.GGUFReader(path).fields["prism.hadamard.version"].contents() == 1
+    assert divergence(list(predictions(model / "bf16.gguf", text, 1)), path, text) < 1e-3
 
 
 def test_two_bits_lose_less_at_the_strength_that_the_docs_advise(pipe, gpt2, tmp_path):
