@@ -18,12 +18,13 @@ application = "before_matmul", signs = { seed = 1 } }"""
 EMBEDDING = '{ match = "token_embd.weight", application = "after_embedding_lookup", signs = { seed = 1 } }'
 VALUES = '{ application = { fused = "values" }, signs = { seed = 2 } }'
 RESIDUAL = '{ application = { fused = "residual" }, signs = { seed = 3 } }'
+MORE_SIZES = {"qwen3moe": dict(moe_intermediate_size=128)}
 
 
-def generate_llama(folder, tied):
+def generate(name, folder, tied):
     """A folder like a real model's. 64 is the largest block that divides its widths."""
     sizes = dict(hidden_size=192, intermediate_size=320, head_dim=48, tie_word_embeddings=tied)
-    checkpoints.save("llama", folder / "hf", sizes)
+    checkpoints.save(name, folder / "hf", sizes | MORE_SIZES.get(name, {}))
     checkpoints.convert(folder / "hf", folder / "bf16.gguf")
     peers.run(peers.LLAMA / "llama-imatrix", "-m", "bf16.gguf", "-f", TEXT, "-c", 256, "--chunks", 4, "--no-ppl",
               "-o", "imatrix.gguf", cwd=folder)
@@ -32,7 +33,7 @@ def generate_llama(folder, tied):
 
 @pytest.fixture(scope="module")
 def generated_llama(tmp_path_factory):
-    return generate_llama(tmp_path_factory.mktemp("llama"), tied=True)
+    return generate("llama", tmp_path_factory.mktemp("llama"), tied=True)
 
 
 @pytest.fixture(params=["generated_llama", "smollm2"])
@@ -87,12 +88,16 @@ def test_the_shipped_recipes_lose_less_than_llama_quantize(pipe, smollm2, tmp_pa
     assert anywhere < 0.85 and hadamard < 0.7 and equalized < 0.7
 
 
-def test_an_untied_model_runs_after_the_equalized_hadamard_recipe(pipe, tmp_path):
-    model, text = generate_llama(tmp_path, tied=False), TEXT.read_bytes()
-    peers.run(*Job("hadamard-equalized:Q8_0").ours(pipe, model / "bf16.gguf", tmp_path / "out", 2))
-    (path,) = (tmp_path / "out").glob("*.gguf")
-    assert gguf.GGUFReader(path).fields["prism.hadamard.version"].contents() == 1
-    assert divergence(list(predictions(model / "bf16.gguf", text, 1)), path, text) < 1e-3
+@pytest.mark.parametrize(("name", "tied"), [("llama", False), ("qwen3", True), ("qwen3moe", False)])
+def test_each_architecture_computes_the_same_after_the_equalized_hadamard_recipe(run_recipe, tmp_path, name, tied):
+    model, text = generate(name, tmp_path, tied), TEXT.read_bytes()
+    peers.run(peers.LLAMA / "llama-quantize", model / "bf16.gguf", model / "f32.gguf", "F32")
+    # On random weights, even Q8_0's rounding would hide a small fault in the transforms.
+    unquantized = (peers.ROOT / "pipelines/hadamard-equalized.toml").read_text().replace('"Q8_0"', '"F32"')
+    out = run_recipe(unquantized, "--set=model=bf16.gguf", "--set=type=F32")
+    (path,) = out.glob("*.gguf")
+    assert gguf.GGUFReader(path).fields["prism.hadamard.version"].contents() == (2 if tied else 1)
+    assert divergence(list(predictions(model / "f32.gguf", text, 1)), path, text) < 1e-4
 
 
 def test_two_bits_lose_less_at_the_strength_that_the_docs_advise(pipe, gpt2, tmp_path):
