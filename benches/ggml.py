@@ -5,11 +5,11 @@ from pathlib import Path
 
 import gguf
 import numpy as np
-from peers import PEERS
+from peers import LLAMA
 
 
 class Ggml:
-    def __init__(self, library: Path = PEERS / "llama/lib/libggml-base.so") -> None:
+    def __init__(self, library: Path = LLAMA / "libggml-base.so") -> None:
         self.library = ctypes.CDLL(str(library))
         pointer, count = ctypes.c_void_p, ctypes.c_int64
         self.library.ggml_quantize_chunk.argtypes = [ctypes.c_int, pointer, pointer, count, count, count, pointer]

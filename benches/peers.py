@@ -6,9 +6,9 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 PEERS = Path(os.environ.get("PEERS", Path.home() / ".cache/pipe-peers"))
-LLAMA = PEERS / "llama/bin"
+LLAMA = PEERS / "llama.cpp/build/bin"
 PYTHON = PEERS / "python/bin/python"
-CONVERTER = PEERS / "python/bin/convert_hf_to_gguf.py"
+CONVERTER = PEERS / "llama.cpp/convert_hf_to_gguf.py"
 GPT2 = "openai-community/gpt2"
 DISTILGPT2 = "distilbert/distilgpt2"
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
