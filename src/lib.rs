@@ -15,6 +15,8 @@
 //! ```
 
 mod api;
+mod arch;
+mod calibrate;
 mod error;
 mod exec;
 mod flow;
@@ -25,7 +27,10 @@ mod plan;
 mod quant;
 mod recipe;
 mod report;
+mod runner;
+mod source;
 mod stage;
 mod tensor;
+mod tokenizer;
 
 pub use api::*;

@@ -1,27 +1,19 @@
-//! Models: what flows along a recipe's edges, and how one is opened.
+//! Models: what flows along a recipe's edges.
 
-pub(crate) mod architecture;
-pub(crate) mod calibration;
-pub(crate) mod checkpoint;
-mod config;
-pub(crate) mod forward;
 pub(crate) mod rotation;
-mod source;
 mod tensor;
-mod tokenizer;
 mod wiring;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-pub(crate) use source::{Address, Folder, Opened, open, open_source};
 pub(crate) use tensor::{Change, Rounding, Tensor};
-pub(crate) use tokenizer::Tokenizer;
 pub(crate) use wiring::{Link, Space, Wires};
 
 use crate::error::Fault;
 use crate::format::gguf::{Metadata, Value};
 use crate::format::mnn::Net;
+use crate::source::checkpoint;
 
 /// A model as some stage has it. It holds no weights, so a stage clones its input and edits that.
 #[derive(Clone, Default)]
@@ -31,13 +23,39 @@ pub(crate) struct Model {
     pub tensors: Vec<Tensor>,
     /// GGUF keys that the source leaves open, each with the fault to raise unless `metadata` sets it.
     pub unsettled: Vec<(String, Fault)>,
+    /// Where llama.cpp would not compute what the checkpoint does. `load` removes those that the
+    /// recipe accepts, and the rest are errors in any stage that writes a GGUF or runs the model.
+    pub differences: Vec<Difference>,
     /// How `load` made each tensor from a checkpoint, by GGUF name. Empty for other sources.
     pub origins: Arc<BTreeMap<String, checkpoint::Origin>>,
     /// The MNN model that the tensors came from, and that they stay in the order of.
     pub graph: Option<Arc<Net>>,
 }
 
+/// A setting of the checkpoint that GGUF cannot state, or that llama.cpp ignores.
+#[derive(Clone)]
+pub(crate) struct Difference {
+    /// Its name in the folder's files, which is also its name in `accept`.
+    pub setting: String,
+    pub fault: Fault,
+}
+
 impl Model {
+    /// Records a [`Difference`]. The fault says what would differ, and its hint how to mend that.
+    pub fn differ(&mut self, setting: &str, fault: Fault) {
+        self.differences.push(Difference { setting: setting.into(), fault });
+    }
+
+    /// The errors for the differences that the recipe has not accepted.
+    pub fn refusals(&self) -> impl Iterator<Item = Fault> {
+        self.differences.iter().map(|Difference { setting, fault }| {
+            let mend = fault.hint.as_ref().map_or(String::new(), |hint| format!("{hint}. Or, "));
+            fault.clone().hint(format!(
+                "{mend}to convert it all the same, say `accept = [{setting:?}]` in the `load` stage"
+            ))
+        })
+    }
+
     pub fn tensor(&self, name: &str) -> Option<&Tensor> {
         self.tensors.iter().find(|tensor| tensor.name == name)
     }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::calibration::Measured;
+use crate::calibrate::Measured;
 use crate::error::Result;
 use crate::flow::{Fact, Node};
 use crate::numeric::matrix::Matrix;

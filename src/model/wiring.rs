@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::Model;
-use super::architecture::{self, Wiring};
+use crate::arch::{self, Wiring};
 use crate::error::{Fault, Result, fault, some_of};
 
 /// A set of channels that some matrices read.
@@ -60,7 +60,7 @@ const BYSTANDERS: &[&str] = &[
 impl Wires {
     /// Fails unless every tensor has a known place, since a change must reach all that it affects.
     pub fn of(model: &Model) -> Result<Self> {
-        let wiring = architecture::of(model).ok_or_else(|| unknown(model))?.wiring;
+        let wiring = arch::of(model).ok_or_else(|| unknown(model))?.wiring;
         let indices = model.tensors.iter().enumerate();
         let unplaced = indices.map(|(index, tensor)| (tensor.name.as_str(), index)).collect();
         let mut finder = Finder { model, unplaced };
@@ -105,7 +105,7 @@ fn unknown(model: &Model) -> Fault {
         }
         None => fault!("the model names no architecture, so which tensors feed which is unknown"),
     };
-    fault.hint(format!("leave this stage out; it works on {}", architecture::names()))
+    fault.hint(format!("leave this stage out; it works on {}", arch::names()))
 }
 
 struct Finder<'a> {

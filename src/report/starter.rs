@@ -3,16 +3,18 @@
 use std::path::Path;
 
 use super::printable;
+use crate::arch;
 use crate::error::Result;
 use crate::format::gguf;
-use crate::model::{self, Address, Model, architecture};
+use crate::model::{self, Model};
 use crate::quant::{Encoding, GgmlType};
+use crate::source::{self, Address};
 
 /// Hugging Face takes no file above 50 GB.
 const PART_BYTES: usize = 48_000_000_000;
 
 pub(crate) fn recipe(source: &str) -> Result<String> {
-    let opened = model::open_source(source, Path::new(source))?;
+    let opened = source::open_source(source, Path::new(source))?;
     let model = &opened.model;
     let (pinned, name) = match (Address::parse(source)?, opened.commit) {
         (Some(address), Some(revision)) => {
@@ -86,7 +88,7 @@ fn for_mnn(name: &str) -> String {
 /// The stages that need a text or an imatrix, switched off.
 fn better_quality(model: &Model) -> Option<String> {
     model.architecture_name().filter(|_| !model.is_rotated_online())?;
-    let (needed, last, stages) = match architecture::of(model) {
+    let (needed, last, stages) = match arch::of(model) {
         Some(_) => (
             "a text to calibrate on",
             "equalized",

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use super::imatrix_weight::{describe, refuse_transformed};
 use super::text::Text;
 use super::{Binder, Edge, Provenance, Stage};
+use crate::calibrate::{Calibration, Measured};
 use crate::error::{Fault, Result, fault};
 use crate::flow::Output;
 use crate::format::InputFile;
 use crate::format::imatrix::{Measurements, to_gguf};
 use crate::model::Model;
-use crate::model::calibration::{Calibration, Measured};
-use crate::model::forward::Network;
+use crate::runner::Network;
 
 /// Runs the model on text and attaches importance, the output head's included.
 #[derive(Debug, serde::Deserialize, schemars::JsonSchema)]

@@ -8,8 +8,9 @@ use serde_json::{Value, json};
 use super::Binder;
 use crate::error::{Result, fault};
 use crate::format::InputFile;
-use crate::model::forward::{Chunks, Network};
-use crate::model::{Model, Tokenizer};
+use crate::model::Model;
+use crate::runner::{Chunks, Network};
+use crate::tokenizer::Tokenizer;
 
 const KEY: &str = "/text";
 const MOST_BYTES: usize = 16 << 20;

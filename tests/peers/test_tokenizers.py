@@ -13,7 +13,7 @@ from tokenizers import Regex, pre_tokenizers
 
 SAMPLE = "The format isn't camelCase!\n\n  1234567 objects: é 中文 🦙, {0:>30} __getattr__(self) returns"
 
-TABLE = (peers.ROOT / "src/model/tokenizer/splitting.rs").read_text()
+TABLE = (peers.ROOT / "src/tokenizer/splitting.rs").read_text()
 PATTERNS = dict(re.findall(r'const (\w+): &str =\s+r"(.*)";', TABLE))
 KNOWN = re.findall(r'\("([\w-]+)", &\[([\w, ]+)\], (\S+)\),', TABLE)
 assert len(KNOWN) >= 9

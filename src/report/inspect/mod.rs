@@ -14,6 +14,7 @@ use crate::error::Result;
 use crate::exec::lock::Lock;
 use crate::format::imatrix::Imatrix;
 use crate::format::{InputFile, gguf};
+use crate::source;
 
 #[derive(Serialize)]
 pub(crate) struct Inspection {
@@ -38,7 +39,7 @@ impl Inspection {
 
 impl Subject {
     fn of(path: &Path) -> Result<Self> {
-        let as_model = || crate::model::open(path).map(|opened| Self::Model(opened.into()));
+        let as_model = || source::open(path).map(|opened| Self::Model(opened.into()));
         if path.is_dir() {
             return as_model();
         }

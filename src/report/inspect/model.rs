@@ -8,8 +8,9 @@ use serde_json::json;
 use super::{facts, or_blank};
 use crate::exec::lock::{Mix, size};
 use crate::format::gguf::{Array, Value};
-use crate::model::{Opened, Tensor};
+use crate::model::Tensor;
 use crate::report::columns;
+use crate::source::Opened;
 use crate::tensor::Shape;
 
 /// A vocabulary would drown the rest.

@@ -87,6 +87,7 @@ fn metadata(stage: &Encode, model: &Model, binder: &mut Binder<'_>) -> Metadata 
     }
     let unsettled = model.unsettled.iter().filter(|(key, _)| !stage.metadata.contains_key(key));
     binder.faults.extend(unsettled.map(|(_, fault)| fault.clone()));
+    binder.faults.extend(model.refusals());
     metadata.insert(Provenance::KEY.into(), Value::String(binder.ancestors.text()));
     metadata
 }

@@ -11,10 +11,10 @@ use super::write::{listed, require_finite, write_rows};
 use crate::error::{Result, fault};
 use crate::flow::{Content, Destination, Fact, Job, Listed, Node, Output, Sink, Size, Tile};
 use crate::format::safetensors::{self, Dtype, Header, TensorInfo};
-use crate::model::checkpoint::{self, Layout, Origin};
 use crate::model::rotation::{self, Rotation};
 use crate::model::{Model, Tensor};
 use crate::quant::{Encoding, GgmlType, Loss};
+use crate::source::checkpoint::{self, Layout, Origin};
 use crate::stage::{Binder, Provenance};
 use crate::tensor::Shape;
 

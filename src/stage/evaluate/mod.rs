@@ -12,7 +12,7 @@ use super::{Binder, Edge, Provenance, Stage};
 use crate::error::{Fault, Result, fault};
 use crate::flow::{Measurement, Output};
 use crate::model::Model;
-use crate::model::forward::Network;
+use crate::runner::Network;
 
 /// llama-perplexity's, so that the figures can be compared.
 const CONTEXT: usize = 512;

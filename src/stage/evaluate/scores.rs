@@ -5,10 +5,10 @@ use std::sync::Arc;
 use rayon::prelude::*;
 
 use crate::flow::{Errand, Measurement};
-use crate::model::forward::{Chunks, Head, Network, Tape};
 use crate::numeric::functions::softmax;
 use crate::numeric::matrix::{Matrix, View, stretches};
 use crate::numeric::simd::dispatch;
+use crate::runner::{Chunks, Head, Network, Tape};
 
 const STATES: &str = "states";
 

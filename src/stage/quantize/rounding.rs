@@ -3,9 +3,9 @@
 use std::ops::Range;
 
 use super::choice::Choice;
+use crate::calibrate::Feedback;
 use crate::error::{Result, fault};
 use crate::flow::{Fact, Fold, Job, Map, Tile, finite, position};
-use crate::model::calibration::Feedback;
 use crate::model::{Rounding, Tensor};
 use crate::quant::{Effort, Encoding, Factor, Importance, Loss, Overflow, Request, Weights};
 use crate::stage::Provenance;

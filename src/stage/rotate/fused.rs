@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use super::Located;
 use super::keys::{Fused, Spec};
+use crate::arch::Norm;
 use crate::error::{Fault, Result, fault};
 use crate::flow::{Fact, Fold, Node, finite};
-use crate::model::architecture::Norm;
 use crate::model::{Model, Space, Tensor, Wires};
 use crate::stage::basis::{self, Hadamard, Scale, Side};
 use crate::tensor::Shape;

@@ -5,9 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::Located;
 use super::keys::Spec;
+use crate::arch;
 use crate::error::{Fault, Result, fault};
 use crate::model::rotation::{self, Application};
-use crate::model::{Model, Tensor, architecture};
+use crate::model::{Model, Tensor};
 use crate::stage::basis::{Hadamard, Side};
 use crate::stage::matching::Matcher;
 use crate::stage::quantize::{Role, is_tied};
@@ -98,7 +99,7 @@ fn choose(
     let lookup = application == Application::AfterEmbeddingLookup;
     let names_head =
         ["output.weight", "lm_head.weight"].iter().any(|name| matcher.matches_name(name));
-    let known = architecture::of(model).is_some();
+    let known = arch::of(model).is_some();
     if known && !lookup && names_head && is_tied(model) {
         let fault =
             fault!("the output head is tied to the embedding, so it cannot be rotated alone");

@@ -11,7 +11,7 @@ use super::tally::Tally;
 use crate::error::Result;
 use crate::flow::{GROUP_ROWS, Measurement};
 use crate::model::Tensor;
-use crate::model::forward::{Use, Watcher};
+use crate::runner::{Use, Watcher};
 
 /// By the tensors' places in the calibration.
 pub(super) type Activations = Measurement<BTreeMap<usize, Values>>;

@@ -4,16 +4,16 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
+use crate::calibrate::{Measured, Sensitivities, follow, undo};
 use crate::error::Result;
 use crate::flow::{Errand, GROUP_ROWS, Kept, Measurement};
-use crate::model::calibration::{Measured, Sensitivities, follow, undo};
-use crate::model::forward::activation_block;
 use crate::model::{Change, Model, Tensor};
 use crate::numeric::functions::{dot, peak};
 use crate::numeric::matrix::{Matrix, add_multiple};
 use crate::numeric::simd::dispatch;
 use crate::numeric::vectors::Vectors;
 use crate::quant::{Encoding, Loss};
+use crate::runner::activation_block;
 use crate::stage::Provenance;
 use crate::stage::quantize::rounding::Rounder;
 use crate::stage::quantize::{Role, is_tied};

@@ -11,11 +11,11 @@ pub(crate) use factor::Feedback;
 use moments::Moments;
 pub(crate) use sensitivity::Sensitivities;
 
-use super::forward::{Chunks, Network};
-use super::{Change, Tensor};
 use crate::error::Result;
 use crate::flow::{Errand, Measurement, Node};
+use crate::model::{Change, Tensor};
 use crate::numeric::matrix::Matrix;
+use crate::runner::{Chunks, Network};
 use crate::tensor::Shape;
 
 pub(crate) struct Calibration {

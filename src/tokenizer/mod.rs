@@ -13,17 +13,18 @@ pub(crate) use cutting::Tokenizer;
 use files::Files;
 use vocabulary::Vocabulary;
 
-use super::architecture::Checkpoint;
-use super::config::{Config, Size};
-use super::{Folder, Model};
+use crate::arch::Checkpoint;
+use crate::arch::config::{Config, Size};
 use crate::error::{Result, fault};
 use crate::format::gguf::{Array, Value};
+use crate::model::Model;
+use crate::source::Folder;
 
 const MODEL: &str = "tokenizer.ggml.model";
 const PRE: &str = "tokenizer.ggml.pre";
 
 /// The config's vocabulary size has been checked against the embedding.
-pub(super) fn read(
+pub(crate) fn read(
     folder: &mut Folder,
     config: &Config,
     checkpoint: &Checkpoint,

@@ -1,6 +1,7 @@
 //! Opens whatever `load` is given, by reading headers only.
 
 mod address;
+pub(crate) mod checkpoint;
 mod folder;
 mod gguf;
 #[cfg(feature = "hf")]
@@ -13,9 +14,9 @@ use std::sync::Arc;
 pub(crate) use address::Address;
 pub(crate) use folder::{Folder, Member};
 
-use super::{Model, checkpoint};
 use crate::error::{Fault, Result, fault, some_of};
 use crate::format::{InputFile, safetensors};
+use crate::model::Model;
 
 /// A model, and the files that it was read from.
 pub(crate) struct Opened {

@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::layout::{Edit, Layout, Origin, Part};
+use crate::arch::config::{Config, Size};
+use crate::arch::{Checkpoint, Conversion, HEAD, Rule, Share};
 use crate::error::{Fault, Result, fault, some_of};
 use crate::flow::Node;
-use crate::model::architecture::{Checkpoint, Conversion, HEAD, Rule, Share};
-use crate::model::config::{Config, Size};
 use crate::model::{Model, Tensor};
 use crate::quant::{Encoding, GgmlType};
 use crate::tensor::Shape;

@@ -8,10 +8,10 @@ use rayon::prelude::*;
 use super::covariance::Products;
 use crate::error::{Result, some_of};
 use crate::flow::{Measurement, Workshop};
-use crate::model::forward::{Chunks, Network, Use, Watcher};
 use crate::numeric::matrix::Matrix;
 use crate::numeric::simd::dispatch;
 use crate::quant::Importance;
+use crate::runner::{Chunks, Network, Use, Watcher};
 
 /// By tensor.
 pub(crate) type Moments = BTreeMap<usize, Sums>;

@@ -2,11 +2,11 @@
 
 use std::f64::consts::TAU;
 
+use crate::arch::config::{Config, Size};
+use crate::arch::{Checkpoint, Scaling};
 use crate::error::{Result, fault};
 use crate::flow::Node;
 use crate::format::gguf::Value;
-use crate::model::architecture::{Checkpoint, Scaling};
-use crate::model::config::{Config, Size};
 use crate::model::{Model, Tensor};
 use crate::tensor::Shape;
 

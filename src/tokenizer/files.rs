@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::error::{Result, fault};
-use crate::model::Folder;
+use crate::source::Folder;
 
 pub(super) const TOKENIZER: &str = "tokenizer.json";
 

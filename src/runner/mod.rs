@@ -17,11 +17,11 @@ pub(crate) use linear::activation_block;
 pub(crate) use pass::{Chunks, Head, Watcher};
 pub(crate) use tape::{Tape, Use};
 
-use super::architecture::{self, Architecture};
-use super::rotation::{self, Spec};
-use super::{Model, Tensor};
+use crate::arch::{self, Architecture};
 use crate::error::{Result, fault};
 use crate::flow::Job;
+use crate::model::rotation::{self, Spec};
+use crate::model::{Model, Tensor};
 use shapes::Sizes;
 
 /// Rough nanoseconds to apply one weight to one token.
@@ -40,14 +40,14 @@ pub(crate) struct Network {
 
 impl Network {
     pub fn of(model: &Model, context: usize) -> Result<Self> {
-        let architecture = architecture::of(model).ok_or_else(|| {
+        let architecture = arch::of(model).ok_or_else(|| {
             let fault = match model.architecture_name() {
                 Some(name) => fault!("pipe has no forward pass for the architecture `{name}`"),
                 None => {
                     fault!("the model names no architecture, so pipe has no forward pass for it")
                 }
             };
-            fault.hint(format!("it can run these: {}", architecture::names()))
+            fault.hint(format!("it can run these: {}", arch::names()))
         })?;
         let sizes = Sizes::of(model, architecture, context)
             .map_err(|fault| fault.about("the model cannot be run"))?;

@@ -2,8 +2,8 @@
 
 use super::Network;
 use super::tape::{Tape, Var};
+use crate::arch::{Activation, Norm};
 use crate::error::Result;
-use crate::model::architecture::{Activation, Norm};
 use crate::numeric::functions::{dot, sigmoid, soft_capped, sum};
 use crate::numeric::matrix::{Matrix, add_multiple};
 use crate::numeric::simd::dispatch;

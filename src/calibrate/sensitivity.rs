@@ -12,11 +12,11 @@ use rayon::prelude::*;
 
 use crate::error::Result;
 use crate::flow::{Kept, Measurement, Workshop};
-use crate::model::forward::{Chunks, Head, Network, Tape, Use};
 use crate::numeric::functions::{dot, softmax};
 use crate::numeric::matrix::Matrix;
 use crate::numeric::random::Random;
 use crate::numeric::simd::dispatch;
+use crate::runner::{Chunks, Head, Network, Tape, Use};
 
 /// The tokens that it looks at, in chunks from all over the text.
 const TOKENS: usize = 2048;

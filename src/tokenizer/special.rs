@@ -3,8 +3,8 @@
 use serde_json::Value as Json;
 
 use super::files::{Files, steps};
+use crate::arch::config::Config;
 use crate::format::gguf::{Metadata, Value};
-use crate::model::config::Config;
 
 /// Each role's name in transformers and in GGUF, whose misspelling is part of the format.
 const ROLES: [(&str, &str); 6] = [

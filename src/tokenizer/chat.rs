@@ -6,7 +6,7 @@ use serde::Deserialize;
 
 use crate::error::{Result, fault};
 use crate::format::gguf::{Array, Metadata, Value};
-use crate::model::Folder;
+use crate::source::Folder;
 
 const FILE: &str = "chat_template.jinja";
 const NAMED_FILES: &str = "additional_chat_templates";

@@ -13,10 +13,12 @@ pub(super) use bare::open as open_bare;
 pub(crate) use header_keys::to_header;
 pub(crate) use layout::{Layout, Origin, Part};
 
-use super::architecture::{self, Architecture};
-use super::config::Config;
-use super::{Folder, Model, tokenizer};
+use crate::arch::config::Config;
+use crate::arch::{self, Architecture};
 use crate::error::{Result, fault};
+use crate::model::Model;
+use crate::source::Folder;
+use crate::tokenizer;
 
 pub(super) const CONFIG: &str = "config.json";
 
@@ -39,7 +41,9 @@ pub(super) fn open(folder: &mut Folder) -> Result<Model> {
     tokenizer::read(folder, &config, checkpoint, &mut model)?;
     header_keys::restore(&stored.metadata, &mut model);
 
-    folder.warnings.extend(config.unless_all_are(checkpoint.assumed));
+    for (key, fault) in config.unless_all_are(checkpoint.assumed) {
+        model.differ(&key, fault);
+    }
     (checkpoint.finish)(&config, &mut model.metadata, &mut folder.warnings)?;
     Ok(model)
 }
@@ -49,7 +53,7 @@ fn recognise(config: &Config) -> Result<&'static Architecture> {
     let name = class.or_else(|| config.get("model_type")?.as_str());
     let name =
         name.ok_or_else(|| fault!("{CONFIG} has neither `architectures` nor `model_type`"))?;
-    let known = architecture::ALL.iter().copied();
+    let known = arch::ALL.iter().copied();
     let is_named = |known: &&Architecture| {
         known.checkpoint.classes.contains(&name) || known.checkpoint.model_type == name
     };

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use crate::error::{Result, fault, some_of};
 use crate::format::InputFile;
 use crate::format::safetensors::{Header, TensorInfo};
-use crate::model::Folder;
+use crate::source::Folder;
 
 const INDEX: &str = "model.safetensors.index.json";
 const SINGLE: &str = "model.safetensors";

@@ -7,10 +7,10 @@ use half::f16;
 
 use super::Part;
 use super::shards::Stored;
+use crate::arch::config::Config;
 use crate::error::{Result, fault};
 use crate::flow::{Extent, Node, Read, Tile};
 use crate::format::safetensors::{self, Dtype};
-use crate::model::config::Config;
 use crate::quant::{Encoding, GgmlType, e4m3};
 use crate::tensor::Shape;
 

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use crate::arch::{Architecture, Norm, Positions};
 use crate::error::{Result, fault, some_of};
 use crate::model::Model;
-use crate::model::architecture::{Architecture, Norm, Positions};
 use crate::tensor::Shape;
 
 pub(super) struct Sizes {

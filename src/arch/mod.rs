@@ -1,6 +1,7 @@
 //! The architectures that pipe knows, as data: their names, their wiring and their checkpoints.
 
 mod common;
+pub(crate) mod config;
 mod gemma2;
 mod gemma3;
 mod gpt2;
@@ -12,10 +13,10 @@ mod qwen2;
 mod qwen3;
 mod qwen3_moe;
 
-use super::Model;
-use super::config::{Config, Size};
 use crate::error::{Fault, Result};
 use crate::format::gguf::Metadata;
+use crate::model::Model;
+use config::{Config, Size};
 
 /// Those that share a GGUF name share their wiring.
 pub(crate) const ALL: &[&Architecture] = &[
@@ -51,7 +52,7 @@ pub(crate) struct Architecture {
     pub name: &'static str,
     pub wiring: Wiring,
     pub arithmetic: Arithmetic,
-    pub(super) checkpoint: Checkpoint,
+    pub(crate) checkpoint: Checkpoint,
 }
 
 /// Who feeds whom. Experts, biases and a tied head show in a model's tensors.
@@ -115,7 +116,7 @@ pub(crate) struct Windows {
 }
 
 /// How a Hugging Face folder becomes a model.
-pub(super) struct Checkpoint {
+pub(crate) struct Checkpoint {
     /// Its names under `architectures` in config.json.
     pub classes: &'static [&'static str],
     /// Its name under `model_type`, for a config without `architectures`.
@@ -143,10 +144,10 @@ pub(super) struct Checkpoint {
 type Finish = fn(&Config, &mut Metadata, &mut Vec<Fault>) -> Result<()>;
 
 /// A GGUF key, after the architecture's name, and where its value comes from.
-pub(super) type Key = (&'static str, Setting);
+pub(crate) type Key = (&'static str, Setting);
 
 #[derive(Clone, Copy)]
-pub(super) enum Setting {
+pub(crate) enum Setting {
     Size(Size),
     /// The head size, if the config states it.
     StatedHeadSize,
@@ -161,7 +162,7 @@ pub(super) enum Setting {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Scaling {
+pub(crate) enum Scaling {
     Linear,
     Yarn,
     Llama3,
@@ -169,7 +170,7 @@ pub(super) enum Scaling {
 }
 
 /// A weight, and its bias if the checkpoint has one.
-pub(super) struct Rule {
+pub(crate) struct Rule {
     pub gguf: &'static str,
     /// Its names in checkpoints, of which the first found is used.
     pub names: &'static [&'static str],
@@ -179,7 +180,7 @@ pub(super) struct Rule {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Conversion {
+pub(crate) enum Conversion {
     None,
     /// ggml's rope pairs neighbouring rows, where transformers pairs the halves of a head.
     InterleaveHeads,
@@ -198,7 +199,7 @@ pub(super) enum Conversion {
 
 /// Which rows of each of a stacked tensor's matrices are meant.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Share {
+pub(crate) enum Share {
     All,
     FirstHalf,
     SecondHalf,
@@ -214,7 +215,7 @@ impl Rule {
     }
 }
 
-pub(super) const HEAD: Rule =
+pub(crate) const HEAD: Rule =
     rule("output", &["lm_head", "language_model.lm_head"], &[Size::Vocabulary, Size::Hidden]);
 
 #[cfg(test)]

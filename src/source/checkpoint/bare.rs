@@ -7,9 +7,10 @@ use super::{CONFIG, fp8, header_keys};
 use crate::error::{Result, fault};
 use crate::format::InputFile;
 use crate::format::safetensors::Header;
-use crate::model::{Folder, Model, Tensor};
+use crate::model::{Model, Tensor};
+use crate::source::Folder;
 
-pub(in crate::model) fn open(
+pub(in crate::source) fn open(
     folder: &mut Folder,
     name: &str,
     file: Arc<InputFile>,

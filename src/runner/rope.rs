@@ -4,9 +4,9 @@ use std::f64::consts::TAU;
 
 use super::Network;
 use super::tape::{Tape, Var};
+use crate::arch::Positions;
 use crate::error::Result;
 use crate::format::gguf::Value;
-use crate::model::architecture::Positions;
 use crate::numeric::matrix::Matrix;
 
 const USUAL_BASE: f32 = 10_000.0;

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use super::files::{Files, TOKENIZER};
 use super::vocabulary::{Kind, Token, Vocabulary};
 use crate::error::{Fault, Result, fault};
-use crate::model::Folder;
+use crate::source::Folder;
 
 #[derive(Default, Deserialize)]
 pub(super) struct Bpe {

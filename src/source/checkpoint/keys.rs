@@ -1,12 +1,13 @@
 //! The model keys and the general keys of a converted checkpoint.
 
 use super::rope;
+use crate::arch::config::Config;
+use crate::arch::{Architecture, Setting};
 use crate::error::Result;
 use crate::format::gguf::{Metadata, Value};
-use crate::model::architecture::{Architecture, Setting};
-use crate::model::config::Config;
-use crate::model::{Folder, Model, Tensor};
+use crate::model::{Model, Tensor};
 use crate::quant::{Encoding, GgmlType};
+use crate::source::Folder;
 
 pub(super) fn of(architecture: &Architecture, config: &Config) -> Result<Metadata> {
     let mut metadata = Metadata::from([

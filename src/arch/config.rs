@@ -6,7 +6,7 @@ use crate::error::{Fault, Result, fault};
 
 /// A size that a config states or implies.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Size {
+pub(crate) enum Size {
     Layers,
     Positions,
     Vocabulary,
@@ -27,7 +27,7 @@ pub(super) enum Size {
     ExpertInner,
 }
 
-pub(super) struct Config(Map<String, Value>);
+pub(crate) struct Config(Map<String, Value>);
 
 impl Config {
     /// A nested text model's keys come before the outer ones.
@@ -145,8 +145,10 @@ impl Config {
     }
 
     /// Warnings for the keys that differ from what llama.cpp assumes.
-    pub fn unless_all_are(&self, assumed: &str) -> Vec<Fault> {
-        table(assumed).iter().filter_map(|(key, value)| self.unless_it_is(key, value)).collect()
+    pub fn unless_all_are(&self, assumed: &str) -> Vec<(String, Fault)> {
+        let differing =
+            |(key, value): (String, Value)| Some((key.clone(), self.unless_it_is(&key, &value)?));
+        table(assumed).into_iter().filter_map(differing).collect()
     }
 
     pub fn unless_it_is(&self, key: &str, assumed: &Value) -> Option<Fault> {
@@ -154,7 +156,6 @@ impl Config {
         let same = stated == assumed || stated.is_number() && stated.as_f64() == assumed.as_f64();
         (!same).then(|| {
             fault!("config.json: `{key}` is {stated}, but GGUF cannot say so: llama.cpp takes {assumed}")
-                .hint("a GGUF of this model will not compute what the checkpoint does")
         })
     }
 }
