@@ -5,7 +5,7 @@ use rayon::prelude::*;
 use super::covariance::Products;
 use super::{Measured, follow};
 use crate::error::Result;
-use crate::flow::{Errand, Floats, Job, Measurement};
+use crate::flow::{Floats, Job, Measurement, TaskSpec};
 use crate::model::{Change, Tensor};
 use crate::numeric::matrix::Matrix;
 use crate::quant::Factor;
@@ -31,15 +31,15 @@ impl Feedback {
     pub fn of(tensor: &Tensor, name: impl FnOnce() -> String) -> Option<Self> {
         let measured = tensor.measured.clone().filter(|_| tensor.has_covariance())?;
         let (tensor, width) = (tensor.clone(), tensor.shape().width());
-        let errand = Errand {
+        let spec = TaskSpec {
             name: format!("factor-{}", name()),
             needs: [measured.calibration.moments.needs(), tensor.node.needs()].concat(),
             cost: (width * width) as f64 * (15.0 + 0.012 * width as f64),
             memory: 11 * width * width,
         };
-        let task = errand.task(move |workshop| {
-            workshop.keep(FILE, [&Factor::numbers(damped(&measured, &tensor)?)[..]])?;
-            (workshop.progress)(1.0)
+        let task = spec.task(move |context| {
+            context.write_floats(FILE, [&Factor::numbers(damped(&measured, &tensor)?)[..]])?;
+            (context.progress)(1.0)
         });
         Some(Self { task, width })
     }

@@ -12,7 +12,7 @@ use moments::Moments;
 pub(crate) use sensitivity::Sensitivities;
 
 use crate::error::Result;
-use crate::flow::{Errand, Measurement, Node};
+use crate::flow::{Measurement, Node, TaskSpec};
 use crate::model::{Change, Tensor};
 use crate::numeric::matrix::Matrix;
 use crate::runner::{Chunks, Network};
@@ -47,9 +47,9 @@ impl Calibration {
 
 impl Network {
     /// For a task that runs it once.
-    pub fn errand(&self, name: String, chunks: &Chunks) -> Errand {
+    pub fn task_spec(&self, name: String, chunks: &Chunks) -> TaskSpec {
         let tokens = chunks.tokens();
-        Errand { name, needs: self.needs(), cost: self.cost(tokens), memory: self.memory(tokens) }
+        TaskSpec { name, needs: self.needs(), cost: self.cost(tokens), memory: self.memory(tokens) }
     }
 }
 

@@ -7,7 +7,7 @@ use rayon::prelude::*;
 
 use super::covariance::Products;
 use crate::error::{Result, some_of};
-use crate::flow::{Measurement, Workshop};
+use crate::flow::{Measurement, TaskContext};
 use crate::numeric::matrix::Matrix;
 use crate::numeric::simd::dispatch;
 use crate::quant::Importance;
@@ -44,23 +44,23 @@ pub(super) fn task(
     name: &str,
     covariance: bool,
 ) -> Measurement<Moments> {
-    let mut errand = network.errand(
+    let mut spec = network.task_spec(
         format!("{}-{name}", if covariance { "covariance" } else { "importance" }),
         &chunks,
     );
     if covariance {
         let widest =
             network.model.tensors.iter().map(|tensor| tensor.shape().width()).max().unwrap_or(0);
-        (errand.cost, errand.memory) = (1.6 * errand.cost, errand.memory + 3 * widest * widest);
+        (spec.cost, spec.memory) = (1.6 * spec.cost, spec.memory + 3 * widest * widest);
     }
-    errand.task(move |workshop| {
+    spec.task(move |context| {
         let mut summing = Summing {
             network: &network,
-            workshop,
+            context,
             products: covariance.then(BTreeMap::new),
             moments: Moments::new(),
         };
-        network.run(&chunks, &mut summing, workshop.progress)?;
+        network.run(&chunks, &mut summing, context.progress)?;
         let mut unseen = Vec::new();
         for (&index, sums) in &summing.moments {
             let experts = (0..sums.counts.len()).filter(|&expert| sums.counts[expert] == 0);
@@ -71,7 +71,7 @@ pub(super) fn task(
             );
         }
         if !unseen.is_empty() {
-            (workshop.note)(&format!(
+            (context.note)(&format!(
                 "experts that calibration never reached get uniform importance: {}",
                 some_of(&unseen)
             ));
@@ -82,7 +82,7 @@ pub(super) fn task(
 
 struct Summing<'a> {
     network: &'a Network,
-    workshop: &'a Workshop<'a>,
+    context: &'a TaskContext<'a>,
     moments: Moments,
     /// By file, those of the present layer. Absent when no covariance is wanted.
     products: Option<BTreeMap<String, Products>>,
@@ -123,7 +123,7 @@ impl Watcher for Summing<'_> {
         let finished = self.products.as_mut().map(std::mem::take).unwrap_or_default();
         finished
             .iter()
-            .try_for_each(|(file, products)| self.workshop.keep(file, [products.values()]))
+            .try_for_each(|(file, products)| self.context.write_floats(file, [products.values()]))
     }
 }
 

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use rayon::prelude::*;
 
 use crate::error::Result;
-use crate::flow::{Kept, Measurement, Workshop};
+use crate::flow::{Measurement, TaskContext, TaskResult};
 use crate::numeric::functions::{dot, softmax};
 use crate::numeric::matrix::Matrix;
 use crate::numeric::random::Random;
@@ -33,7 +33,7 @@ pub(crate) struct Sensitivities {
     pub lookup: f64,
 }
 
-impl Kept<Sensitivities> {
+impl TaskResult<Sensitivities> {
     /// Inputs of a matrix without experts, drawn by how much they matter, each with a mean square of 1.
     pub fn samples(&self, tensor: usize, width: usize) -> Result<Matrix> {
         Ok(Matrix {
@@ -48,23 +48,26 @@ pub(super) fn task(network: Arc<Network>, all: &Chunks, name: &str) -> Measureme
     let chunks = Chunks(
         (0..count).map(|at| all.0[(2 * at + 1) * all.0.len() / (2 * count)].clone()).collect(),
     );
-    let mut errand = network.errand(format!("sensitivity-{name}"), &chunks);
-    (errand.cost, errand.memory) = (3.5 * errand.cost, 2 * errand.memory);
-    errand.task(move |workshop| measure(&network, &chunks, workshop))
+    let mut spec = network.task_spec(format!("sensitivity-{name}"), &chunks);
+    (spec.cost, spec.memory) = (3.5 * spec.cost, 2 * spec.memory);
+    spec.task(move |context| measure(&network, &chunks, context))
 }
 
-fn measure(network: &Network, chunks: &Chunks, workshop: &Workshop<'_>) -> Result<Sensitivities> {
+fn measure(network: &Network, chunks: &Chunks, context: &TaskContext<'_>) -> Result<Sensitivities> {
     let (layers, width) = (network.layers(), network.hidden());
-    let progress = |steps: usize| (workshop.progress)(steps as f64 / (3 * layers) as f64);
+    let progress = |steps: usize| (context.progress)(steps as f64 / (3 * layers) as f64);
     let mut states = network.embed(chunks)?;
     for layer in 0..layers {
-        workshop.keep(&format!("states-{layer}"), states.iter().map(|state| &state.values[..]))?;
+        context.write_floats(
+            &format!("states-{layer}"),
+            states.iter().map(|state| &state.values[..]),
+        )?;
         network.advance(layer, &mut states, &mut (), &|_| progress(layer))?;
     }
     let share = 0.5 / (chunks.0.len() * chunks.scored().len()) as f64;
     let mut found = Sensitivities::default();
     let mut note = |uses: Vec<Vec<Use>>| {
-        record(network, uses.into_iter().flatten(), share, workshop, &mut found)
+        record(network, uses.into_iter().flatten(), share, context, &mut found)
     };
 
     let head = network.head(true)?;
@@ -77,7 +80,7 @@ fn measure(network: &Network, chunks: &Chunks, workshop: &Workshop<'_>) -> Resul
     note(uses)?;
     for index in (0..layers).rev() {
         let (layer, inputs) =
-            (network.layer(index, true)?, workshop.take_back(&format!("states-{index}"))?);
+            (network.layer(index, true)?, context.take_floats(&format!("states-{index}"))?);
         states = inputs
             .chunks(chunks.context() * width)
             .map(|values| Matrix { width, values: values.to_vec() })
@@ -130,7 +133,7 @@ fn record(
     network: &Network,
     uses: impl Iterator<Item = Use>,
     share: f64,
-    workshop: &Workshop<'_>,
+    context: &TaskContext<'_>,
     found: &mut Sensitivities,
 ) -> Result<()> {
     let mut by_tensor = BTreeMap::<_, Vec<_>>::new();
@@ -148,7 +151,7 @@ fn record(
         let total: f64 = tokens.iter().map(|(_, weight)| weight).sum();
         found.products.insert(index, share * total);
         if network.model.tensors[index].shape().matrices() == 1 {
-            workshop.keep(&index.to_string(), [&draw(&tokens, total)[..]])?;
+            context.write_floats(&index.to_string(), [&draw(&tokens, total)[..]])?;
         }
     }
     Ok(())

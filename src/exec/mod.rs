@@ -85,7 +85,7 @@ pub(crate) fn run(
     observer: &dyn Observer,
 ) -> Result<Outcome, Vec<Fault>> {
     crate::numeric::simd::chosen()?;
-    let crew = Crew::new(settings.threads(), plan.kept.clone(), observer)?;
+    let crew = Crew::new(settings.threads(), plan.task_cache.clone(), observer)?;
     let access = if settings.shard.is_some() { Access::Shared } else { Access::Alone };
     let folder = Folder::enter(plan, access, observer)?;
     if let Some(expected) = settings.expected.as_ref().filter(|_| access == Access::Alone) {

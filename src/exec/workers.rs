@@ -157,7 +157,7 @@ impl Work<'_> {
     fn task(&self, task: &dyn Task) -> Result<()> {
         let reported = AtomicU64::new(0);
         let progress = |fraction: f64| {
-            let now = (fraction * task.errand().cost) as u64;
+            let now = (fraction * task.spec().cost) as u64;
             self.spend(now.saturating_sub(reported.fetch_max(now, Relaxed)) as f64);
             self.crew.go_on()
         };

@@ -8,7 +8,7 @@ use std::path::Path;
 use super::Observer;
 use super::folder::{Access, wait_for};
 use crate::error::{Fault, Result, fault};
-use crate::flow::{Job, Task, Workshop};
+use crate::flow::{Job, Task, TaskContext};
 use crate::plan::{Plan, Product, with_needs};
 
 /// Of shards that need the same task, one runs it and the others wait.
@@ -18,22 +18,22 @@ pub(super) fn run(
     observer: &dyn Observer,
     progress: &(dyn Fn(f64) -> Result<()> + Sync),
 ) -> Result<()> {
-    let whole = kept.join(&task.errand().name);
+    let whole = kept.join(&task.spec().name);
     let (turn, partial) = (whole.with_extension("turn"), whole.with_extension("part"));
     let unwritable = |cause| Fault::io("write to the folder", kept, cause);
     fs::create_dir_all(kept).map_err(unwritable)?;
     let _turn = wait_for(&turn, Access::Alone, kept, observer)?;
-    if task.recall(kept) {
+    if task.load(kept) {
         return Ok(());
     }
     let _ = (fs::remove_dir_all(&partial), fs::remove_dir_all(&whole));
     fs::create_dir(&partial).map_err(unwritable)?;
-    task.run(&Workshop { folder: &partial, progress, note: &|message| observer.note(message) })
+    task.run(&TaskContext { folder: &partial, progress, note: &|message| observer.note(message) })
         .and_then(|()| {
             sync(&partial).and_then(|()| fs::rename(&partial, &whole)).map_err(unwritable)
         })
         .inspect_err(|_| drop(fs::remove_dir_all(&partial)))?;
-    if !task.recall(kept) {
+    if !task.load(kept) {
         return Err(fault!("the measurement in {} is not finite", whole.display())
             .hint("the model computes values that are too large for f32"));
     }
@@ -48,17 +48,17 @@ fn sync(folder: &Path) -> io::Result<()> {
 /// Takes up the results that earlier runs kept for these jobs.
 pub(super) fn recall(jobs: &[Job], kept: &Path) {
     for task in with_needs(jobs.iter().cloned()).iter().filter_map(Job::task) {
-        task.recall(kept);
+        task.load(kept);
     }
 }
 
 /// Frees the space of results that the recipe no longer needs.
 pub(super) fn drop_others(plan: &Plan) {
-    let Ok(entries) = fs::read_dir(&plan.kept) else { return };
+    let Ok(entries) = fs::read_dir(&plan.task_cache) else { return };
     let jobs =
         with_needs(plan.products.iter().flat_map(Product::jobs).chain(plan.decisions.clone()));
     let tasks = jobs.iter().filter_map(Job::task);
-    let ours: BTreeSet<_> = tasks.map(|task| plan.kept.join(&task.errand().name)).collect();
+    let ours: BTreeSet<_> = tasks.map(|task| plan.task_cache.join(&task.spec().name)).collect();
     for path in entries.flatten().map(|entry| entry.path()).filter(|path| !ours.contains(path)) {
         let _ = fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path));
     }

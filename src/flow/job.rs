@@ -93,7 +93,7 @@ impl Job {
     pub fn needs(&self) -> Vec<Self> {
         let own = match &self.0.work {
             Work::Rows(sink) => sink.needs(),
-            Work::Whole(task) => task.errand().needs.clone(),
+            Work::Whole(task) => task.spec().needs.clone(),
         };
         self.inputs().iter().flat_map(Node::needs).chain(own).collect()
     }

@@ -20,7 +20,7 @@ pub(crate) use finite::{finite, position};
 pub(crate) use job::{Job, Sink};
 pub(crate) use node::{Map, Node, Read, Tiles};
 pub(crate) use output::{Content, Listed, Output, Size};
-pub(crate) use task::{Errand, Floats, Kept, Measurement, Task, Workshop};
+pub(crate) use task::{Floats, Measurement, Task, TaskContext, TaskResult, TaskSpec};
 pub(crate) use tile::Tile;
 
 pub(crate) use crate::format::Extent;

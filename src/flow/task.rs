@@ -16,7 +16,7 @@ use crate::format::InputFile;
 const RESULT: &str = "result.json";
 
 /// What the planner knows of a task.
-pub(crate) struct Errand {
+pub(crate) struct TaskSpec {
     /// Its folder's name, which changes with anything that its result depends on.
     pub name: String,
     pub needs: Vec<Job>,
@@ -28,18 +28,18 @@ pub(crate) struct Errand {
 
 /// It has all the threads to itself.
 pub(crate) trait Task: Send + Sync {
-    fn errand(&self) -> &Errand;
+    fn spec(&self) -> &TaskSpec;
 
-    /// Fills the workshop's folder.
-    fn run(&self, workshop: &Workshop<'_>) -> Result<()>;
+    /// Fills the context's folder.
+    fn run(&self, context: &TaskContext<'_>) -> Result<()>;
 
     /// Takes up its result from among the kept ones, and says whether it has one now.
-    fn recall(&self, kept: &Path) -> bool;
+    fn load(&self, cache: &Path) -> bool;
 
     fn is_done(&self) -> bool;
 }
 
-pub(crate) struct Workshop<'a> {
+pub(crate) struct TaskContext<'a> {
     pub folder: &'a Path,
     /// Is told the fraction that is done, and fails if the run is to stop.
     pub progress: &'a (dyn Fn(f64) -> Result<()> + Sync),
@@ -47,14 +47,18 @@ pub(crate) struct Workshop<'a> {
     pub note: &'a (dyn Fn(&str) + Sync),
 }
 
-impl Workshop<'_> {
-    /// Writes a file for [`Kept::floats`] to open.
-    pub fn keep<'a>(&self, name: &str, parts: impl IntoIterator<Item = &'a [f32]>) -> Result<()> {
+impl TaskContext<'_> {
+    /// Writes a file for [`TaskResult::floats`] to open.
+    pub fn write_floats<'a>(
+        &self,
+        name: &str,
+        parts: impl IntoIterator<Item = &'a [f32]>,
+    ) -> Result<()> {
         self.write(name, parts.into_iter().map(bytemuck::cast_slice))
     }
 
     /// Reads a file that it wrote, and removes it.
-    pub fn take_back(&self, name: &str) -> Result<Vec<f32>> {
+    pub fn take_floats(&self, name: &str) -> Result<Vec<f32>> {
         let path = self.folder.join(name);
         let bytes = fs::read(&path).and_then(|bytes| fs::remove_file(&path).map(|()| bytes));
         Ok(bytemuck::pod_collect_to_vec(&bytes.map_err(|cause| Fault::io("read", &path, cause))?))
@@ -72,7 +76,7 @@ impl Workshop<'_> {
 }
 
 /// A task's result, and the files that it left.
-pub(crate) struct Kept<T> {
+pub(crate) struct TaskResult<T> {
     pub value: T,
     folder: PathBuf,
     /// A file stays mapped only while it is in use, so that memory does not grow with the model.
@@ -87,7 +91,7 @@ impl Floats {
     }
 }
 
-impl<T> Kept<T> {
+impl<T> TaskResult<T> {
     pub fn floats(&self, name: &str, count: usize) -> Result<Floats> {
         let path = self.folder.join(name);
         let mut mapped = self.mapped.lock().expect("opening a file does not panic");
@@ -104,53 +108,54 @@ impl<T> Kept<T> {
     }
 }
 
-struct Keeper<T, F> {
-    errand: Errand,
+struct CachedTask<T, F> {
+    spec: TaskSpec,
     work: F,
-    kept: OnceLock<Arc<Kept<T>>>,
+    result: OnceLock<Arc<TaskResult<T>>>,
 }
 
-impl<T, F> Task for Keeper<T, F>
+impl<T, F> Task for CachedTask<T, F>
 where
     T: Serialize + DeserializeOwned + Send + Sync,
-    F: Fn(&Workshop<'_>) -> Result<T> + Send + Sync,
+    F: Fn(&TaskContext<'_>) -> Result<T> + Send + Sync,
 {
-    fn errand(&self) -> &Errand {
-        &self.errand
+    fn spec(&self) -> &TaskSpec {
+        &self.spec
     }
 
-    fn run(&self, workshop: &Workshop<'_>) -> Result<()> {
-        let json = serde_json::to_vec(&(self.work)(workshop)?).expect("a result is plain data");
-        workshop.write(RESULT, [&json[..]].into_iter())
+    fn run(&self, context: &TaskContext<'_>) -> Result<()> {
+        let json = serde_json::to_vec(&(self.work)(context)?).expect("a result is plain data");
+        context.write(RESULT, [&json[..]].into_iter())
     }
 
-    fn recall(&self, kept: &Path) -> bool {
-        let folder = kept.join(&self.errand.name);
+    fn load(&self, cache: &Path) -> bool {
+        let folder = cache.join(&self.spec.name);
         if !self.is_done()
             && let Ok(json) = fs::read(folder.join(RESULT))
             && let Ok(value) = serde_json::from_slice(&json)
         {
-            let _ = self.kept.set(Arc::new(Kept { value, folder, mapped: Mutex::default() }));
+            let _ =
+                self.result.set(Arc::new(TaskResult { value, folder, mapped: Mutex::default() }));
         }
         self.is_done()
     }
 
     fn is_done(&self) -> bool {
-        self.kept.get().is_some()
+        self.result.get().is_some()
     }
 }
 
 /// The fact that a task leaves.
-pub(crate) type Measurement<T> = Fact<Arc<Kept<T>>>;
+pub(crate) type Measurement<T> = Fact<Arc<TaskResult<T>>>;
 
-impl Errand {
+impl TaskSpec {
     pub fn task<T: Serialize + DeserializeOwned + Send + Sync + 'static>(
         self,
-        work: impl Fn(&Workshop<'_>) -> Result<T> + Send + Sync + 'static,
+        work: impl Fn(&TaskContext<'_>) -> Result<T> + Send + Sync + 'static,
     ) -> Measurement<T> {
-        let keeper = Arc::new(Keeper { errand: self, work, kept: OnceLock::new() });
-        Fact::after(vec![Job::of_task(keeper.clone())], move || {
-            keeper.kept.get().expect("a task runs before what needs it").clone()
+        let task = Arc::new(CachedTask { spec: self, work, result: OnceLock::new() });
+        Fact::after(vec![Job::of_task(task.clone())], move || {
+            task.result.get().expect("a task runs before what needs it").clone()
         })
     }
 }

@@ -45,7 +45,7 @@ pub(super) fn bind(
         out: setup.out.clone(),
         graph: graph.clone(),
         setup: setup.clone(),
-        kept: companions.own(&setup.out).join("measured"),
+        task_cache: companions.own(&setup.out).join("measured"),
         companions,
         recipe: graph.resolved(),
         left_out: Vec::new(),
@@ -90,7 +90,7 @@ impl<'a> Binding<'a> {
         let label = instance.label();
         let mut binder = Binder {
             label: &label,
-            kept: &self.plan.kept,
+            task_cache: &self.plan.task_cache,
             baseline: (&baseline.model, &baseline.provenance),
             overhead: self.overheads.get(&label).copied(),
             ladders: &mut self.ladders,

@@ -38,7 +38,7 @@ pub(crate) struct Plan {
     setup: Setup,
     pub out: PathBuf,
     /// The folder of the tasks' results.
-    pub kept: PathBuf,
+    pub task_cache: PathBuf,
     pub companions: Companions,
     /// The resolved recipe.
     pub recipe: serde_json::Value,

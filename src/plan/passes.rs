@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use petgraph::unionfind::UnionFind;
 
-use crate::flow::{Errand, Extent, Job, Node, Task, least_common_multiple};
+use crate::flow::{Extent, Job, Node, Task, TaskSpec, least_common_multiple};
 
 /// The values in a tile, unless its rows are so wide that the least tile has more.
 const TILE_VALUES: usize = 256 << 10;
@@ -103,15 +103,15 @@ impl Pass {
     }
 
     /// Repeats of a stage may ask for the same task, which runs once.
-    fn errands(&self) -> impl Iterator<Item = &Errand> {
+    fn specs(&self) -> impl Iterator<Item = &TaskSpec> {
         let mut seen = HashSet::new();
-        let errands = self.tasks.iter().filter_map(Job::task).map(Task::errand);
-        errands.filter(move |errand| seen.insert(&errand.name))
+        let specs = self.tasks.iter().filter_map(Job::task).map(Task::spec);
+        specs.filter(move |spec| seen.insert(&spec.name))
     }
 
     pub fn cost(&self) -> f64 {
         let groups = self.groups.iter().map(|group| group.cost);
-        groups.chain(self.errands().map(|errand| errand.cost)).sum()
+        groups.chain(self.specs().map(|spec| spec.cost)).sum()
     }
 
     pub fn bytes_read(&self) -> usize {
@@ -127,7 +127,7 @@ impl Pass {
     /// An estimate of the resident bytes.
     pub fn memory(&self, threads: usize) -> usize {
         let tiles = self.workers(threads) * self.tile_bytes();
-        BASE_MEMORY + self.errands().map(|errand| errand.memory).fold(tiles, usize::max)
+        BASE_MEMORY + self.specs().map(|spec| spec.memory).fold(tiles, usize::max)
     }
 
     fn tile_bytes(&self) -> usize {

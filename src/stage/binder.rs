@@ -16,7 +16,7 @@ pub(crate) struct Binder<'a> {
     pub label: &'a str,
     pub recipe_folder: &'a Path,
     /// The folder of the tasks' results.
-    pub kept: &'a Path,
+    pub task_cache: &'a Path,
     /// The keys whose text begins with a `--set` value.
     pub from_command_line: &'a BTreeSet<String>,
     /// What to read in place of an input, by its path in the recipe.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use rayon::prelude::*;
 
-use crate::flow::{Errand, Measurement};
+use crate::flow::{Measurement, TaskSpec};
 use crate::numeric::functions::softmax;
 use crate::numeric::matrix::{Matrix, View, stretches};
 use crate::numeric::simd::dispatch;
@@ -48,13 +48,13 @@ pub(super) fn task(model: Contender, reference: Contender, chunks: Chunks) -> Me
         chunks.0.len() * chunks.scored().len(),
         2 * networks[0].vocabulary() * networks[0].hidden(),
     );
-    let errand = Errand {
+    let spec = TaskSpec {
         name,
         needs: [ours.needs(), theirs.needs(), networks[0].needs(), networks[1].needs()].concat(),
         cost: heads as f64 * (3.0 + 0.015 * scored as f64),
         memory: 3 * heads,
     };
-    errand.task(move |workshop| {
+    spec.task(move |context| {
         let heads = [networks[0].head(false)?, networks[1].head(false)?];
         let widths = networks.each_ref().map(|network| network.hidden());
         let states = [
@@ -80,7 +80,7 @@ pub(super) fn task(model: Contender, reference: Contender, chunks: Chunks) -> Me
         let mut outcomes = Vec::new();
         for bands in Vec::from_iter(stretches(0..scored, BAND)).chunks(8) {
             outcomes.par_extend(bands.par_iter().flat_map_iter(band));
-            (workshop.progress)(outcomes.len() as f64 / scored as f64)?;
+            (context.progress)(outcomes.len() as f64 / scored as f64)?;
         }
         Ok(Scores::of(&outcomes))
     })
@@ -88,10 +88,10 @@ pub(super) fn task(model: Contender, reference: Contender, chunks: Chunks) -> Me
 
 /// Those of the scored positions. They are far smaller than logits, and a ladder shares the reference's.
 fn last_states(network: Arc<Network>, name: &str, chunks: Chunks) -> Measurement<()> {
-    network.errand(format!("states-{name}"), &chunks).task(move |workshop| {
+    network.task_spec(format!("states-{name}"), &chunks).task(move |context| {
         let (states, scored, width) =
-            (network.run(&chunks, &mut (), workshop.progress)?, chunks.scored(), network.hidden());
-        workshop.keep(
+            (network.run(&chunks, &mut (), context.progress)?, chunks.scored(), network.hidden());
+        context.write_floats(
             STATES,
             states.iter().map(|state| &state.values[scored.start * width..scored.end * width]),
         )

@@ -24,12 +24,12 @@ pub(super) fn task(tensors: &[&Tensor], big: Big) -> Option<Activations> {
         Big::Magnitude(magnitude) => format!("{:x}", magnitude.to_bits()),
         Big::Relative { sigma } => format!("{:x}s", sigma.to_bits()),
     };
-    let errand = calibration
+    let spec = calibration
         .network
-        .errand(format!("activations-{}-{rule}", calibration.name), &calibration.chunks);
-    Some(errand.task(move |workshop| {
+        .task_spec(format!("activations-{}-{rule}", calibration.name), &calibration.chunks);
+    Some(spec.task(move |context| {
         let mut watching = Watching { big, tallies: BTreeMap::new(), found: BTreeMap::new() };
-        calibration.network.run(&calibration.chunks, &mut watching, workshop.progress)?;
+        calibration.network.run(&calibration.chunks, &mut watching, context.progress)?;
         Ok(watching.found)
     }))
 }

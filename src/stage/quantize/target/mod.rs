@@ -89,7 +89,7 @@ impl Goal {
             note: None,
         };
         let is_predicted =
-            aim.decisions.iter().filter_map(Job::task).all(|it| it.recall(binder.kept));
+            aim.decisions.iter().filter_map(Job::task).all(|it| it.load(binder.task_cache));
         if counts_files && binder.overhead.is_none() {
             return Ok(aim);
         }

@@ -6,7 +6,7 @@ use rayon::prelude::*;
 
 use crate::calibrate::{Measured, Sensitivities, follow, undo};
 use crate::error::Result;
-use crate::flow::{Errand, GROUP_ROWS, Kept, Measurement};
+use crate::flow::{GROUP_ROWS, Measurement, TaskResult, TaskSpec};
 use crate::model::{Change, Model, Tensor};
 use crate::numeric::functions::{dot, peak};
 use crate::numeric::matrix::{Matrix, add_multiple};
@@ -73,7 +73,7 @@ impl Subject {
     }
 
     /// One for each type.
-    fn costs(&self, sensitivities: Option<&Kept<Sensitivities>>) -> Result<Vec<f64>> {
+    fn costs(&self, sensitivities: Option<&TaskResult<Sensitivities>>) -> Result<Vec<f64>> {
         let (shape, mut sample) = (self.tensor.shape(), self.sample());
         let mut exact = Matrix::zeros(0, shape.width());
         for rows in &sample {
@@ -168,7 +168,7 @@ impl<'a> Probe<'a> {
     fn new(
         tensor: &'a Tensor,
         measured: &Measured,
-        kept: &Kept<Sensitivities>,
+        kept: &TaskResult<Sensitivities>,
         exact: &Matrix,
     ) -> Result<Self> {
         let changes = measured.changes(tensor);
@@ -242,16 +242,16 @@ pub(super) fn task(
     let needs =
         subjects.iter().flat_map(|it| [it.tensor.node.needs(), it.rounder.needs()].concat());
     let has_factors = subjects.iter().any(|subject| subject.tensor.has_covariance());
-    let errand = Errand {
+    let spec = TaskSpec {
         name: format!("predictions-{}", ancestors.fingerprint(&asked.collect())),
         needs: needs.chain(sensitivities.iter().flat_map(Measurement::needs)).collect(),
         cost: subjects.iter().map(work).sum(),
         memory: widest * (4096 + if has_factors { 2 * widest } else { 0 }),
     };
-    errand.task(move |workshop| {
+    spec.task(move |context| {
         let sensitivities = sensitivities.as_ref().map(|it| &**it.get());
         let costs = |(done, subject): (usize, &Subject)| {
-            (workshop.progress)(done as f64 / subjects.len() as f64)?;
+            (context.progress)(done as f64 / subjects.len() as f64)?;
             subject.costs(sensitivities)
         };
         subjects.iter().enumerate().map(costs).collect()
