@@ -3,11 +3,16 @@
 use std::fmt;
 use std::sync::Arc;
 
-use miette::{GraphicalReportHandler, GraphicalTheme, MietteDiagnostic, NamedSource, Severity};
+use miette::{
+    GraphicalReportHandler, GraphicalTheme, MietteDiagnostic, NamedSource, Severity, SourceSpan,
+};
 
 use crate::error::Fault;
 use crate::recipe::Text;
 use crate::report::printable;
+
+/// Longer lines would flood the terminal, and miette cannot indent past 65,535 columns.
+const MOST_LINE_BYTES: usize = 2000;
 
 /// Everything that is wrong with a recipe, an input or a release.
 #[derive(Clone, Debug)]
@@ -71,10 +76,14 @@ impl Diagnostic {
 
     /// The message, the recipe's lines and the hint, for a terminal or a log.
     pub fn render(&self, colour: bool) -> String {
-        let mut diagnostic = MietteDiagnostic::new(printable(self.message()));
+        let mut message = printable(self.message());
+        let mut blamed = self.recipe.as_ref().zip(self.fault.span);
+        if let Some((recipe, span)) = blamed.take_if(|(recipe, span)| is_too_wide(recipe, *span)) {
+            message += &format!(" [{}:{}]", recipe.name, line_at(recipe, span.offset()) + 1);
+        }
+        let mut diagnostic = MietteDiagnostic::new(message);
         diagnostic.severity = Some(self.severity);
         diagnostic.help = self.hint().map(printable);
-        let blamed = self.recipe.as_ref().zip(self.fault.span);
         diagnostic.labels = blamed.map(|(_, span)| vec![miette::LabeledSpan::underline(span)]);
         let mut report = miette::Report::new(diagnostic);
         if let Some((recipe, _)) = blamed {
@@ -89,4 +98,16 @@ impl Diagnostic {
         let mut text = String::new();
         handler.render_report(&mut text, &*report).map_or_else(|_| self.message().into(), |()| text)
     }
+}
+
+/// Whether a line of the span, or one that is drawn around it, is too long to draw.
+fn is_too_wide(recipe: &Text, span: SourceSpan) -> bool {
+    let [first, last] = [span.offset(), span.offset() + span.len()].map(|at| line_at(recipe, at));
+    let mut drawn = recipe.text.lines().take(last + 2).skip(first.saturating_sub(1));
+    drawn.any(|line| line.len() > MOST_LINE_BYTES)
+}
+
+/// Counted from 0.
+fn line_at(recipe: &Text, offset: usize) -> usize {
+    recipe.text.bytes().take(offset).filter(|&byte| byte == b'\n').count()
 }

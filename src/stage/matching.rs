@@ -2,10 +2,15 @@
 
 use std::ops::RangeInclusive;
 
-use globset::{GlobBuilder, GlobMatcher};
+use globset::{Glob, GlobBuilder, GlobSet};
 
 use crate::error::{Fault, Result, fault};
 use crate::model::Tensor;
+
+/// globset compiles a glob to a regex, whose size it limits.
+const MOST_GLOB_BYTES: usize = 16 << 10;
+const MOST_GLOBS: usize = 4096;
+const SHORTER: &str = "use `*` and `layers` instead of naming each tensor";
 
 /// A glob, or a list of globs, over the whole GGUF or checkpoint name of a tensor. `*` crosses dots
 /// and `{a,b}` chooses.
@@ -26,7 +31,8 @@ pub(super) enum Layers {
 
 /// A [`Match`] and its [`Layers`], parsed.
 pub(super) struct Matcher {
-    globs: Vec<GlobMatcher>,
+    globs: Vec<Glob>,
+    compiled: GlobSet,
     layers: Option<Vec<RangeInclusive<usize>>>,
     /// The JSON pointer of the table that holds the keys.
     table: String,
@@ -36,14 +42,22 @@ impl Matcher {
     /// `table` points to the table that holds the keys: `/rules/0`, or nothing for the stage's own.
     pub fn new(globs: &Match, layers: Option<&Layers>, table: &str) -> Result<Self> {
         let globs = match globs {
-            Match::One(glob) => vec![compile(glob, format!("{table}/match"))?],
+            Match::One(glob) => vec![parse(glob, format!("{table}/match"))?],
+            Match::Any(globs) if globs.len() > MOST_GLOBS => {
+                let fault =
+                    fault!("`match` has {} globs, and the limit is {MOST_GLOBS}", globs.len());
+                return Err(fault.hint(SHORTER).at(format!("{table}/match")));
+            }
             Match::Any(globs) => (globs.iter().enumerate())
-                .map(|(index, glob)| compile(glob, format!("{table}/match/{index}")))
+                .map(|(index, glob)| parse(glob, format!("{table}/match/{index}")))
                 .collect::<Result<_>>()?,
         };
+        let compiled = GlobSet::new(&globs).map_err(|cause| {
+            fault!("`match` cannot be compiled: {}", cause.kind()).at(format!("{table}/match"))
+        })?;
         let layers = layers.map(Layers::ranges).transpose();
         let layers = layers.map_err(|fault| fault.at(format!("{table}/layers")))?;
-        Ok(Self { globs, layers, table: table.to_owned() })
+        Ok(Self { globs, compiled, layers, table: table.to_owned() })
     }
 
     pub fn matches(&self, tensor: &Tensor) -> bool {
@@ -58,7 +72,7 @@ impl Matcher {
     }
 
     fn globs_match(&self, name: &str) -> bool {
-        self.globs.iter().any(|glob| glob.is_match(name))
+        self.compiled.is_match(name)
     }
 
     /// The fault for matching none of `tensors`, with the nearest name as its hint.
@@ -77,7 +91,7 @@ impl Matcher {
         // Shared letter pairs, unlike an edit distance, are not swamped by what a `*` stands for.
         let likeness = |name: &str| {
             let each =
-                self.globs.iter().map(|glob| strsim::sorensen_dice(glob.glob().glob(), name));
+                self.globs.iter().take(16).map(|glob| strsim::sorensen_dice(glob.glob(), name));
             each.fold(0.0, f64::max)
         };
         match names().min_by(|a, b| likeness(b).total_cmp(&likeness(a))) {
@@ -96,12 +110,15 @@ impl std::fmt::Display for Matcher {
     }
 }
 
-fn compile(glob: &str, key: String) -> Result<GlobMatcher> {
+fn parse(glob: &str, key: String) -> Result<Glob> {
+    if glob.len() > MOST_GLOB_BYTES {
+        let fault =
+            fault!("this glob has {} bytes, and the limit is {MOST_GLOB_BYTES}", glob.len());
+        return Err(fault.hint(SHORTER).at(key));
+    }
     // The default for backslashes differs between operating systems.
     let built = GlobBuilder::new(glob).backslash_escape(true).empty_alternates(true).build();
-    let built =
-        built.map_err(|cause| fault!("`{glob}` is not a glob: {}", cause.kind()).at(key))?;
-    Ok(built.compile_matcher())
+    built.map_err(|cause| fault!("`{glob}` is not a glob: {}", cause.kind()).at(key))
 }
 
 impl Layers {
@@ -169,6 +186,16 @@ mod tests {
             assert_eq!(matcher("*", Some(layers)).err().unwrap().key.unwrap(), "/rules/0/layers");
         }
         assert_eq!(matcher("{a", None).err().unwrap().key.unwrap(), "/rules/0/match");
+    }
+
+    #[test]
+    fn any_glob_within_the_limit_compiles_or_is_refused() {
+        for unit in ["*a", "?", "[!ab]", "{a,b}"] {
+            assert!(matcher(&unit.repeat(MOST_GLOB_BYTES / unit.len()), None).is_ok(), "{unit}");
+        }
+        let nested = |depth| format!("{}a{}", "{b,".repeat(depth), "}".repeat(depth));
+        assert!(matcher(&nested(32), None).unwrap().matches_name("a"));
+        assert!(matcher(&nested(101), None).is_err());
     }
 
     #[test]

@@ -171,3 +171,21 @@ fn a_closed_pipe_is_no_failure() {
         assert_eq!((output.status.code(), &*output.stderr), (Some(0), &[][..]));
     }
 }
+
+#[test]
+fn a_match_past_its_limits_is_refused_in_a_few_lines() {
+    let project = Project::new();
+    let (long, many) = (format!("'{}'", "*a".repeat(200_000)), format!("{:?}", ["a*"; 4097]));
+    let nested = format!("'{}{}'", "{".repeat(101), "}".repeat(101));
+    for (globs, phrase) in [(long, "limit is 16384"), (many, "limit is 4096"), (nested, "nested")] {
+        let rule = format!("type = 'Q8_0'\nrules = [{{ match = {globs}, type = 'F16' }}]");
+        for stages in [
+            [("quantize", &*rule), ("stats", "")],
+            [("quantize", "type = 'Q8_0'"), ("stats", &format!("match = {globs}"))],
+        ] {
+            project.recipe(chain(&[("load", "source = 'model.gguf'"), stages[0], stages[1]]));
+            let refusal = project.check().fails_with(&[phrase, "recipe.toml:"]);
+            assert!(refusal.stderr.len() < 3000, "{}", refusal.stderr.len());
+        }
+    }
+}
