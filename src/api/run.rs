@@ -123,6 +123,12 @@ impl Plan {
         crate::report::graph::mermaid(&self.plan)
     }
 
+    /// Fails if the outputs would overwrite another recipe's release. [`run`](Self::run) checks
+    /// that too.
+    pub fn check_out(&self) -> Result<(), Error> {
+        Ok(exec::owner::check(&self.plan, self.lock.is_some(), &())?)
+    }
+
     /// Makes and publishes the outputs and the lock. If it fails, earlier outputs stay as they were.
     pub fn run(mut self, observer: &dyn Observer) -> Result<Summary, Error> {
         let settings = Settings { expected: self.lock.take(), ..self.options.settings() };

@@ -3,15 +3,14 @@
 use std::collections::{BTreeSet, HashMap};
 use std::fs::{self, File};
 use std::io;
-use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use super::digest::{CHUNK, Digester};
 use super::folder::Folder;
-use super::held;
-use super::ledger::{self, Finished, Piece};
+use super::ledger::{self, Piece};
 use super::lock::{LockedOutput, LockedTensor};
+use super::{held, journal, resume};
 use crate::error::{Fault, Result};
 use crate::flow::{Destination, Job, Size};
 use crate::plan::{Plan, Product};
@@ -46,14 +45,6 @@ impl<'a> Draft<'a> {
     /// Starts the whole output, with all that shards and interrupted runs have finished of it.
     pub fn open(folder: &Folder, plan: &'a Plan, index: usize) -> Result<Self> {
         let mut draft = Self::start(folder, plan, index, WHOLE, |_| true)?;
-        let work = folder.work(draft.product);
-        let files = fs::read_dir(&work).into_iter().flatten().flatten().map(|entry| entry.path());
-        let is_part = |path: &PathBuf| path.extension().is_some_and(|it| it == "part");
-        for shard in files.filter(is_part).collect::<BTreeSet<_>>() {
-            for region in draft.take_finished(&ledger::read(&shard)) {
-                copy(&shard, draft.destination(), region)?;
-            }
-        }
         let in_pieces = ledger::pieces(draft.product).into_iter().flat_map(|piece| piece.jobs);
         let in_pieces: BTreeSet<_> = in_pieces.map(|job| job.id()).collect();
         draft.other_jobs = draft.product.jobs();
@@ -70,40 +61,35 @@ impl<'a> Draft<'a> {
         wanted: impl Fn(&Piece) -> bool,
     ) -> Result<Self> {
         let product = &plan.products[index];
-        let part = folder.work(product).join(format!("{name}.part"));
+        let (part, is_whole) = (folder.work(product).join(format!("{name}.part")), name == WHOLE);
         let shown = product.output.path.as_ref().map_or(part.clone(), |path| plan.out.join(path));
-        let finished = ledger::read(&part);
-        let file = create(&part, finished.is_empty(), product.output.size(), name == WHOLE)
+        let afresh = journal::read(&part).is_empty();
+        create(&part, afresh, product.output.size(), is_whole)
             .map_err(|cause| Fault::io("write", &shown, cause))?;
-        product.output.destination.open(file, shown);
-        let pieces: Vec<_> = ledger::pieces(product).into_iter().filter(wanted).collect();
-        let unwritten = Mutex::new(pieces.iter().map(Piece::bounds).collect());
+        let destination = &product.output.destination;
+        destination.open(&folder.files, &part, &shown);
+        let mut pieces: Vec<_> = ledger::pieces(product).into_iter().filter(wanted).collect();
+        if is_whole && !afresh {
+            resume::clear_gaps(destination, &pieces)?;
+        }
+        let mut reused = resume::from_own(&part, destination, &mut pieces)?;
+        if is_whole {
+            reused.extend(resume::from_shards(&part, destination, &mut pieces)?);
+        }
+        destination.track(pieces.iter().map(|piece| piece.region.clone()));
         let places = product.output.tensors().iter().map(|tensor| (tensor.offset, tensor.bytes));
-        let mut draft = Self {
+        let draft = Self {
             product,
             index,
             part,
+            unwritten: Mutex::new(pieces.iter().map(Piece::bounds).collect()),
             pieces,
             other_jobs: Vec::new(),
-            reused: HashMap::new(),
-            unwritten,
+            reused: reused.iter().map(|(piece, loss)| (piece.tensor.clone(), *loss)).collect(),
             seal: Mutex::new(Seal { finished: false, digester: Digester::new(places) }),
         };
-        draft.take_finished(&finished);
+        reused.iter().for_each(|(piece, _)| draft.mark_written(piece));
         Ok(draft)
-    }
-
-    /// Strikes off the pieces that a journal has, and gives their regions.
-    fn take_finished(&mut self, journal: &[Finished]) -> Vec<Range<u64>> {
-        let losses: HashMap<_, _> = journal.iter().map(|line| (line.bounds, line.loss)).collect();
-        let mut regions = Vec::new();
-        let is_finished = |piece: &mut Piece| losses.contains_key(&piece.bounds());
-        for piece in self.pieces.extract_if(.., is_finished).collect::<Vec<_>>() {
-            self.mark_written(&piece);
-            self.reused.insert(piece.tensor.clone(), losses[&piece.bounds()]);
-            regions.push(piece.region);
-        }
-        regions
     }
 
     pub fn destination(&self) -> &Destination {
@@ -211,15 +197,15 @@ impl<'a> Draft<'a> {
 pub(super) fn discard(folder: &Folder, product: &Product) {
     let work = folder.work(product);
     let part = work.join(format!("{WHOLE}.part"));
-    let _ = fs::remove_file(ledger::journal_of(&part));
+    let _ = fs::remove_file(journal::path_of(&part));
     let _ = fs::remove_file(part);
     let _ = fs::remove_dir(work);
 }
 
-fn create(part: &Path, afresh: bool, size: Option<Size>, whole: bool) -> io::Result<File> {
+fn create(part: &Path, afresh: bool, size: Option<Size>, whole: bool) -> io::Result<()> {
     part.parent().map(fs::create_dir_all).transpose()?;
     if afresh {
-        File::create(ledger::journal_of(part))?;
+        File::create(journal::path_of(part))?;
     }
     let file = File::options().read(true).write(true).create(true).truncate(afresh).open(part)?;
     if let Some(Size::Exact(bytes)) = size {
@@ -228,7 +214,7 @@ fn create(part: &Path, afresh: bool, size: Option<Size>, whole: bool) -> io::Res
             reserve(&file, bytes)?;
         }
     }
-    Ok(file)
+    Ok(())
 }
 
 /// Finds a full disk before the work instead of after it, where the file system can tell.
@@ -243,17 +229,5 @@ fn reserve(file: &File, bytes: u64) -> io::Result<()> {
 
 #[cfg(not(target_os = "linux"))]
 fn reserve(_: &File, _: u64) -> io::Result<()> {
-    Ok(())
-}
-
-fn copy(from: &Path, to: &Destination, region: Range<u64>) -> Result<()> {
-    let source = Destination::default();
-    source.open(File::open(from).map_err(|cause| Fault::io("read", from, cause))?, from.into());
-    let mut buffer = vec![0; CHUNK];
-    for offset in region.clone().step_by(CHUNK) {
-        let bytes = &mut buffer[..(region.end - offset).min(CHUNK as u64) as usize];
-        source.read_at(offset, bytes)?;
-        to.write_at(offset, bytes)?;
-    }
     Ok(())
 }

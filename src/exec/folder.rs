@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use super::{Observer, interruption, memory};
 use crate::error::{Fault, Result};
+use crate::flow::OpenFiles;
 use crate::format::Stamp;
 use crate::plan::{Companions, Plan, Product};
 
@@ -20,6 +21,7 @@ pub(super) struct Folder {
     pub out: PathBuf,
     /// This recipe's part of the state.
     pub own: PathBuf,
+    pub files: OpenFiles,
     access: Access,
     _turn: File,
 }
@@ -37,7 +39,8 @@ impl Folder {
             }
         };
         let own = plan.companions.own(&out);
-        let folder = Self { out: out.clone(), own, access, _turn: turn };
+        let folder =
+            Self { out: out.clone(), own, files: OpenFiles::default(), access, _turn: turn };
         fs::create_dir_all(folder.all_work()).map_err(unwritable)?;
         let paths = plan.products.iter().filter_map(|product| product.output.path.as_ref());
         let parents = paths.filter_map(|path| Some(out.join(path).parent()?.to_owned()));
@@ -66,19 +69,6 @@ impl Folder {
 
     pub fn is_publishing(&self) -> bool {
         Self::renames(&self.out).exists()
-    }
-
-    /// Frees the space of unfinished outputs that the recipe no longer makes.
-    pub fn drop_other_work(&self, plan: &Plan) {
-        if !plan.left_out.is_empty() {
-            return;
-        }
-        let ours: BTreeSet<_> = plan.products.iter().map(|product| self.work(product)).collect();
-        for entry in fs::read_dir(self.all_work()).into_iter().flatten().flatten() {
-            if !ours.contains(&entry.path()) {
-                let _ = fs::remove_file(entry.path()).or_else(|_| fs::remove_dir_all(entry.path()));
-            }
-        }
     }
 }
 

@@ -3,16 +3,14 @@
 //! Syncing as tensors finish also keeps the disk busy during the run, instead of after it.
 
 use std::collections::{BTreeMap, HashMap};
-use std::fs::{self, File};
-use std::io::Write;
 use std::ops::Range;
-use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::sync::mpsc::{Receiver, Sender};
 
 use super::draft::Draft;
 use super::held;
-use crate::error::{Fault, Result};
+use super::journal::{self, Entry};
+use crate::error::Result;
 use crate::flow::{Fact, Job};
 use crate::plan::{Group, Product};
 use crate::quant::Loss;
@@ -24,13 +22,6 @@ pub(super) struct Piece {
     /// The job that writes it, then those that measure its error.
     pub jobs: Vec<Job>,
     loss: Option<Fact<Loss>>,
-}
-
-/// A line of a journal.
-#[derive(Clone, Copy, serde::Serialize, serde::Deserialize)]
-pub(super) struct Finished {
-    pub bounds: (u64, u64),
-    pub loss: Option<Loss>,
 }
 
 impl Piece {
@@ -56,30 +47,17 @@ pub(super) fn pieces(product: &Product) -> Vec<Piece> {
     product.output.jobs.iter().filter_map(piece).collect()
 }
 
-pub(super) fn journal_of(part: &Path) -> PathBuf {
-    part.with_extension("journal")
-}
-
-/// What a partial file holds. A line that a crash tore is passed over.
-pub(super) fn read(part: &Path) -> Vec<Finished> {
-    let Ok(length) = part.metadata().map(|part| part.len()) else { return Vec::new() };
-    let journal = fs::read(journal_of(part)).unwrap_or_default();
-    let lines = journal.split(|&byte| byte == b'\n');
-    let finished = lines.filter_map(|line| serde_json::from_slice::<Finished>(line).ok());
-    finished.filter(|finished| finished.bounds.1 <= length).collect()
-}
-
 /// Turns finished jobs into finished pieces.
 pub(super) struct Ledger<'a> {
     drafts: &'a [Draft<'a>],
     /// By job id, the draft and piece of each piece that waits for it.
     waiting: HashMap<usize, Vec<(usize, usize)>>,
     jobs_left: Mutex<Vec<Vec<usize>>>,
-    recorder: Sender<(usize, Finished)>,
+    recorder: Sender<(usize, Entry)>,
 }
 
 impl<'a> Ledger<'a> {
-    pub fn new(drafts: &'a [Draft<'a>], recorder: Sender<(usize, Finished)>) -> Self {
+    pub fn new(drafts: &'a [Draft<'a>], recorder: Sender<(usize, Entry)>) -> Self {
         let mut waiting = HashMap::<_, Vec<_>>::new();
         for (draft, pieces) in drafts.iter().map(|draft| &draft.pieces).enumerate() {
             for (piece, jobs) in pieces.iter().map(|piece| &piece.jobs).enumerate() {
@@ -101,27 +79,26 @@ impl<'a> Ledger<'a> {
                 let piece = &self.drafts[draft].pieces[piece];
                 self.drafts[draft].mark_written(piece);
                 let loss = piece.loss.as_ref().map(|loss| *loss.get());
+                let crc32 = self.drafts[draft].destination().checksum(&piece.region);
                 // If the recorder has stopped, it has a fault to report.
-                let _ = self.recorder.send((draft, Finished { bounds: piece.bounds(), loss }));
+                let _ = self
+                    .recorder
+                    .send((draft, Entry { region: piece.region.clone(), crc32, loss }));
             }
         }
     }
 }
 
 /// Syncs the drafts and then journals their pieces, until the ledger is dropped.
-pub(super) fn record(drafts: &[Draft<'_>], finished: &Receiver<(usize, Finished)>) -> Result<()> {
+pub(super) fn record(drafts: &[Draft<'_>], finished: &Receiver<(usize, Entry)>) -> Result<()> {
     while let Ok(first) = finished.recv() {
-        let mut lines = BTreeMap::<usize, String>::new();
-        for (draft, piece) in [first].into_iter().chain(finished.try_iter()) {
-            // The break comes first, to end a torn line.
-            *lines.entry(draft).or_default() += &format!("\n{}", serde_json::json!(piece));
+        let mut entries = BTreeMap::<usize, Vec<_>>::new();
+        for (draft, entry) in [first].into_iter().chain(finished.try_iter()) {
+            entries.entry(draft).or_default().push(entry);
         }
-        for (draft, lines) in lines {
+        for (draft, entries) in entries {
             drafts[draft].destination().sync()?;
-            let journal = journal_of(&drafts[draft].part);
-            let file = File::options().append(true).create(true).open(&journal);
-            file.and_then(|mut file| file.write_all(lines.as_bytes()))
-                .map_err(|cause| Fault::io("write", &journal, cause))?;
+            journal::append(&drafts[draft].part, &entries)?;
         }
     }
     Ok(())

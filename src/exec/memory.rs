@@ -9,10 +9,10 @@ use serde::{Deserialize, Serialize};
 use super::Made;
 use super::folder::Folder;
 use super::lock::LockedOutput;
-use crate::format::{InputFile, Stamp};
+use crate::format::{InputFile, Stamp, checksum};
 use crate::plan::{Plan, Product};
 
-const FILE: &str = "memory.json";
+const FILE: &str = "hashes";
 
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct Memory {
@@ -37,7 +37,7 @@ pub(super) fn fingerprint(product: &Product) -> String {
 impl Memory {
     pub fn read(folder: &Folder) -> Self {
         let bytes = fs::read(folder.own.join(FILE)).unwrap_or_default();
-        serde_json::from_slice(&bytes).unwrap_or_default()
+        checksum::from_line(&bytes).unwrap_or_default()
     }
 
     pub fn sha256(&self, file: &InputFile) -> Option<[u8; 32]> {
@@ -82,6 +82,6 @@ impl Memory {
             self.outputs.insert(entry.path.clone(), published);
         }
         // The release is out, so failing to remember it is no failure of the run.
-        let _ = serde_json::to_vec(&self).map(|bytes| fs::write(folder.own.join(FILE), bytes));
+        let _ = fs::write(folder.own.join(FILE), checksum::to_line(&self));
     }
 }

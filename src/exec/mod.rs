@@ -1,16 +1,20 @@
 //! Runs a plan: finds what is left to do, does it, and publishes the release.
 
+mod cleanup;
 mod damage;
 mod digest;
 mod draft;
 mod folder;
 mod hashing;
+mod journal;
 mod ledger;
 pub(crate) mod lock;
 mod memory;
+pub(crate) mod owner;
 mod publish;
 mod queue;
 mod resident;
+mod resume;
 mod shard;
 pub(crate) mod verify;
 mod workers;
@@ -85,21 +89,27 @@ pub(crate) fn run(
     observer: &dyn Observer,
 ) -> Result<Outcome, Vec<Fault>> {
     crate::numeric::simd::chosen()?;
-    let crew = Crew::new(settings.threads(), plan.task_cache.clone(), observer)?;
+    let mut crew = Crew::new(settings.threads(), plan, observer)?;
     let access = if settings.shard.is_some() { Access::Shared } else { Access::Alone };
     let folder = Folder::enter(plan, access, observer)?;
+    if access == Access::Alone {
+        publish::finish_interrupted(&folder)?;
+    }
+    owner::check(plan, settings.expected.is_some(), observer)?;
     if let Some(expected) = settings.expected.as_ref().filter(|_| access == Access::Alone) {
         // Costs a second read of the source, and saves making a release from the wrong one.
         crew.hash(&Hashing::new(&plan.sources, &Memory::read(&folder)))?;
+        plan.require_unchanged_inputs()?;
         expected.require_inputs(&lock::inputs(plan))?;
     }
-    if access == Access::Alone && plan.left_out.is_empty() {
-        workshop::drop_others(plan);
+    match access {
+        Access::Alone => cleanup::remove_other_measurements(&folder, plan),
+        Access::Shared => cleanup::reserve(&folder, plan)?,
     }
     if !plan.is_decided() {
         crew.measure(plan.decisions.clone())?;
-        require_unchanged_inputs(plan)?;
         *plan = plan.again()?;
+        crew = Crew::new(settings.threads(), plan, observer)?;
     }
     match settings.shard {
         Some(shard) => Ok(shard::run(plan, &folder, shard, &crew)?),
@@ -113,12 +123,11 @@ fn run_whole(
     expected: Option<&Lock>,
     crew: &Crew<'_>,
 ) -> Result<Outcome, Vec<Fault>> {
-    publish::finish_interrupted(folder)?;
     let earlier = earlier_lock(plan)?;
     let memory = Memory::read(folder);
     let hashing = Hashing::new(&plan.sources, &memory);
     let (unchanged, stale) = memory.sort_out(plan);
-    folder.drop_other_work(plan);
+    cleanup::remove_other_partial_files(folder, plan);
     let release = Release { plan, folder, earlier, expected, memory };
     let outcome = release.make(unchanged, &stale, &hashing, crew);
     if outcome.is_err() && !crew.observer.interrupted() && !folder.is_publishing() {
@@ -161,7 +170,6 @@ impl Release<'_> {
             keep_reports();
             return Err(vec![fault]);
         }
-        require_unchanged_inputs(plan)?;
         let mut outcome = Outcome { files: unchanged, ..Outcome::of(&drafts, done.passes) };
         for draft in &drafts {
             match draft.entry()? {
@@ -202,9 +210,11 @@ impl Release<'_> {
         if expected.is_none() {
             companions.push((&names.lock, lock.text()));
         }
+        owner::record(plan, expected.is_some())?;
         publish::release(folder, drafts, &companions)?;
         memory.update(folder, plan, files);
         drafts.iter().for_each(Draft::clear);
+        cleanup::end_reservations(folder, plan);
         Ok(())
     }
 }
@@ -217,16 +227,6 @@ impl Outcome {
             tensors_reused: drafts.iter().map(Draft::tensors_reused).sum(),
             ..Self::default()
         }
-    }
-}
-
-/// Otherwise the lock would give one file's hash for a release made from another.
-fn require_unchanged_inputs(plan: &Plan) -> Result<()> {
-    let mut files = plan.sources.iter().map(|source| &source.file);
-    match files.find(|file| crate::format::Stamp::of(file.path()).as_ref() != Some(&file.stamp)) {
-        Some(file) => Err(fault!("{} changed during the run", file.path().display())
-            .hint("run again once nothing writes to it")),
-        None => Ok(()),
     }
 }
 

@@ -9,7 +9,7 @@ use super::draft::Draft;
 use super::folder::{Access, Folder, wait_for};
 use super::memory::Memory;
 use super::workers::Crew;
-use super::{Outcome, ledger};
+use super::{Outcome, cleanup, ledger};
 use crate::error::Result;
 use crate::plan::{Plan, schedule};
 
@@ -40,6 +40,7 @@ impl fmt::Display for Shard {
 }
 
 pub(super) fn run(plan: &Plan, folder: &Folder, shard: Shard, crew: &Crew<'_>) -> Result<Outcome> {
+    cleanup::reserve(folder, plan)?;
     let (_, stale) = Memory::read(folder).sort_out(plan);
     let share = share(plan, &stale, shard);
     let ours = |piece: &ledger::Piece| share.contains(&piece.jobs[0].id());

@@ -3,7 +3,7 @@
 
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 
 use rayon::prelude::*;
 
@@ -16,7 +16,8 @@ use super::resident::Resident;
 use super::{Observer, interruption, workshop};
 use crate::error::{Fault, Result, fault};
 use crate::flow::{Extent, Job, Task, Tiles};
-use crate::plan::{Pass, schedule};
+use crate::format::InputFile;
+use crate::plan::{Pass, Plan, schedule, with_needs};
 
 /// Rough nanoseconds to hash a byte.
 const HASHING_COST: f64 = 0.6;
@@ -30,7 +31,8 @@ pub(super) struct Crew<'a> {
     pub observer: &'a dyn Observer,
     resident: Resident,
     /// The folder of the tasks' results.
-    kept: PathBuf,
+    pub task_cache: PathBuf,
+    inputs: Vec<Arc<InputFile>>,
 }
 
 pub(super) struct Done {
@@ -46,11 +48,17 @@ pub(super) fn pool(threads: usize) -> Result<rayon::ThreadPool> {
 }
 
 impl<'a> Crew<'a> {
-    pub fn new(threads: usize, kept: PathBuf, observer: &'a dyn Observer) -> Result<Self> {
+    pub fn new(threads: usize, plan: &Plan, observer: &'a dyn Observer) -> Result<Self> {
         // Freeing one large block teaches glibc to keep freed tiles for reuse. Otherwise it hands
         // them back to the kernel, and every tile faults its pages in again.
         drop(std::hint::black_box(Vec::<u8>::with_capacity(24 << 20)));
-        Ok(Self { pool: pool(threads)?, observer, resident: Resident::default(), kept })
+        Ok(Self {
+            pool: pool(threads)?,
+            observer,
+            resident: Resident::default(),
+            task_cache: plan.task_cache.clone(),
+            inputs: plan.sources.iter().map(|source| source.file.clone()).collect(),
+        })
     }
 
     /// Finishes hashing the inputs.
@@ -61,9 +69,7 @@ impl<'a> Crew<'a> {
     fn hash_reporting(&self, hashing: &Hashing, read: impl Fn(Extent) + Sync) -> Result<()> {
         hashing.want_all();
         self.pool.broadcast(|_| {
-            while let Some(extent) =
-                (!self.observer.interrupted()).then(|| hashing.step()).flatten()
-            {
+            while let Some(extent) = self.go_on().ok().and_then(|()| hashing.step()) {
                 read(extent);
             }
         });
@@ -81,8 +87,8 @@ impl<'a> Crew<'a> {
     }
 
     fn work(&self, jobs: Vec<Job>, drafts: &[Draft<'_>], hashing: Option<&Hashing>) -> Done {
-        workshop::recall(&jobs, &self.kept);
-        let passes = schedule(jobs);
+        workshop::load_results(&jobs, &self.task_cache);
+        let passes = schedule(jobs.clone());
         let sizes = drafts.iter().filter_map(|draft| draft.product.output.size());
         let output_bytes = sizes.map(|size| size.bytes() as usize).sum::<usize>();
         let hashed = hashing.map_or(0, |hashing| hashing.bytes_left() + output_bytes);
@@ -97,11 +103,23 @@ impl<'a> Crew<'a> {
             let recorded = recorder.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
             sealed.and(recorded)
         });
-        let whole = work.damage.whole_reports().filter(|_| !self.observer.interrupted()).collect();
-        Done { passes: passes.len(), fault: result.err(), whole }
+        // A changed input explains any other fault, and spoils the reports too.
+        let unchanged = self.require_unchanged(&with_needs(jobs));
+        let are_sound = unchanged.is_ok() && !self.observer.interrupted();
+        let whole = work.damage.whole_reports().filter(|_| are_sound).collect();
+        Done { passes: passes.len(), fault: unchanged.and(result).err(), whole }
     }
 
+    /// Fails if an input, or the cached result of one of these jobs, has changed.
+    pub fn require_unchanged(&self, jobs: &[Job]) -> Result<()> {
+        self.inputs.iter().try_for_each(|file| file.require_unchanged())?;
+        jobs.iter().filter_map(Job::task).try_for_each(Task::require_unchanged)
+    }
+
+    /// Fails if the run is to stop. It makes no system call while all is well.
     fn go_on(&self) -> Result<()> {
+        let mut lost = self.inputs.iter().filter(|file| file.is_lost());
+        lost.try_for_each(|file| file.require_unchanged())?;
         if self.observer.interrupted() { Err(interruption()) } else { Ok(()) }
     }
 }
@@ -161,19 +179,21 @@ impl Work<'_> {
             self.spend(now.saturating_sub(reported.fetch_max(now, Relaxed)) as f64);
             self.crew.go_on()
         };
-        let Crew { pool, kept, observer, .. } = self.crew;
-        pool.install(|| workshop::run(task, kept, *observer, &progress))
+        self.crew.pool.install(|| workshop::run(task, self.crew, &progress))
     }
 
     fn work(&self, queue: &Queue<'_>, pace: Pace, ledger: &Ledger<'_>) {
-        while !self.crew.observer.interrupted() && !self.damage.is_total() {
+        while self.crew.go_on().is_ok() && !self.damage.is_total() {
             if self.hash_a_little() {
                 continue;
             }
             let Some(turn) = queue.next() else { return };
             let group = turn.group;
             self.tile(&turn, pace);
-            if turn.finish() && !self.damage.any() {
+            if turn.finish()
+                && !self.damage.any()
+                && !self.crew.inputs.iter().any(|file| file.is_lost())
+            {
                 ledger.group_finished(group);
             }
         }

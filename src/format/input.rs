@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 
 use memmap2::Mmap;
@@ -16,7 +17,12 @@ const FAULT_AROUND: usize = 2 << 20;
 #[derive(Debug)]
 pub(crate) struct InputFile {
     path: PathBuf,
+    /// It comes before the map, so that it is dropped first. Windows lets nobody truncate a mapped
+    /// file.
+    #[cfg(unix)]
+    _guard: super::sigbus::Guard,
     map: Mmap,
+    lost: Arc<AtomicBool>,
     /// As it was when the file was opened.
     pub stamp: Stamp,
     /// Set by the executor, which hashes the file as the tiles read it.
@@ -61,16 +67,43 @@ impl InputFile {
             return Err(fault!("{} is not a file", path.display()));
         }
         let file = File::open(path).map_err(unreadable)?;
+        let stamp = Stamp::new(path, &file.metadata().map_err(unreadable)?);
         #[allow(unsafe_code)]
-        // SAFETY: the map is read-only, and pipe refuses an output that is one of its inputs. Like
-        // every reader of mapped files, it relies on others not to change them during a run.
+        // SAFETY: the map is read-only, and pipe refuses an output that is one of its inputs. If
+        // another program changes the file, `require_unchanged` voids all that was read from it.
         let map = unsafe { Mmap::map(&file) }.map_err(unreadable)?;
-        if map.starts_with(b"version https://git-lfs") {
+        let lost = Arc::<AtomicBool>::default();
+        let file = Self {
+            path: path.to_owned(),
+            #[cfg(unix)]
+            _guard: super::sigbus::Guard::new(&map, lost.clone()),
+            map,
+            lost,
+            stamp,
+            sha256: OnceLock::new(),
+        };
+        if file.map.starts_with(b"version https://git-lfs") {
             let fault = fault!("{} is a Git LFS pointer, not the file itself", path.display());
             return Err(fault.hint("run `git lfs pull` in its repository"));
         }
-        let stamp = Stamp::new(path, &file.metadata().map_err(unreadable)?);
-        Ok(Arc::new(Self { path: path.to_owned(), map, stamp, sha256: OnceLock::new() }))
+        Ok(file.into())
+    }
+
+    /// Whether a read has failed, as after a truncation. All bytes are zero from then on.
+    pub fn is_lost(&self) -> bool {
+        self.lost.load(SeqCst)
+    }
+
+    /// Fails unless every read so far gave the bytes that the file had when it was opened.
+    pub fn require_unchanged(&self) -> Result<()> {
+        let name = self.path.display();
+        if Stamp::of(&self.path).as_ref() != Some(&self.stamp) {
+            Err(fault!("{name} changed during the run").hint("run again once nothing writes to it"))
+        } else if self.is_lost() {
+            Err(fault!("a read of {name} failed").hint("check its disk or its network mount"))
+        } else {
+            Ok(())
+        }
     }
 
     pub fn path(&self) -> &Path {

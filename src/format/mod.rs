@@ -1,11 +1,14 @@
 //! File formats: bytes in and out, with no policy.
 
+pub(crate) mod checksum;
 mod cursor;
 pub(crate) mod gguf;
 pub(crate) mod imatrix;
 mod input;
 pub(crate) mod mnn;
 pub(crate) mod safetensors;
+#[cfg(unix)]
+mod sigbus;
 mod stamp;
 
 pub(crate) use input::{Extent, InputFile};

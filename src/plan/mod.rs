@@ -7,7 +7,7 @@ mod paths;
 mod targets;
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 pub(crate) use only::outdated;
@@ -105,6 +105,20 @@ impl Plan {
         bind::bind(&graph, &setup, &overheads)
     }
 
+    pub fn recipe_path(&self) -> &Path {
+        &self.setup.recipe
+    }
+
+    /// The way from the output folder to the recipe, which stays the same when both move together.
+    pub fn recipe_from_out(&self) -> String {
+        paths::relative(&self.out, self.recipe_path()).to_string_lossy().into_owned()
+    }
+
+    /// Fails if an input has changed, since the lock would then describe another file than was read.
+    pub fn require_unchanged_inputs(&self) -> Result<(), Fault> {
+        self.sources.iter().try_for_each(|source| source.file.require_unchanged())
+    }
+
     /// Whether every type is known. If not, the plan holds the smallest, and cannot be run.
     pub fn is_decided(&self) -> bool {
         self.decisions.iter().filter_map(Job::task).all(|task| task.is_done())
@@ -113,6 +127,7 @@ impl Plan {
     /// The plan once its decisions' tasks have run.
     pub fn again(&self) -> Result<Self, Vec<Fault>> {
         let plan = Self::new(self.graph.clone(), self.setup.clone())?;
+        self.require_unchanged_inputs()?;
         let changed = || fault!("an input changed during the run").hint("run again").into();
         if plan.is_decided() { Ok(plan) } else { Err(changed()) }
     }

@@ -26,6 +26,10 @@ impl Companions {
         out.join(Self::STATE).join(format!("{}.d", self.stem))
     }
 
+    pub fn files(&self) -> [&String; 3] {
+        [&self.lock, &self.sums, &self.table]
+    }
+
     pub fn of(recipe: &Path) -> Self {
         let stem = recipe.file_stem().unwrap_or_default().to_string_lossy().into_owned();
         Self {
@@ -60,8 +64,7 @@ pub(super) fn check(plan: &Plan, recipe: &Path) -> Vec<(Option<usize>, Fault)> {
     for folder in [Companions::STATE, Companions::FAILED] {
         claims.taken.insert(folded(&resolved(&plan.out.join(folder))), "pipe itself".into());
     }
-    let Companions { lock, sums, table, .. } = &plan.companions;
-    let companions = [lock, sums, table].map(|path| (None, path, "pipe itself".to_owned()));
+    let companions = plan.companions.files().map(|path| (None, path, "pipe itself".to_owned()));
     let products = plan.products.iter().enumerate().filter_map(|(index, product)| {
         Some((Some(index), product.output.path.as_ref()?, format!("stage {}", product.label)))
     });
@@ -110,6 +113,15 @@ impl Claims<'_> {
         self.taken.insert(target, owner);
         Ok(())
     }
+}
+
+/// The path of `file` from `folder`. A file that is a link keeps its own name.
+pub(super) fn relative(folder: &Path, file: &Path) -> PathBuf {
+    let (from, to) = (resolved(folder), resolved(file.parent().unwrap_or(file)));
+    let shared = from.components().zip(to.components()).take_while(|(a, b)| a == b).count();
+    let up = from.components().skip(shared).map(|_| Component::ParentDir);
+    let way: PathBuf = up.chain(to.components().skip(shared)).collect();
+    way.join(file.file_name().unwrap_or_default())
 }
 
 fn folded(path: &Path) -> PathBuf {

@@ -1,6 +1,7 @@
 //! End-to-end tests: each runs the binary in a temporary folder. One file per behaviour.
 
 mod calibrate;
+mod damage;
 mod evaluate;
 mod gguf_output;
 mod importance;
@@ -19,6 +20,7 @@ mod quantize;
 mod resuming;
 mod running;
 mod safetensors_files;
+mod sharing_out;
 mod stats;
 mod support;
 mod target;

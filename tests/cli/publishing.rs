@@ -109,6 +109,26 @@ fn a_failed_write_leaves_the_earlier_release_and_the_next_run_succeeds() {
     project.pipe(&["verify", "dist/recipe.lock"]).succeeds();
 }
 
+#[cfg(unix)]
+#[test]
+fn more_parts_than_a_process_may_open_are_written_and_resumed() {
+    let project = Project::with_model(&Llama { width: 32, ffn_width: 32, ..Llama::TINY }.build());
+    let copies = format!("for_each = {{ n = {:?} }}", Vec::from_iter(0..20));
+    let encode = format!("{copies}\nformat = 'gguf'\npath = 'm${{n}}.gguf'\nsplit = '1KB'");
+    project.recipe(chain(&[("load", "source = 'model.gguf'"), ("encode", &encode)]));
+    for arguments in ["run recipe.toml --shard 1/2", "run recipe.toml", "verify dist/recipe.lock"] {
+        let mut limited = assert_cmd::Command::new("sh");
+        let line = format!("ulimit -n 256; exec \"$0\" {arguments}");
+        limited.args(["-c", &line, env!("CARGO_BIN_EXE_pipe")]);
+        Outcome::of(limited.current_dir(project.path(""))).succeeds();
+    }
+    let parts = |copy: &str| {
+        let files = release(&project, "dist").into_iter();
+        files.filter(|(name, _)| name.starts_with(copy)).map(|file| file.1).collect::<Vec<_>>()
+    };
+    assert!(parts("m").len() > 300 && parts("m0-") == parts("m19-"));
+}
+
 /// Does something while the tiles run.
 struct Meanwhile<F>(F);
 
@@ -118,7 +138,7 @@ impl<F: Fn() + Sync> Observer for Meanwhile<F> {
     }
 }
 
-fn fault_of_run(project: &Project, meanwhile: impl Fn() + Sync) -> String {
+pub fn fault_of_run(project: &Project, meanwhile: impl Fn() + Sync) -> String {
     let recipe = Recipe::read(project.path("recipe.toml")).unwrap();
     let plan = recipe.plan(&Options::new(project.path("dist"))).unwrap();
     plan.run(&Meanwhile(meanwhile)).unwrap_err().to_string()

@@ -12,7 +12,7 @@ use crate::running::{ladder, ladder_project, outputs};
 use crate::support::{Llama, Project};
 
 /// In all three files of the ladder.
-const TENSORS: u64 = 3 * 21;
+pub const TENSORS: u64 = 3 * 21;
 
 fn made(project: &Project) -> Vec<String> {
     let summary = project.run(&["--json"]).succeeds().json();
@@ -20,7 +20,7 @@ fn made(project: &Project) -> Vec<String> {
     made.map(|output| output["path"].as_str().unwrap().replace(".gguf", "")).collect()
 }
 
-fn computed_and_reused(summary: &Value) -> (u64, u64) {
+pub fn computed_and_reused(summary: &Value) -> (u64, u64) {
     (summary["tensors_computed"].as_u64().unwrap(), summary["tensors_reused"].as_u64().unwrap())
 }
 
@@ -58,7 +58,7 @@ fn only_what_changed_is_made_again() {
     project.pipe(&["verify", "--rebuild", "dist/recipe.lock"]).succeeds();
 }
 
-struct StopAt(f64, AtomicBool);
+pub struct StopAt(pub f64, pub AtomicBool);
 
 impl Observer for StopAt {
     fn progress(&self, fraction: f64) {
@@ -201,7 +201,15 @@ fn reports_read_the_shards_tensors_instead_of_rounding_again() {
     let tensor = tensors.iter().find(|tensor| tensor["name"] == "blk.0.ffn_up.weight").unwrap();
     let [offset, length] = ["offset", "bytes"].map(|key| tensor[key].as_u64().unwrap() as usize);
     let mut bytes = project.read(&format!("altered/{part}"));
+    let old = crc32fast::hash(&bytes[offset..][..length]);
     bytes[offset..][..length].fill(0);
+    // The journal vouches for the zeros, or they would be taken for damage.
+    let new = crc32fast::hash(&bytes[offset..][..length]);
+    let journal = format!("altered/{}", part.replace(".part", ".journal"));
+    let text = String::from_utf8(project.read(&journal)).unwrap();
+    let entry = text.lines().find(|line| line.contains(&old.to_string())).unwrap();
+    let entry = entry[9..].replace(&old.to_string(), &new.to_string());
+    project.write(&journal, format!("{text}\n{:08x} {entry}", crc32fast::hash(entry.as_bytes())));
     project.write(&format!("altered/{part}"), bytes).run(&["--out", "altered"]).succeeds();
     for report in ["stats.json", "scores.json"] {
         assert!(
@@ -220,7 +228,7 @@ fn a_killed_shard_or_run_redoes_no_tensor_that_it_recorded() {
         let journals = || project.files(out).into_iter().filter(|it| it.ends_with(".journal"));
         let recorded = || -> usize {
             let read = |name| std::fs::read(project.path(&format!("{out}/{name}")));
-            journals().flat_map(read).flatten().filter(|&byte| byte == b'}').count()
+            journals().flat_map(read).flatten().filter(|&byte| byte == b'\n').count()
         };
         let mut run = start(&project, &[&["--out", out, "--threads", "1"], shard].concat());
         while recorded() < 6 {
@@ -232,8 +240,13 @@ fn a_killed_shard_or_run_redoes_no_tensor_that_it_recorded() {
         let mut lines = 0;
         for journal in journals().map(|name| format!("{out}/{name}")) {
             let text = String::from_utf8(project.read(&journal)).unwrap();
-            lines += text.lines().filter(|it| serde_json::from_str::<Value>(it).is_ok()).count();
-            project.write(&journal, text + "\n{\"bounds\":[12");
+            lines += text
+                .lines()
+                .filter(|it| {
+                    it.get(9..).is_some_and(|it| serde_json::from_str::<Value>(it).is_ok())
+                })
+                .count();
+            project.write(&journal, text + "\n0badf00d {\"region\":{\"start\":12");
         }
         let counts = computed_and_reused(&summary_of(start(&project, &["--out", out])));
         assert_eq!(counts, (TENSORS - lines as u64, lines as u64));

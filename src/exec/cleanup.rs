@@ -1,0 +1,104 @@
+//! Frees the space of cached measurements and partial outputs that no run will ask for again.
+//!
+//! A recipe's runs share one cache whatever their `--set` values. So a shard reserves the entries
+//! that it uses, and they outlive other runs until its own recipe and values are assembled.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use sha2::{Digest, Sha256};
+
+use super::folder::Folder;
+use super::memory::fingerprint;
+use super::workshop::PARTIAL;
+use crate::error::{Fault, Result};
+use crate::flow::Job;
+use crate::plan::{Plan, Product, with_needs};
+
+/// Shards that are not assembled within this time count as abandoned.
+const RESERVATION: Duration = Duration::from_secs(14 * 24 * 60 * 60);
+
+/// Makes an empty file for each entry, in a folder that stands for the recipe and its values.
+pub(super) fn reserve(folder: &Folder, plan: &Plan) -> Result<()> {
+    let own = own_reservations(folder, plan);
+    let mut names = task_names(plan).into_iter().chain(plan.products.iter().map(fingerprint));
+    fs::create_dir_all(&own)
+        .and_then(|()| names.try_for_each(|name| File::create(own.join(name)).map(drop)))
+        .map_err(|cause| Fault::io("write to the folder", &own, cause))
+}
+
+/// Call it once the plan's outputs are published.
+pub(super) fn end_reservations(folder: &Folder, plan: &Plan) {
+    if plan.left_out.is_empty() {
+        let _ = fs::remove_dir_all(own_reservations(folder, plan));
+    }
+    let _ = fs::remove_dir(reservations(folder));
+}
+
+pub(super) fn remove_other_measurements(folder: &Folder, plan: &Plan) {
+    remove_others(folder, plan, &plan.task_cache, task_names(plan));
+}
+
+pub(super) fn remove_other_partial_files(folder: &Folder, plan: &Plan) {
+    remove_others(
+        folder,
+        plan,
+        &folder.all_work(),
+        plan.products.iter().map(fingerprint).collect(),
+    );
+}
+
+fn remove_others(folder: &Folder, plan: &Plan, parent: &Path, mut needed: BTreeSet<String>) {
+    // With `--only`, the plan does not say what the other stages need.
+    if !plan.left_out.is_empty() {
+        return;
+    }
+    needed.extend(reserved_by_others(folder, plan));
+    for path in entries(parent) {
+        let name = file_name(&path);
+        if !needed.contains(name.strip_suffix(PARTIAL).unwrap_or(&name)) {
+            let _ = fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path));
+        }
+    }
+}
+
+/// Also removes the reservations that have run out.
+fn reserved_by_others(folder: &Folder, plan: &Plan) -> Vec<String> {
+    let (own, mut names) = (own_reservations(folder, plan), Vec::new());
+    for other in entries(&reservations(folder)).filter(|other| *other != own) {
+        for marker in entries(&other) {
+            let made = marker.metadata().and_then(|marker| marker.modified());
+            if made.is_ok_and(|made| made.elapsed().is_ok_and(|age| age > RESERVATION)) {
+                let _ = fs::remove_file(marker);
+            } else {
+                names.push(file_name(&marker));
+            }
+        }
+        let _ = fs::remove_dir(other);
+    }
+    names
+}
+
+fn task_names(plan: &Plan) -> BTreeSet<String> {
+    let jobs = plan.products.iter().flat_map(Product::jobs).chain(plan.decisions.clone());
+    with_needs(jobs).iter().filter_map(Job::task).map(|task| task.spec().name.clone()).collect()
+}
+
+fn reservations(folder: &Folder) -> PathBuf {
+    folder.own.join("reserved")
+}
+
+fn own_reservations(folder: &Folder, plan: &Plan) -> PathBuf {
+    let key = serde_json::json!([plan.recipe_from_out(), plan.recipe]).to_string();
+    reservations(folder).join(hex::encode(&Sha256::digest(key)[..16]))
+}
+
+fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
+fn file_name(path: &Path) -> String {
+    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+}

@@ -1,0 +1,101 @@
+//! Work on a whole model, such as running it. Its result is cached on disk, and made only once.
+
+mod context;
+mod result;
+
+use std::path::Path;
+use std::sync::{Arc, OnceLock};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+pub(crate) use context::TaskContext;
+pub(crate) use result::{Floats, TaskResult};
+
+use super::{Fact, Job};
+use crate::error::Result;
+
+/// The file with a task's [`Checksums`] and its value.
+const RESULT: &str = "result";
+
+/// The CRC-32 of each file that a task has written, by name.
+type Checksums = std::collections::BTreeMap<String, u32>;
+
+/// What the planner knows of a task.
+pub(crate) struct TaskSpec {
+    /// The cache key and folder name. It changes with anything that the result depends on.
+    pub name: String,
+    pub needs: Vec<Job>,
+    /// Rough nanoseconds on one thread.
+    pub cost: f64,
+    /// Rough bytes.
+    pub memory: usize,
+}
+
+/// A job that runs alone, on all threads.
+pub(crate) trait Task: Send + Sync {
+    fn spec(&self) -> &TaskSpec;
+
+    /// Writes the result to the context's folder.
+    fn run(&self, context: &TaskContext<'_>) -> Result<()>;
+
+    /// Loads the result from the cache, if it is there and intact. Returns whether the task is done.
+    fn load(&self, cache: &Path) -> bool;
+
+    fn is_done(&self) -> bool;
+
+    /// Fails if a file of the result has changed since it was loaded.
+    fn require_unchanged(&self) -> Result<()>;
+}
+
+struct CachedTask<T, F> {
+    spec: TaskSpec,
+    work: F,
+    result: OnceLock<Arc<TaskResult<T>>>,
+}
+
+impl<T, F> Task for CachedTask<T, F>
+where
+    T: Serialize + DeserializeOwned + Send + Sync,
+    F: Fn(&TaskContext<'_>) -> Result<T> + Send + Sync,
+{
+    fn spec(&self) -> &TaskSpec {
+        &self.spec
+    }
+
+    fn run(&self, context: &TaskContext<'_>) -> Result<()> {
+        context.write_record(RESULT, &(self.work)(context)?)
+    }
+
+    fn load(&self, cache: &Path) -> bool {
+        if !self.is_done()
+            && let Some(result) = TaskResult::read(&cache.join(&self.spec.name), RESULT)
+        {
+            let _ = self.result.set(result.into());
+        }
+        self.is_done()
+    }
+
+    fn is_done(&self) -> bool {
+        self.result.get().is_some()
+    }
+
+    fn require_unchanged(&self) -> Result<()> {
+        self.result.get().map_or(Ok(()), |result| result.require_unchanged())
+    }
+}
+
+/// A task's result, as a fact that other jobs can wait for.
+pub(crate) type Measurement<T> = Fact<Arc<TaskResult<T>>>;
+
+impl TaskSpec {
+    pub fn task<T: Serialize + DeserializeOwned + Send + Sync + 'static>(
+        self,
+        work: impl Fn(&TaskContext<'_>) -> Result<T> + Send + Sync + 'static,
+    ) -> Measurement<T> {
+        let task = Arc::new(CachedTask { spec: self, work, result: OnceLock::new() });
+        Fact::after(vec![Job::of_task(task.clone())], move || {
+            task.result.get().expect("a task runs before what needs it").clone()
+        })
+    }
+}

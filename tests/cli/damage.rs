@@ -1,0 +1,117 @@
+//! Files that change under pipe: its own state between runs, and inputs during a run.
+
+use std::fs::File;
+
+use quantpipe::{Options, Recipe};
+
+use crate::publishing::{fault_of_run, release};
+use crate::resuming::{StopAt, TENSORS, computed_and_reused};
+use crate::running::{ladder, ladder_project};
+use crate::support::{Llama, Project, chain};
+
+fn with_feedback() -> Project {
+    let project = Project::with_text(&Llama { layers: 1, ..Llama::READER }.build());
+    project.recipe(chain(&[
+        ("load", "source = 'model.gguf'"),
+        ("calibrate", "text = 'text.txt'\nchunks = 1\ncontext = 64\ncovariance = true"),
+        ("quantize", "type = 'Q4_0'"),
+        ("encode", "format = 'gguf'\npath = 'm.gguf'"),
+    ]));
+    project
+}
+
+/// Changes the files under `dist/` whose paths hold `phrase`, of which there must be one.
+fn damage(project: &Project, phrase: &str, change: impl Fn(&mut Vec<u8>)) {
+    let mut names = project.files("dist");
+    names.retain(|name| name.contains(phrase) && !name.ends_with(".turn"));
+    assert!(!names.is_empty(), "{phrase}");
+    for name in names.iter().map(|name| format!("dist/{name}")) {
+        let mut bytes = project.read(&name);
+        change(&mut bytes);
+        project.write(&name, bytes);
+    }
+}
+
+/// Turns the last digit into another, which leaves JSON readable.
+fn change_a_digit(bytes: &mut [u8]) {
+    *bytes.iter_mut().rfind(|byte| byte.is_ascii_digit()).unwrap() ^= 1;
+}
+
+#[test]
+fn a_damaged_measurement_is_made_again() {
+    let project = with_feedback();
+    project.run(&[]).succeeds();
+    let before = release(&project, "dist");
+    let zero = |bytes: &mut Vec<u8>| {
+        bytes.iter_mut().skip(1 << 16).take(4096).for_each(|byte| *byte = 0);
+    };
+    let run = |damaged: &str| {
+        project.remove("dist/m.gguf").run(&[]).succeeds().says(&[damaged, "is damaged"]);
+        assert!(release(&project, "dist") == before);
+    };
+    damage(&project, "/factor", zero);
+    run("factor-");
+    damage(&project, "measured/", |bytes| bytes.truncate(bytes.len() - 4));
+    run("covariance-");
+    damage(&project, "/result", |bytes| change_a_digit(bytes));
+    run("covariance-");
+    assert!(!project.remove("dist/m.gguf").run(&[]).succeeds().mentions("damaged"));
+}
+
+#[test]
+fn a_damaged_record_of_hashes_does_not_reach_the_lock() {
+    let project = Project::with_model(&Llama::TINY.build());
+    project.recipe(ladder()).run(&[]).succeeds();
+    let (before, lock) = (release(&project, "dist"), project.json("dist/recipe.lock"));
+    let sum = lock["inputs"][0]["sha256"].as_str().unwrap();
+    damage(&project, "/hashes", |bytes| {
+        *bytes = str::from_utf8(bytes).unwrap().replace(sum, &"0".repeat(64)).into();
+    });
+    project.run(&[]).succeeds();
+    assert!(release(&project, "dist") == before);
+}
+
+#[test]
+fn a_damaged_tensor_of_a_shard_is_made_again() {
+    let project = Project::with_model(&Llama::TINY.build());
+    project.recipe(ladder()).run(&["--out", "plain"]).succeeds();
+    project.run(&["--shard", "1/1"]).succeeds();
+    damage(&project, ".part", |bytes| *bytes.last_mut().unwrap() ^= 1);
+    let summary = project.run(&["--json"]).succeeds().json();
+    assert_eq!(computed_and_reused(&summary), (3, TENSORS - 3));
+    assert!(release(&project, "dist") == release(&project, "plain"));
+}
+
+#[test]
+fn nothing_of_a_damaged_interrupted_run_is_published() {
+    // Its norms take 48 bytes, so padding follows them.
+    let project = Project::with_model(&Llama { width: 12, heads: 2, ..Llama::TINY }.build());
+    let encode = ("encode", "format = 'gguf'\npath = 'm.gguf'");
+    project.recipe(chain(&[("load", "source = 'model.gguf'"), encode]));
+    project.run(&["--out", "plain"]).succeeds();
+    let recipe = Recipe::read(project.path("recipe.toml")).unwrap();
+    let plan = recipe.plan(&Options::new(project.path("dist"))).unwrap();
+    plan.run(&StopAt(0.6, false.into())).unwrap_err();
+    damage(&project, ".journal", |bytes| assert!(!bytes.is_empty()));
+    damage(&project, ".part", |bytes| bytes.fill(0x55));
+    project.run(&[]).succeeds();
+    assert!(release(&project, "dist") == release(&project, "plain"));
+}
+
+#[cfg(unix)]
+#[test]
+fn an_input_that_shrinks_during_the_run_is_named_and_nothing_is_kept() {
+    let cases = [
+        (ladder_project(), "model.gguf"),
+        (with_feedback(), "model.gguf"),
+        (with_feedback(), "text.txt"),
+    ];
+    for (project, input) in cases {
+        let file = File::options().write(true).open(project.path(input)).unwrap();
+        let fault = fault_of_run(&project, || file.set_len(0).unwrap());
+        assert!(fault.ends_with(&format!("{input} changed during the run")), "{fault}");
+        let mut left = project.files("dist");
+        left.retain(|name| !name.ends_with("turn"));
+        assert_eq!(left, [""; 0]);
+    }
+}
