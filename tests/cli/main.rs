@@ -22,6 +22,8 @@ mod running;
 mod safetensors_files;
 mod sharing_out;
 mod stats;
+#[cfg(unix)]
+mod submitting;
 mod support;
 mod target;
 mod transforms;

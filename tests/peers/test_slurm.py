@@ -96,3 +96,13 @@ def test_a_refusal_by_sbatch_is_passed_on(cluster, pipe, gpt2, tmp_path):
     job = ["recipe.toml", "--set", f"model={gpt2 / 'bf16.gguf'}"]
     with pytest.raises(RuntimeError, match="(?s)exited with 1.*invalid partition.*did not take"):
         peers.run(pipe, "submit", *job, "--jobs", 2, "--", "--partition=absent", cwd=tmp_path)
+
+
+@pytest.mark.parametrize("options", [["--quiet"], ["-QW"]])
+def test_options_that_change_sbatchs_answer_still_give_a_release(cluster, pipe, gpt2, tmp_path, options):
+    (tmp_path / "recipe.toml").write_text(RECIPE.replace("Q4_K_M", "Q8_0"))
+    job = ["recipe.toml", "--set", f"model={gpt2 / 'bf16.gguf'}", "--jobs", 2]
+    assert peers.run(pipe, "submit", *job, "--", "--cpus-per-task=1", *options, cwd=tmp_path) == ""
+    if options == ["--quiet"]:
+        wait_until(lambda: not peers.run("squeue", "--noheader"))
+    peers.run(pipe, "verify", tmp_path / "dist/recipe.lock")
