@@ -17,6 +17,8 @@ pub(crate) struct Fault {
     pub key: Option<String>,
     /// Where that is in the recipe's text, once a layer that has the text has looked it up.
     pub span: Option<SourceSpan>,
+    /// Whether it is a warning that `--quiet` does not hide.
+    pub is_always_shown: bool,
 }
 
 /// Builds a [`Fault`] from a format string.
@@ -27,7 +29,7 @@ pub(crate) use fault;
 
 impl Fault {
     pub fn new(message: impl Into<String>) -> Self {
-        Self { message: message.into(), hint: None, key: None, span: None }
+        Self { message: message.into(), hint: None, key: None, span: None, is_always_shown: false }
     }
 
     /// A failed file operation: `Fault::io("read", path, error)`.

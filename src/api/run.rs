@@ -42,11 +42,12 @@ impl Recipe {
         let lock = options.locked.then(|| Lock::read(&out.join(Companions::of(&recipe).lock)));
         let lock = lock.transpose().map_err(|fault| fault.hint(hint))?;
         let moved = lock.as_ref().map(Lock::pins).unwrap_or_default();
-        let setup = Setup { recipe, out, only, moved, ..Setup::default() };
+        let setup = Setup { recipe, out, only, moved, quiet: options.quiet, ..Setup::default() };
         let plan = plan::Plan::new(self.graph.clone(), setup)
             .map_err(|faults| Error::in_recipe(faults, Some(&self.text)))?;
         let warning = |fault: &crate::error::Fault| Diagnostic::warning(fault.clone(), &self.text);
-        let warnings = plan.warnings.iter().map(warning).collect();
+        let warnings = plan.warnings.iter().filter(|it| !options.quiet || it.is_always_shown);
+        let warnings = warnings.map(warning).collect();
         Ok(Plan { plan, options: options.clone(), lock, warnings, began })
     }
 }
@@ -58,13 +59,21 @@ pub struct Options {
     only: Vec<String>,
     threads: Option<NonZeroUsize>,
     locked: bool,
+    quiet: bool,
     shard: Option<Shard>,
 }
 
 impl Options {
     /// Makes everything in the folder `out`, on all cores.
     pub fn new(out: impl Into<PathBuf>) -> Self {
-        Self { out: out.into(), only: Vec::new(), threads: None, locked: false, shard: None }
+        Self {
+            out: out.into(),
+            only: Vec::new(),
+            threads: None,
+            locked: false,
+            quiet: false,
+            shard: None,
+        }
     }
 
     /// Runs only the stages named this way, and what they need. The lock keeps its other entries.
@@ -84,6 +93,13 @@ impl Options {
     #[must_use]
     pub fn locked(self, locked: bool) -> Self {
         Self { locked, ..self }
+    }
+
+    /// Whether to hide the progress of downloads, and every warning but that a cached copy stands
+    /// in for what the Hub has now.
+    #[must_use]
+    pub fn quiet(self, quiet: bool) -> Self {
+        Self { quiet, ..self }
     }
 
     /// Makes only a share of the tensors, for a later run without this option to assemble.

@@ -6,10 +6,12 @@ pub(crate) mod gguf;
 pub(crate) mod imatrix;
 mod input;
 pub(crate) mod mnn;
+mod ranges;
 pub(crate) mod safetensors;
 #[cfg(unix)]
 mod sigbus;
 mod stamp;
 
 pub(crate) use input::{Extent, InputFile};
+pub(crate) use ranges::ByteRanges;
 pub(crate) use stamp::Stamp;

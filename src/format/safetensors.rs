@@ -3,16 +3,24 @@
 use std::collections::BTreeMap;
 
 pub(crate) use safetensors::Dtype;
-use safetensors::{SafeTensorError, SafeTensors};
+use safetensors::tensor::Metadata;
 use serde_json::{Map, json};
 
-use super::InputFile;
-use crate::error::{Fault, Result, fault};
+use super::ByteRanges;
+use crate::error::{Result, fault};
 use crate::quant::GgmlType;
 use crate::tensor::Shape;
 
 /// The bytes that state the header's length. The header is padded to a multiple of them.
 const LENGTH_BYTES: usize = 8;
+
+/// The format's own limit.
+const MOST_HEADER_BYTES: u64 = 100_000_000;
+
+/// Most headers are shorter, and so take one request to the Hub.
+const FIRST_READ_BYTES: usize = 128 << 10;
+
+const INCOMPLETE: &str = "an incomplete download";
 
 /// The types that both formats have and that any reader can use as they are.
 pub(crate) const SHARED_TYPES: [(Dtype, GgmlType); 8] = [
@@ -39,7 +47,7 @@ pub(crate) struct TensorInfo {
     pub name: String,
     pub shape: Shape,
     pub dtype: Dtype,
-    /// From the file's start.
+    /// The position of its data, from the file's start.
     pub offset: usize,
 }
 
@@ -62,15 +70,13 @@ impl Header {
     }
 
     /// Checks the whole header against the file. The tensors come in the file's order.
-    pub fn read(file: &InputFile) -> Result<Self> {
-        let (length, header) =
-            SafeTensors::read_metadata(file.bytes()).map_err(|error| unreadable(file, &error))?;
+    pub fn read(file: &dyn ByteRanges) -> Result<Self> {
+        let (header, data_start) = read_json(file)?;
         let mut tensors = Vec::new();
         for (name, info) in header.tensors().into_iter().collect::<BTreeMap<_, _>>() {
-            let shape = Shape::new(info.shape.clone()).map_err(|fault| {
-                fault.about(format_args!("{}: `{name}`", file.path().display()))
-            })?;
-            let offset = LENGTH_BYTES + length + info.data_offsets.0;
+            let shape = Shape::new(info.shape.clone())
+                .map_err(|fault| fault.about(format_args!("{}: `{name}`", file.location())))?;
+            let offset = data_start + info.data_offsets.0;
             tensors.push(TensorInfo { name, shape, dtype: info.dtype, offset });
         }
         tensors.sort_by_key(|tensor| tensor.offset);
@@ -98,7 +104,7 @@ impl Header {
         header
     }
 
-    /// All that comes before the first tensor.
+    /// The length and the JSON, which come before the first tensor.
     pub fn to_bytes(&self) -> Vec<u8> {
         let start = self.tensors.iter().map(|tensor| tensor.offset).min().unwrap_or(0);
         let mut entries = Map::from_iter([("__metadata__".to_owned(), json!(self.metadata))]);
@@ -119,25 +125,40 @@ impl Header {
     }
 }
 
-fn unreadable(file: &InputFile, error: &SafeTensorError) -> Fault {
-    let (path, bytes) = (file.path().display(), file.bytes().len());
-    match error {
-        SafeTensorError::HeaderTooSmall | SafeTensorError::InvalidHeaderLength => {
-            fault!("{path} ends within its header, after {bytes} bytes: an incomplete download")
-        }
-        SafeTensorError::MetadataIncompleteBuffer => {
-            fault!(
-                "{path} has {bytes} bytes, not as many as its header says: an incomplete download"
-            )
-        }
-        _ => fault!("{path} is not a safetensors file, or is damaged: {error}"),
+/// The header's JSON, and the offset of the data that follows it.
+fn read_json(file: &dyn ByteRanges) -> Result<(Metadata, usize)> {
+    let (location, size) = (file.location(), file.size());
+    let unreadable = |why: String| fault!("{location} {why}").hint("download or copy it again");
+    let cut = || unreadable(format!("ends within its header, after {size} bytes: {INCOMPLETE}"));
+    let damaged =
+        |why: &str| unreadable(format!("is not a safetensors file, or is damaged: {why}"));
+
+    let mut bytes = file.read(0..size.min(FIRST_READ_BYTES))?;
+    let length = u64::from_le_bytes(*bytes.first_chunk().ok_or_else(cut)?);
+    if length > MOST_HEADER_BYTES {
+        return Err(damaged("its header is too large"));
     }
-    .hint("download or copy it again")
+    let end = LENGTH_BYTES + length as usize;
+    if end > size {
+        return Err(cut());
+    }
+    if end > bytes.len() {
+        bytes = file.read(0..end)?;
+    }
+    // Parsing checks that the tensors lie back to back, each with the size of its shape.
+    let json = serde_json::from_slice::<Metadata>(&bytes[LENGTH_BYTES..end]);
+    let json = json.map_err(|cause| damaged(&cause.to_string()))?;
+    if json.data_len() != size - end {
+        let why = format!("has {size} bytes, not as many as its header says: {INCOMPLETE}");
+        return Err(unreadable(why));
+    }
+    Ok((json, end))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::format::InputFile;
 
     #[test]
     fn the_reference_reader_accepts_a_planned_file_with_every_tensor_aligned() {
@@ -147,9 +168,10 @@ mod tests {
         let mut bytes = header.to_bytes();
         bytes.resize(header.file_bytes(), 0);
         let file = tempfile::NamedTempFile::new().unwrap();
+        safetensors::SafeTensors::deserialize(&bytes).unwrap();
         std::fs::write(&file, bytes).unwrap();
 
-        let read = Header::read(&InputFile::open(file.path()).unwrap()).unwrap();
+        let read = Header::read(&*InputFile::open(file.path()).unwrap()).unwrap();
         header.tensors.reverse();
         assert_eq!(read, header);
         assert!(read.tensors.iter().all(|tensor| tensor.offset % 4 == 0));

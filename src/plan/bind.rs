@@ -99,6 +99,7 @@ impl<'a> Binding<'a> {
             recipe_folder: self.setup.recipe.parent().unwrap_or(Path::new("")),
             from_command_line: &instance.from_command_line,
             moved: &self.setup.moved,
+            quiet: self.setup.quiet,
             reference: reference.map(|reference| &reference.model),
             ancestors: input.provenance.clone(),
             inputs: Vec::new(),

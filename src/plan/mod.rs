@@ -29,6 +29,8 @@ pub(crate) struct Setup {
     pub only: Vec<String>,
     /// What to read in place of an input, by its path in the recipe.
     pub moved: BTreeMap<String, String>,
+    /// Whether downloads hide their progress.
+    pub quiet: bool,
     pub texts: Texts,
 }
 

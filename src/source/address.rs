@@ -10,12 +10,12 @@ pub(crate) struct Address {
     pub repository: String,
     /// A branch, a tag or a commit.
     pub revision: String,
-    /// A file or a folder in the repository, or nothing.
+    /// A file or a folder in the repository, or empty for its root.
     pub path: String,
 }
 
 impl Address {
-    /// `None` for a source that is a path on this machine.
+    /// Returns `None` for a path on this machine.
     pub fn parse(source: &str) -> Result<Option<Self>> {
         let Some(address) = source.strip_prefix("hf:") else { return Ok(None) };
         let mut parts = address.trim_end_matches('/').splitn(3, '/');

@@ -1,73 +1,67 @@
-//! The files of a source, and a record of those that were read.
+//! The files of a source and its adapters, and a record of those that were read.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
 
-use super::Opened;
+use super::store::{Local, Store};
+use super::weight_file::WeightFile;
+use super::{Opened, adapter, json};
 use crate::error::{Fault, Result, fault};
 use crate::format::InputFile;
 use crate::model::Model;
 
 /// A file that was read.
 pub(crate) struct Member {
+    /// The key of its [`Location`](super::Location).
+    pub key: String,
     /// Its name in the folder, unless it is the whole source.
     pub name: Option<String>,
+    /// The commit that an `hf:` address resolved to.
+    pub commit: Option<String>,
     pub file: Arc<InputFile>,
 }
 
-/// Where a source's files are. Names are relative, with `/` between folders.
-pub(super) trait Store {
-    fn has(&self, name: &str) -> bool;
-
-    /// The names of the files directly in a subfolder, without it.
-    fn list(&self, subfolder: &str) -> Vec<String>;
-
-    /// Makes the file present on this machine.
-    fn fetch(&self, name: &str) -> Result<PathBuf>;
-}
-
-struct Local(PathBuf);
-
-impl Store for Local {
-    fn has(&self, name: &str) -> bool {
-        // A broken link counts, so that it is reported and not passed over.
-        self.0.join(name).symlink_metadata().is_ok()
-    }
-
-    fn list(&self, subfolder: &str) -> Vec<String> {
-        let entries = self.0.join(subfolder).join(".").read_dir().into_iter().flatten().flatten();
-        entries.filter_map(|entry| entry.file_name().into_string().ok()).collect()
-    }
-
-    fn fetch(&self, name: &str) -> Result<PathBuf> {
-        Ok(self.0.join(name))
-    }
-}
-
 pub(crate) struct Folder {
-    store: Box<dyn Store>,
-    read: Vec<Member>,
+    store: Arc<dyn Store>,
+    /// Its path or address, for messages.
+    pub(super) title: String,
+    pub(super) key: String,
+    pub(super) members: Vec<Member>,
+    /// The weight files of which only the header has been read from the Hub.
+    remote: Vec<Arc<WeightFile>>,
+    /// The adapters that the recipe names. A tokenizer in one of them replaces this folder's.
+    pub(super) adapters: Vec<Self>,
     pub warnings: Vec<Fault>,
 }
 
 impl Folder {
-    pub(super) fn new(store: impl Store + 'static) -> Self {
-        Self { store: Box::new(store), read: Vec::new(), warnings: Vec::new() }
+    pub(super) fn new(store: impl Store + 'static, title: String) -> Self {
+        let (key, members, remote, adapters, warnings) = Default::default();
+        Self { store: Arc::new(store), title, key, members, remote, adapters, warnings }
     }
 
     pub(super) fn local(path: &Path) -> Self {
-        Self::new(Local(path.to_owned()))
+        Self::new(Local(path.to_owned()), path.display().to_string())
+    }
+
+    /// The index of the adapter whose file of this name, or lack of one, replaces this folder's.
+    fn overridden_by(&self, name: &str) -> Option<usize> {
+        self.adapters.iter().rposition(|folder| adapter::overrides(folder, name))
+    }
+
+    fn store_of(&self, name: &str) -> &dyn Store {
+        &*self.overridden_by(name).map_or(self, |index| &self.adapters[index]).store
     }
 
     pub fn has(&self, name: &str) -> bool {
-        self.store.has(name)
+        self.store_of(name).has(name)
     }
 
     /// The files directly in a subfolder whose names end in `suffix`, sorted.
     pub fn list(&self, subfolder: &str, suffix: &str) -> Vec<String> {
-        let mut names = self.store.list(subfolder);
+        let mut names = self.store_of(subfolder).list(subfolder);
         names.retain(|name| name.ends_with(suffix) && !name.starts_with('.'));
         names.sort();
         names
@@ -75,27 +69,61 @@ impl Folder {
 
     /// Opens a file, and records it as an input.
     pub fn open(&mut self, name: &str) -> Result<Arc<InputFile>> {
-        if let Some(member) = self.read.iter().find(|member| member.name.as_deref() == Some(name)) {
-            return Ok(member.file.clone());
+        if let Some(index) = self.overridden_by(name) {
+            let adapter = &mut self.adapters[index];
+            return adapter.open(name).map_err(|fault| fault.at(&adapter.key));
+        }
+        if let Some(known) = self.members.iter().find(|it| it.name.as_deref() == Some(name)) {
+            return Ok(known.file.clone());
         }
         let file = InputFile::open(&self.store.fetch(name)?)?;
         if file.bytes().is_empty() {
             return Err(fault!("{} is empty: an incomplete download", file.path().display()));
         }
-        self.read.push(Member { name: Some(name.to_owned()), file: file.clone() });
+        self.record(name, file.clone());
         Ok(file)
+    }
+
+    fn record(&mut self, name: &str, file: Arc<InputFile>) {
+        let (key, commit) = (self.key.clone(), self.store.commit().map(str::to_owned));
+        self.members.push(Member { key, name: Some(name.to_owned()), commit, file });
+    }
+
+    pub(super) fn is_remote(&self, name: &str) -> bool {
+        self.store.remote(name).is_some()
+    }
+
+    /// Reads the header of a safetensors file. The rest of one on the Hub is not downloaded yet.
+    pub(super) fn weight_file(&mut self, name: &str) -> Result<Arc<WeightFile>> {
+        let store = self.store.clone();
+        let Some(ranges) = store.remote(name) else {
+            return WeightFile::local(name, self.open(name)?, store.clone());
+        };
+        let file = WeightFile::remote(name, &*ranges, store.clone())?;
+        self.remote.push(file.clone());
+        Ok(file)
+    }
+
+    /// Downloads the weight files that are still on the Hub, and records them as inputs.
+    pub(super) fn download_weights(&mut self) -> Result<()> {
+        for file in std::mem::take(&mut self.remote) {
+            self.record(&file.name, file.mapped().map_err(|fault| fault.at(&self.key))?.clone());
+        }
+        self.adapters.iter_mut().try_for_each(Self::download_weights)
     }
 
     /// A text file, without the byte order mark that some editors add.
     pub fn text(&mut self, name: &str) -> Result<String> {
         let file = self.open(name)?;
-        let text = std::str::from_utf8(without_mark(file.bytes()));
+        let text = std::str::from_utf8(without_byte_order_mark(file.bytes()));
         Ok(text.map_err(|cause| Fault::io("read", file.path(), cause))?.to_owned())
     }
 
+    /// A JSON file as Python writes it. `Infinity`, `-Infinity` and `NaN` are read as strings.
     pub fn json<T: DeserializeOwned>(&mut self, name: &str) -> Result<T> {
         let file = self.open(name)?;
-        let parsed = serde_json::from_slice(without_mark(file.bytes()));
+        let text = json::quote_non_finite(without_byte_order_mark(file.bytes()));
+        let parsed = serde_json::from_slice(&text);
         file.release(0..file.bytes().len());
         parsed.map_err(|cause| match cause.is_eof() {
             true => fault!("{} ends too soon: an incomplete download", file.path().display()),
@@ -107,16 +135,18 @@ impl Folder {
         self.has(name).then(|| self.json(name)).transpose()
     }
 
-    pub(super) fn finish(self, model: Model, format: &'static str) -> Opened {
-        Opened { model, format, files: self.read, commit: None, warnings: self.warnings }
-    }
-
-    /// Puts the record in an order that does not depend on which file was opened first.
-    pub(super) fn sort(&mut self) {
-        self.read.sort_by(|a, b| a.name.cmp(&b.name));
+    pub(super) fn finish(mut self, model: Model, format: &'static str) -> Opened {
+        let commit = self.store.commit().map(str::to_owned);
+        let mut opened = Opened { model, format, files: Vec::new(), commit, warnings: Vec::new() };
+        let adapters = std::mem::take(&mut self.adapters);
+        for Self { key, members, warnings, .. } in std::iter::once(self).chain(adapters) {
+            opened.files.extend(members);
+            opened.warnings.extend(warnings.into_iter().map(|warning| warning.at(&key)));
+        }
+        opened
     }
 }
 
-fn without_mark(text: &[u8]) -> &[u8] {
+fn without_byte_order_mark(text: &[u8]) -> &[u8] {
     text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text)
 }

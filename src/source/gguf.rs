@@ -62,7 +62,8 @@ fn all_parts(folder: &mut Folder, name: &str, count: usize) -> Result<Vec<Part>>
     }
     let parts = names.iter().map(|name| Part::read(folder.open(name)?));
     let parts = parts.collect::<Result<Vec<_>>>()?;
-    folder.sort();
+    // The order must not depend on which part the recipe names.
+    folder.members.sort_by(|a, b| a.name.cmp(&b.name));
     check_one_model(&parts)?;
     Ok(parts)
 }

@@ -1,14 +1,19 @@
 //! Opens whatever `load` is given, by reading headers only.
 
+mod adapter;
 mod address;
 pub(crate) mod checkpoint;
 mod folder;
 mod gguf;
 #[cfg(feature = "hf")]
 mod hub;
+mod json;
 mod mnn;
+mod store;
+mod weight_file;
+mod wrappers;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 pub(crate) use address::Address;
@@ -18,11 +23,22 @@ use crate::error::{Fault, Result, fault, some_of};
 use crate::format::{InputFile, safetensors};
 use crate::model::Model;
 
+/// Where a model or an adapter is.
+pub(crate) struct Location<'a> {
+    /// The recipe's key that names it. Its files, faults and warnings are labelled with this.
+    pub key: &'a str,
+    /// An `hf:` address or a path, as it was written.
+    pub text: &'a str,
+    /// Where the text leads if it is a path.
+    pub path: PathBuf,
+}
+
 /// A model, and the files that it was read from.
 pub(crate) struct Opened {
     pub model: Model,
     /// What kind of source it is, in words.
     pub format: &'static str,
+    /// The source's files, then each adapter's.
     pub files: Vec<Member>,
     /// The commit that an `hf:` source resolved to.
     pub commit: Option<String>,
@@ -34,8 +50,8 @@ struct FileFormat {
     name: &'static str,
     extension: &'static str,
     /// Whether a file's bytes are surely of this format, whatever its name.
-    recognises: fn(&[u8]) -> bool,
-    /// Is given the file's folder, the file's name in it, and the file.
+    has_magic: fn(&[u8]) -> bool,
+    /// The arguments are the file's folder, the file's name in it, and the file.
     open: fn(&mut Folder, &str, Arc<InputFile>) -> Result<Model>,
 }
 
@@ -43,73 +59,118 @@ const FILE_FORMATS: &[FileFormat] = &[
     FileFormat {
         name: "GGUF",
         extension: "gguf",
-        recognises: |bytes| bytes.starts_with(b"GGUF"),
+        has_magic: |bytes| bytes.starts_with(b"GGUF"),
         open: gguf::open,
     },
     FileFormat {
         name: "safetensors",
         extension: "safetensors",
-        recognises: safetensors::Header::is_at_start_of,
-        open: checkpoint::open_bare,
+        has_magic: safetensors::Header::is_at_start_of,
+        open: |folder, name, _| checkpoint::open_bare(folder, name),
     },
-    // A FlatBuffer of MNN's has no magic number.
-    FileFormat { name: "MNN", extension: "mnn", recognises: |_| false, open: mnn::open },
+    // MNN's FlatBuffer has no magic number.
+    FileFormat { name: "MNN", extension: "mnn", has_magic: |_| false, open: mnn::open },
 ];
 
-/// Opens an `hf:` address, or else `path`, which is where the source's text leads as a path.
-pub(crate) fn open_source(source: &str, path: &Path) -> Result<Opened> {
-    match Address::parse(source)? {
-        None => open(path),
+/// Opens a model with its adapters merged in. Weights on the Hub are downloaded last, once the
+/// headers and all other files have passed their checks. `quiet` hides the downloads' progress.
+pub(crate) fn load(
+    source: &Location<'_>,
+    adapters: &[Location<'_>],
+    quiet: bool,
+) -> Result<Opened> {
+    let (mut folder, file) = locate(source, quiet)?;
+    for adapter in adapters {
+        let located = match (&file, locate(adapter, quiet)) {
+            (Some(file), _) => Err(fault!("an adapter needs a checkpoint folder, not {file}")
+                .hint("name the base model's folder or repository as the `source`")),
+            (None, located) => located.and_then(|(folder, file)| adapter::folder(folder, file)),
+        };
+        folder.adapters.push(located.map_err(|fault| fault.at(adapter.key))?);
+    }
+    let (model, format) = read(&mut folder, file.as_deref())?;
+    folder.download_weights()?;
+    Ok(folder.finish(model, format))
+}
+
+/// Opens a model to describe it. A checkpoint's weights stay on the Hub, and out of `files`.
+pub(crate) fn open_source(text: &str, path: &Path) -> Result<Opened> {
+    describe(locate(&Location { key: "", text, path: path.into() }, false)?)
+}
+
+/// Opens a model's file or folder on this machine.
+pub(crate) fn open(path: &Path) -> Result<Opened> {
+    describe(locate_path(path)?)
+}
+
+fn describe((mut folder, file): Located) -> Result<Opened> {
+    let (model, format) = read(&mut folder, file.as_deref())?;
+    Ok(folder.finish(model, format))
+}
+
+/// A folder, and the name of a file in it unless the whole folder is meant.
+type Located = (Folder, Option<String>);
+
+#[cfg_attr(not(feature = "hf"), allow(unused_variables))]
+fn locate(location: &Location<'_>, quiet: bool) -> Result<Located> {
+    let (mut folder, file) = match Address::parse(location.text)? {
+        None => locate_path(&location.path),
         #[cfg(feature = "hf")]
-        Some(address) => hub::open(&address),
+        Some(address) => hub::locate(&address, quiet),
         #[cfg(not(feature = "hf"))]
         Some(address) => Err(fault!("this build of pipe cannot download {address}")
             .hint("download the model and name its folder, or build with the `hf` feature")),
-    }
+    }?;
+    folder.key = location.key.into();
+    Ok((folder, file))
 }
 
-/// Opens a model's file or folder.
-pub(crate) fn open(path: &Path) -> Result<Opened> {
+fn locate_path(path: &Path) -> Result<Located> {
     if path.is_dir() {
-        return open_folder(Folder::local(path), &path.display().to_string());
+        return Ok((Folder::local(path), None));
     }
-    let name = path.file_name().and_then(|name| name.to_str());
-    match (path.parent(), name) {
-        (Some(parent), Some(name)) => open_file(Folder::local(parent), name),
+    match (path.parent(), path.file_name().and_then(|name| name.to_str())) {
+        (Some(parent), Some(name)) => Ok((Folder::local(parent), Some(name.into()))),
         _ => Err(fault!("{} is not a model", path.display())),
     }
 }
 
-fn open_folder(mut folder: Folder, source: &str) -> Result<Opened> {
-    if !folder.has(checkpoint::CONFIG) {
-        let fault = fault!("{source} has no {}, so it is no checkpoint", checkpoint::CONFIG);
-        let files = |format: &FileFormat| folder.list("", &format!(".{}", format.extension));
-        return Err(match &FILE_FORMATS.iter().flat_map(files).collect::<Vec<_>>()[..] {
-            [] => fault,
-            models => fault.hint(format!("name one of its files: {}", some_of(models))),
-        });
+fn read(folder: &mut Folder, file: Option<&str>) -> Result<(Model, &'static str)> {
+    match file {
+        Some(name) => read_file(folder, name),
+        None if folder.has(checkpoint::CONFIG) => {
+            Ok((checkpoint::open(folder)?, "Hugging Face checkpoint"))
+        }
+        None => Err(adapter::without_base(folder).unwrap_or_else(|| no_checkpoint(folder))),
     }
-    let model = checkpoint::open(&mut folder)?;
-    Ok(folder.finish(model, "Hugging Face checkpoint"))
 }
 
-fn open_file(mut folder: Folder, name: &str) -> Result<Opened> {
+fn no_checkpoint(folder: &Folder) -> Fault {
+    let fault = fault!("{} has no {}, so it is no checkpoint", folder.title, checkpoint::CONFIG);
+    let files = |format: &FileFormat| folder.list("", &format!(".{}", format.extension));
+    let models: Vec<_> = FILE_FORMATS.iter().flat_map(files).collect();
+    checkpoint::in_mistral_layout(folder).unwrap_or_else(|| match models[..] {
+        [] => fault,
+        _ => fault.hint(format!("name one of its files: {}", some_of(&models))),
+    })
+}
+
+fn read_file(folder: &mut Folder, name: &str) -> Result<(Model, &'static str)> {
     let file = folder.open(name)?;
     let extension = Path::new(name).extension().unwrap_or_default();
-    let by_content = FILE_FORMATS.iter().find(|format| (format.recognises)(file.bytes()));
+    let by_content = FILE_FORMATS.iter().find(|format| (format.has_magic)(file.bytes()));
     let by_name =
         || FILE_FORMATS.iter().find(|format| extension.eq_ignore_ascii_case(format.extension));
-    let format = by_content.or_else(by_name).ok_or_else(|| foreign(&file))?;
-    let model = (format.open)(&mut folder, name, file)?;
-    let mut opened = folder.finish(model, format.name);
-    // A lone file's name says nothing, and may change.
-    if let [only] = &mut opened.files[..] {
+    let format = by_content.or_else(by_name).ok_or_else(|| unknown_format(&file))?;
+    let model = (format.open)(folder, name, file)?;
+    // The lock leaves out a lone file's name, so that the file can be renamed.
+    if let [only] = &mut folder.members[..] {
         only.name = None;
     }
-    Ok(opened)
+    Ok((model, format.name))
 }
 
-fn foreign(file: &InputFile) -> Fault {
+fn unknown_format(file: &InputFile) -> Fault {
     let formats: Vec<_> = FILE_FORMATS.iter().map(|format| format.name).collect();
     fault!("{} is in none of the model formats: {}", file.path().display(), formats.join(", "))
         .hint("for a Hugging Face checkpoint, name the folder that holds config.json")

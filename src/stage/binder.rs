@@ -21,6 +21,8 @@ pub(crate) struct Binder<'a> {
     pub from_command_line: &'a BTreeSet<String>,
     /// What to read in place of an input, by its path in the recipe.
     pub moved: &'a BTreeMap<String, String>,
+    /// Whether downloads hide their progress.
+    pub quiet: bool,
     /// The model of the `reference` stage.
     pub reference: Option<&'a Model>,
     /// The same, or else the model as it was loaded, and the stages that made it.

@@ -4,7 +4,7 @@ use super::binder::Input;
 use super::{Binder, Edge, Stage};
 use crate::error::{Fault, Result, fault};
 use crate::model::{self, Model};
-use crate::source::{self, Address};
+use crate::source::{self, Address, Location};
 
 const SOURCE: &str = "/source";
 
@@ -15,10 +15,21 @@ pub(super) struct Load {
     /// A GGUF file, a Hugging Face folder, a safetensors file, a `.mnn` model or
     /// `hf:owner/name[@revision][/file]`.
     source: String,
+    /// A LoRA adapter's folder or `hf:` address, or a list of them, merged into the weights in
+    /// this order.
+    adapter: Option<Adapters>,
     /// Settings of the checkpoint, such as `hidden_act`, to convert although llama.cpp will then
     /// compute something else.
     #[serde(default)]
     accept: Vec<String>,
+}
+
+/// An adapter, or a list of them.
+#[derive(Debug, serde::Deserialize, schemars::JsonSchema)]
+#[serde(untagged)]
+enum Adapters {
+    One(String),
+    Several(Vec<String>),
 }
 
 impl Load {
@@ -39,26 +50,42 @@ impl Load {
 
 impl Stage for Load {
     fn check(&self, input: Edge, faults: &mut Vec<Fault>) -> Edge {
-        faults.extend(Address::parse(&self.source).err().map(|fault| fault.at(SOURCE)));
+        for (key, text) in self.reads() {
+            faults.extend(Address::parse(text).err().map(|fault| fault.at(key)));
+        }
         input
     }
 
     fn bind(&self, _: &Model, binder: &mut Binder<'_>) -> Result<Model> {
-        let path = binder.resolve(SOURCE, &self.source);
-        let opened = source::open_source(binder.current(&self.source), &path);
+        let reads = self.reads();
+        let locations = Vec::from_iter(reads.iter().map(|(key, text)| Location {
+            key,
+            text: binder.current(text),
+            path: binder.resolve(key, text),
+        }));
+        let opened = source::load(&locations[0], &locations[1..], binder.quiet);
         let opened = opened.map_err(|fault| fault.at(SOURCE))?;
         binder.inputs.extend(opened.files.into_iter().map(|member| Input {
-            key: SOURCE.into(),
+            key: member.key,
             member: member.name,
-            commit: opened.commit.clone(),
+            commit: member.commit,
             file: member.file,
         }));
-        binder.warnings.extend(opened.warnings.into_iter().map(|warning| warning.at(SOURCE)));
+        binder.warnings.extend(opened.warnings);
         model::rotation::read(&opened.model).map_err(|fault| fault.at(SOURCE))?;
         Ok(self.without_accepted(opened.model, &mut binder.warnings))
     }
 
     fn reads(&self) -> Vec<(String, &str)> {
-        vec![(SOURCE.into(), &self.source)]
+        let mut reads = vec![(SOURCE.into(), &*self.source)];
+        match &self.adapter {
+            None => {}
+            Some(Adapters::One(text)) => reads.push(("/adapter".into(), text)),
+            Some(Adapters::Several(texts)) => {
+                reads
+                    .extend((0..).zip(texts).map(|(at, text)| (format!("/adapter/{at}"), &**text)));
+            }
+        }
+        reads
     }
 }

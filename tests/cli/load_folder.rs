@@ -116,7 +116,6 @@ fn a_config_with_a_meaningless_size_is_refused() {
         ("vocab_size", json!(null), "lacks `vocab_size`"),
         ("num_hidden_layers", json!(2_000_000_000), "2000000000 layers"),
         ("head_dim", json!(15), "a head has 15"),
-        ("quantization_config", json!({ "quant_method": "awq" }), "already quantized"),
     ] {
         let mut checkpoint = Checkpoint::llama();
         checkpoint.config[key] = value;

@@ -1,11 +1,10 @@
 //! `hf:` sources, against a stand-in for the Hub.
 #![cfg(feature = "hf")]
 
-use crate::support::hub::{COMMIT, Hub};
+use crate::support::adapter::{Adapter, with_adapter};
+use crate::support::hub::{CACHE, COMMIT, Hub, RUN};
 use crate::support::{Checkpoint, Llama, Outcome, Project, conversion};
 
-const RUN: &[&str] = &["run", "recipe.toml"];
-const CACHE: &str = ".hf/hub/models--owner--name";
 const NEEDED: [&str; 3] = ["config.json", "model.safetensors", "tokenizer.json"];
 
 fn hub() -> Hub {
@@ -48,6 +47,7 @@ fn a_cached_commit_needs_no_request_and_a_branch_falls_back_to_it() {
     run(&hub, &project, "hf:owner/name").succeeds().says(&["cached commit", COMMIT]);
     project.remove(&format!("{CACHE}/trees/{COMMIT}.json"));
     run(&hub, &project, "hf:owner/name").succeeds().says(&["cached files"]);
+    hub.state().headers = "Retry-After: 0\r\n";
     run(&hub, &Project::new(), "hf:owner/name").fails_with(&["cannot reach", "503"]);
 }
 
@@ -63,15 +63,19 @@ fn one_file_of_a_repository_can_be_named() {
 }
 
 #[test]
-fn the_token_and_the_cache_come_from_the_environment() {
-    let (hub, project) = (hub(), Project::new());
-    let mut command = hub.command(project.recipe(conversion("hf:owner/name")), RUN);
-    Outcome::of(command.env("HF_TOKEN", "made-up").env("HF_HUB_CACHE", "elsewhere")).succeeds();
-    assert!(hub.state().requests[0].contains("authorization: bearer made-up"));
-    assert!(project.files(".hf").is_empty() && !project.files("elsewhere").is_empty());
-
-    hub.state().status = Some(401);
-    run(&hub, &project, "hf:owner/name").fails_with(&["401", "HF_TOKEN"]);
+fn an_adapter_on_the_hub_is_merged_and_locked_to_its_commit() {
+    let mut adapter = Adapter::new(Checkpoint::llama());
+    let hub = Hub::serve(adapter.linear("model.layers.0.mlp.up_proj", 4, 2.0).files());
+    let project = adapter.base.project();
+    project.recipe(with_adapter("'hf:owner/name'"));
+    Outcome::of(&mut hub.command(&project, RUN)).succeeds();
+    assert_eq!(project.gguf("dist/out.gguf").tensors, adapter.merged.project().converted().tensors);
+    for input in project.json("dist/recipe.lock")["inputs"].as_array().unwrap() {
+        assert_eq!(input["commit"].as_str(), (input["path"] != "hf").then_some(COMMIT));
+    }
+    hub.state().requests.clear();
+    Outcome::of(&mut hub.command(&project, &["run", "recipe.toml", "--locked"])).succeeds();
+    assert_eq!(hub.state().requests, [""; 0]);
 }
 
 #[test]

@@ -58,6 +58,7 @@ fn an_index_cannot_lead_out_of_its_folder() {
     let checkpoint = Checkpoint::llama();
     let project = checkpoint.project();
     project.write("other.safetensors", to_safetensors(&checkpoint.weights));
+    project.remove("hf/model.safetensors");
     project.write(INDEX, json!({ "weight_map": { "a": "../other.safetensors" } }).to_string());
     project.is_refused(&["outside its folder"]);
 }
@@ -125,6 +126,27 @@ fn fp8_may_have_a_scale_for_each_row_or_one_for_all() {
     check_scaled(&checkpoint, |row, _| scales[row]);
     checkpoint.weights.insert(format!("{UP}_scale"), Stored::new(Dtype::F32, &[], &[0.7]));
     check_scaled(&checkpoint, |_, _| 0.7);
+}
+
+#[test]
+fn a_scale_of_one_byte_is_an_exponent() {
+    let mut checkpoint = fp8();
+    for dtype in [Dtype::U8, Dtype::F8_E8M0] {
+        let scales = Stored { dtype, shape: vec![2, 2], data: vec![127, 128, 124, 130] };
+        checkpoint.weights.insert(SCALES.into(), scales);
+        check_scaled(&checkpoint, |row, column| {
+            [[1.0, 2.0], [0.125, 8.0]][row / 128][column / 128]
+        });
+    }
+    // MXFP8 has one for each 32 values of a row.
+    checkpoint.config["quantization_config"] = json!({ "quant_method": "mxfp8" });
+    let data = (0..130 * 7).map(|at| 126 + (at % 3) as u8).collect();
+    checkpoint
+        .weights
+        .insert(SCALES.into(), Stored { dtype: Dtype::U8, shape: vec![130, 7], data });
+    check_scaled(&checkpoint, |row, column| [0.5, 1.0, 2.0][(row * 7 + column / 32) % 3]);
+    checkpoint.weights.get_mut(SCALES).unwrap().dtype = Dtype::I8;
+    checkpoint.project().is_refused(&["scales of the type I8"]);
 }
 
 #[test]

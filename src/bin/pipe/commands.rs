@@ -31,13 +31,11 @@ pub fn execute(command: Command) -> Result<(), Failure> {
 }
 
 fn run(arguments: &Run) -> Result<(), Failure> {
-    let options = arguments.job.options().locked(arguments.locked);
+    let options = arguments.job.options().locked(arguments.locked).quiet(arguments.quiet);
     let options = arguments.threads.into_iter().fold(options, Options::threads);
     let options = arguments.shard.into_iter().fold(options, Options::shard);
     let plan = arguments.job.recipe()?.plan(&options)?;
-    if !arguments.quiet {
-        warn(plan.warnings());
-    }
+    warn(plan.warnings());
     let summary = plan.run(&Console::start(arguments.quiet)?)?;
     if arguments.json {
         return print(summary.to_json());

@@ -8,10 +8,10 @@ use crate::error::{Result, fault};
 use crate::format::gguf::{Array, Value};
 use crate::model::Model;
 
-/// Those that say what was done to the weights, so that they are never taken for plain ones.
+/// The prefixes of the keys that record a transform. Without them, rotated weights look plain.
 const CARRIED: [&str; 2] = ["prism.hadamard.", "pipe."];
 
-/// Keys that end so list tensors, which a header calls by its own file's names.
+/// A key with this ending lists tensors. In a header they have that file's names, not GGUF's.
 const LIST_OF_TENSORS: &str = "weight_names";
 
 /// A value as JSON that keeps its type: `{"u32":1}`. Other text is a string as it stands.

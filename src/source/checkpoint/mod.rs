@@ -1,17 +1,17 @@
 //! Converts safetensors checkpoints as they are read, with no intermediate file.
 
 mod bare;
-mod fp8;
 mod header_keys;
 mod keys;
 mod layout;
 mod rope;
-mod shards;
 mod tensors;
+mod weights;
 
 pub(super) use bare::open as open_bare;
 pub(crate) use header_keys::to_header;
 pub(crate) use layout::{Layout, Origin, Part};
+pub(super) use weights::in_mistral_layout;
 
 use crate::arch::config::Config;
 use crate::arch::{self, Architecture};
@@ -28,18 +28,15 @@ pub(super) fn open(folder: &mut Folder) -> Result<Model> {
     let architecture = recognise(&config)?;
     let checkpoint = &architecture.checkpoint;
     config.fill_in(checkpoint.defaults);
-    // The weights come last, so that a fault in the config does not wait for their download.
+    let weights = weights::read(folder, &mut config)?;
     let scaling = rope::scaling(&config, checkpoint)?;
-    let block = fp8::block_size(&config)?;
     let mut model = Model { metadata: keys::of(architecture, &config)?, ..Model::default() };
 
-    let stored = shards::read(folder)?;
-    let parts = fp8::apply_scales(stored.tensors, block)?;
-    tensors::convert(parts, checkpoint, &config, &mut model, &mut folder.warnings)?;
+    tensors::convert(weights.parts, checkpoint, &config, &mut model, &mut folder.warnings)?;
     rope::apply(scaling, &config, architecture.name, &mut model)?;
     keys::describe(folder, &config, &mut model)?;
     tokenizer::read(folder, &config, checkpoint, &mut model)?;
-    header_keys::restore(&stored.metadata, &mut model);
+    header_keys::restore(&weights.metadata, &mut model);
 
     for (key, fault) in config.unless_all_are(checkpoint.assumed) {
         model.differ(&key, fault);

@@ -1,130 +1,106 @@
-//! `hf:` sources: a repository at one commit, whose files are fetched when they are first opened.
+//! `hf:` sources: resolves an address to a commit, by asking the Hub or else the cache.
 
+mod blob;
 mod cache;
 mod client;
-
-use std::path::PathBuf;
+mod environment;
+mod http;
+mod snapshot;
 
 use cache::{Cache, Tree, is_hash};
-use client::{Client, Failure};
+use client::Client;
+use http::Failure;
+use snapshot::Snapshot;
 
-use super::folder::Store;
-use super::{Address, Folder, Opened, open_file, open_folder};
+use super::store::Store;
+use super::{Address, Folder, Located};
 use crate::error::{Fault, Result, fault};
 
-pub(super) fn open(address: &Address) -> Result<Opened> {
-    let (cache, client) = (Cache::of(&address.repository)?, Client::new(&address.repository));
-    let mut warnings = Vec::new();
-    let commit = commit(address, &cache, &client, &mut warnings)?;
-    let tree = match tree(&commit, &cache, &client) {
-        Ok(tree) => Some(tree),
-        Err(Failure::Unreachable(cause)) if cache.snapshot(&commit).is_dir() => {
-            let warning = fault!("{cause}, so the cached files of {address} are taken for all");
-            warnings
-                .push(warning.hint("run once with a connection to be sure that none is missing"));
-            None
-        }
-        Err(failure) => return Err(failure.into()),
+pub(super) fn locate(address: &Address, quiet: bool) -> Result<Located> {
+    let Address { repository, revision, path } = address;
+    let mut lookup = Lookup {
+        address,
+        cache: Cache::of(repository)?,
+        client: Client::new(repository, quiet),
+        warnings: Vec::new(),
     };
-    let snapshot = Snapshot { cache, client, commit: commit.clone(), tree, prefix: String::new() };
-    let mut opened = if address.path.is_empty() {
-        open_folder(Folder::new(snapshot), &address.to_string())?
-    } else if snapshot.has(&address.path) {
-        let (parent, name) = address.path.split_at(address.path.rfind('/').map_or(0, |at| at + 1));
-        open_file(Folder::new(Snapshot { prefix: parent.into(), ..snapshot }), name)?
-    } else if snapshot.list(&address.path).is_empty() {
-        let files = snapshot.tree.iter().flat_map(|tree| tree.files.keys().map(String::as_str));
-        let fault =
-            fault!("{} has no {} at {}", address.repository, address.path, address.revision);
-        return Err(fault.suggest(&address.path, files));
+    let (commit, is_fresh) = lookup.commit()?;
+    let tree = lookup.tree(&commit, is_fresh)?;
+    let Lookup { cache, client, warnings, .. } = lookup;
+    let resolved = is_fresh.then(|| revision.clone());
+    let root = Snapshot { cache, client, commit, revision: resolved, tree, prefix: String::new() };
+    let (prefix, file) = if path.is_empty() {
+        (String::new(), None)
+    } else if root.has(path) {
+        let (parent, name) = path.split_at(path.rfind('/').map_or(0, |at| at + 1));
+        (parent.into(), Some(name.into()))
+    } else if root.list(path).is_empty() {
+        let files = root.tree.iter().flat_map(|tree| tree.files.keys().map(String::as_str));
+        return Err(fault!("{repository} has no {path} at {revision}").suggest(path, files));
     } else {
-        let folder = Folder::new(Snapshot { prefix: format!("{}/", address.path), ..snapshot });
-        open_folder(folder, &address.to_string())?
+        (format!("{path}/"), None)
     };
-    opened.commit = Some(commit);
-    opened.warnings.extend(warnings);
-    Ok(opened)
+    let mut folder = Folder::new(Snapshot { prefix, ..root }, address.to_string());
+    folder.warnings = warnings;
+    Ok((folder, file))
 }
 
-fn commit(
-    address: &Address,
-    cache: &Cache,
-    client: &Client,
-    warnings: &mut Vec<Fault>,
-) -> Result<String> {
-    if is_hash(&address.revision) {
-        return Ok(address.revision.to_lowercase());
-    }
-    match (client.commit(&address.revision), cache.commit(&address.revision)) {
-        (Ok(commit), known) => {
-            if known.as_ref() != Some(&commit) {
-                cache.remember_commit(&address.revision, &commit)?;
-            }
-            Ok(commit)
-        }
-        (Err(Failure::Unreachable(cause)), Some(commit)) => {
-            warnings
-                .push(fault!("{cause}, so {address} is taken to be the cached commit {commit}"));
-            Ok(commit)
-        }
-        (Err(failure), _) => Err(failure.into()),
-    }
-}
-
-fn tree(commit: &str, cache: &Cache, client: &Client) -> Result<Tree, Failure> {
-    if let Some(tree) = cache.tree(commit) {
-        return Ok(tree);
-    }
-    let tree = client.tree(commit)?;
-    // A gated repository hides its hashes from strangers, and a read-only cache may still hold all.
-    if tree.files.values().all(|entry| is_hash(entry.blob())) {
-        cache.remember_tree(commit, &tree).ok();
-    }
-    Ok(tree)
-}
-
-struct Snapshot {
+struct Lookup<'a> {
+    address: &'a Address,
     cache: Cache,
     client: Client,
-    commit: String,
-    /// Absent when neither the Hub nor the cache can say what the commit holds.
-    tree: Option<Tree>,
-    /// The folder within the repository, with a `/` after it, or nothing.
-    prefix: String,
+    warnings: Vec<Fault>,
 }
 
-impl Snapshot {
-    fn cached(&self, name: &str) -> PathBuf {
-        self.cache.snapshot(&self.commit).join(&self.prefix).join(name)
-    }
-}
-
-impl Store for Snapshot {
-    fn has(&self, name: &str) -> bool {
-        match &self.tree {
-            Some(tree) => tree.files.contains_key(&format!("{}{name}", self.prefix)),
-            None => self.cached(name).is_file(),
+impl Lookup<'_> {
+    /// The commit, and whether the Hub named it just now.
+    fn commit(&mut self) -> Result<(String, bool)> {
+        let (address, revision) = (self.address, &self.address.revision);
+        if is_hash(revision) {
+            return Ok((revision.to_lowercase(), false));
+        }
+        let cached = self.cache.read_ref(revision);
+        match (self.client.commit(revision, cached.is_some()), cached) {
+            (Ok(commit), _) => Ok((commit, true)),
+            (Err(Failure::Unavailable(cause)), Some(commit)) => {
+                let pinned = Address { revision: commit.clone(), ..address.clone() };
+                self.warn(
+                    fault!("{cause}, so {address} is taken to be the cached commit {commit}").hint(
+                        format!("the Hub may have a newer one. To mean this one, say {pinned}"),
+                    ),
+                );
+                Ok((commit, false))
+            }
+            (Err(failure), _) => Err(failure.into()),
         }
     }
 
-    fn list(&self, subfolder: &str) -> Vec<String> {
-        let Some(tree) = &self.tree else {
-            return Folder::local(&self.cached("")).list(subfolder, "");
-        };
-        let folder = format!("{}{subfolder}", self.prefix);
-        let split = tree.files.keys().map(|path| path.rsplit_once('/').unwrap_or(("", path)));
-        let inside = split.filter(|(parent, _)| *parent == folder.trim_end_matches('/'));
-        inside.map(|(_, name)| name.to_owned()).collect()
+    /// The commit's files. Without their list, those in the cache are used, as transformers does.
+    fn tree(&mut self, commit: &str, is_hub_up: bool) -> Result<Option<Tree>> {
+        if let Some(tree) = self.cache.read_tree(commit) {
+            return Ok(Some(tree));
+        }
+        let has_snapshot = self.cache.snapshot(commit).is_dir();
+        match self.client.tree(commit, has_snapshot && !is_hub_up) {
+            Ok(tree) => {
+                self.cache.write_tree(commit, &tree);
+                Ok(Some(tree))
+            }
+            Err(Failure::Unavailable(cause)) if has_snapshot => {
+                let address = self.address;
+                self.warn(
+                    fault!("{cause}, so the cached files of {address} are taken for all its files")
+                        .hint("run once with a connection to be sure that none is missing"),
+                );
+                Ok(None)
+            }
+            Err(failure) => Err(failure.into()),
+        }
     }
 
-    fn fetch(&self, name: &str) -> Result<PathBuf> {
-        let (cached, path) = (self.cached(name), format!("{}{name}", self.prefix));
-        let entry = self.tree.as_ref().and_then(|tree| tree.files.get(&path));
-        if let Some(entry) = entry.filter(|_| !cached.exists()) {
-            self.cache.add(&self.commit, &path, entry, |file| {
-                Ok(self.client.download(&self.commit, &path, entry.size, file)?)
-            })?;
-        }
-        Ok(cached)
+    /// A release must not come from old files unnoticed, so `--quiet` hides these warnings only
+    /// from a user who has asked for the cache.
+    fn warn(&mut self, warning: Fault) {
+        self.warnings.push(Fault { is_always_shown: !environment::is_offline(), ..warning });
     }
 }

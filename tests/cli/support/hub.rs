@@ -12,6 +12,8 @@ use sha2::{Digest, Sha256};
 use super::Project;
 
 pub const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
+pub const CACHE: &str = ".hf/hub/models--owner--name";
+pub const RUN: &[&str] = &["run", "recipe.toml"];
 
 pub struct Hub {
     endpoint: String,
@@ -25,6 +27,16 @@ pub struct State {
     pub requests: Vec<String>,
     /// Answers everything with this status.
     pub status: Option<u16>,
+    /// Answers the next requests with these statuses, last first.
+    pub next_statuses: Vec<u16>,
+    /// Lines that go with such a status.
+    pub headers: &'static str,
+    /// Names this commit for the branches, and denies access to it.
+    pub gated_commit: Option<&'static str>,
+    /// Sends whole files, as some mirrors do.
+    pub ignores_ranges: bool,
+    /// Refuses to send a file's bytes from a position other than its start.
+    pub refuses_to_resume: bool,
     /// Breaks off each download after this many bytes.
     pub cut_after: Option<usize>,
     /// Changes the last byte of each weight file.
@@ -66,7 +78,9 @@ impl Hub {
         let mut command = project.command();
         for (name, _) in std::env::vars_os() {
             let upper = name.to_string_lossy().to_uppercase();
-            if upper.starts_with("HF_") || upper.ends_with("_PROXY") {
+            if ["HF_", "HUGGING", "TRANSFORMERS_"].iter().any(|start| upper.starts_with(start))
+                || upper.ends_with("_PROXY")
+            {
                 command.env_remove(name);
             }
         }
@@ -90,10 +104,13 @@ impl State {
             .unwrap()
             .lines()
             .find_map(|line| line.strip_prefix("range: bytes="));
-        let from = range.map_or(0, |range| range.trim_end_matches('-').parse().unwrap());
-        let (status, header, body) = match self.status {
-            Some(status) => (status, String::new(), Vec::new()),
-            None => self.route(&path, from),
+        let range = range.filter(|_| !self.ignores_ranges).map(|range| {
+            let (first, last) = range.split_once('-').unwrap();
+            (first.parse().unwrap(), last.parse().ok())
+        });
+        let (status, header, body) = match self.next_statuses.pop().or(self.status) {
+            Some(status) => (status, self.headers.into(), Vec::new()),
+            None => self.route(&path, range),
         };
         let length = body.len();
         let sent =
@@ -101,13 +118,23 @@ impl State {
         let head = format!(
             "HTTP/1.1 {status} X\r\nConnection: close\r\nContent-Length: {length}\r\n{header}\r\n"
         );
-        stream.write_all(&[head.as_bytes(), &body[..sent]].concat()).unwrap();
+        // A client that has read what it needs hangs up.
+        stream.write_all(&[head.as_bytes(), &body[..sent]].concat()).ok();
     }
 
-    fn route(&self, path: &str, from: usize) -> (u16, String, Vec<u8>) {
+    /// `range` has the first byte, and perhaps the last.
+    fn route(&self, path: &str, range: Option<(usize, Option<usize>)>) -> (u16, String, Vec<u8>) {
         let api = path.strip_prefix("/api/models/owner/name/").unwrap_or_default();
         if ["revision/main", "revision/refs%2Fpr%2F1"].contains(&api) {
-            (200, String::new(), json!({ "sha": COMMIT }).to_string().into())
+            (
+                200,
+                String::new(),
+                json!({ "sha": self.gated_commit.unwrap_or(COMMIT) }).to_string().into(),
+            )
+        } else if self.gated_commit.is_some()
+            || self.refuses_to_resume && range.is_some_and(|it| it.0 > 0)
+        {
+            (403, String::new(), Vec::new())
         } else if let Some(query) = api.strip_prefix(&format!("tree/{COMMIT}?")) {
             // One file on the first page, and the rest on the second.
             let (first, rest) = (self.files.iter().take(1), self.files.iter().skip(1));
@@ -122,9 +149,14 @@ impl State {
         } else if let Some(name) = path.strip_prefix(&format!("/owner/name/resolve/{COMMIT}/")) {
             (302, format!("Location: /storage/{name}\r\n"), Vec::new())
         } else if let Some(name) = path.strip_prefix("/storage/") {
-            let mut bytes = self.files[&name.replace("%20", " ")][from..].to_vec();
+            let mut bytes = self.files[&name.replace("%20", " ")].clone();
             *bytes.last_mut().unwrap() ^= u8::from(self.corrupt && !name.ends_with(".json"));
-            (if from > 0 { 206 } else { 200 }, String::new(), bytes)
+            match range {
+                Some((first, last)) => {
+                    (206, String::new(), bytes[first..=last.unwrap_or(bytes.len() - 1)].into())
+                }
+                None => (200, String::new(), bytes),
+            }
         } else {
             (404, String::new(), Vec::new())
         }

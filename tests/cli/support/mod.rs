@@ -1,5 +1,6 @@
 //! What every end-to-end test needs. It shares no code with the product, so it can check it.
 
+pub mod adapter;
 mod checkpoint;
 mod gguf;
 #[cfg(feature = "hf")]

@@ -4,56 +4,44 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use half::f16;
+use indexmap::IndexMap;
 
-use super::Part;
-use super::shards::Stored;
-use crate::arch::config::Config;
-use crate::error::{Result, fault};
+use crate::error::{Result, fault, some_of};
 use crate::flow::{Extent, Node, Read, Tile};
-use crate::format::safetensors::{self, Dtype};
+use crate::format::safetensors::Dtype;
 use crate::quant::{Encoding, GgmlType, e4m3};
+use crate::source::weight_file::Stored;
 use crate::tensor::Shape;
 
 /// The rows and columns that share a scale.
 pub(super) type Block = [usize; 2];
 
-/// What a checkpoint without a config is taken to have, if its scales' shape agrees.
-const USUAL_BLOCK: Block = [128, 128];
+/// Where the config states no block, the scales' shape may show DeepSeek's or MXFP8's.
+const DEEPSEEK_BLOCK: Block = [128, 128];
+const MX_BLOCK: Block = [1, 32];
 
 /// Both multiply the weight, in spite of the first one's name.
 const SCALE_SUFFIXES: [&str; 2] = ["_scale_inv", "_scale"];
 
-/// Refuses a checkpoint that is quantized in any other way than FP8.
-pub(super) fn block_size(config: &Config) -> Result<Option<Block>> {
-    let Some(quantization) = config.get("quantization_config") else { return Ok(None) };
-    let (method, format) = (&quantization["quant_method"], &quantization["format"]);
-    let block = match method.as_str() {
-        Some("fp8" | "fbgemm_fp8") => &quantization["weight_block_size"],
-        Some("compressed-tensors")
-            if format == "float-quantized" || format == "naive-quantized" =>
-        {
-            &quantization["config_groups"]["group_0"]["weights"]["block_structure"]
-        }
-        _ => {
-            return Err(fault!("the checkpoint is already quantized, by the method {method}")
-                .hint(
-                    "pipe reads float and FP8 checkpoints: load the one that this was made from",
-                ));
-        }
-    };
-    match serde_json::from_value::<Option<Block>>(block.clone()) {
-        Ok(block) if block.is_none_or(|block| !block.contains(&0)) => Ok(block),
-        _ => Err(fault!("config.json: the FP8 block size {block} is not two positive numbers")),
-    }
+pub(super) fn is_fp8(dtype: Dtype) -> bool {
+    matches!(dtype, Dtype::F8_E4M3 | Dtype::F8_E5M2)
+}
+
+/// The name of the tensor that a tensor of this name would scale.
+pub(super) fn weight_of_scale(name: &str) -> Option<&str> {
+    SCALE_SUFFIXES.iter().find_map(|suffix| name.strip_suffix(suffix))
 }
 
 /// The tensors in their order, without the scales.
-pub(super) fn apply_scales(tensors: Vec<Stored>, block: Option<Block>) -> Result<Vec<Part>> {
+pub(in crate::source::checkpoint) fn dequantize(
+    tensors: &[Stored],
+    block: Option<Block>,
+) -> Result<IndexMap<String, Node>> {
     let by_name: BTreeMap<_, _> = tensors.iter().map(|one| (one.info.name.as_str(), one)).collect();
-    let (mut parts, mut scales, mut faults) = (Vec::new(), BTreeSet::new(), Vec::new());
-    for stored in &tensors {
+    let (mut nodes, mut scales, mut faults) = (IndexMap::new(), BTreeSet::new(), Vec::new());
+    for stored in tensors {
         let name = &stored.info.name;
-        let node = if matches!(stored.info.dtype, Dtype::F8_E4M3 | Dtype::F8_E5M2) {
+        let node = if is_fp8(stored.info.dtype) {
             let named = |suffix: &&str| by_name.get(format!("{name}{suffix}").as_str()).copied();
             let scale = SCALE_SUFFIXES.iter().find_map(named);
             scales.extend(scale.map(|scale| &scale.info.name));
@@ -62,38 +50,31 @@ pub(super) fn apply_scales(tensors: Vec<Stored>, block: Option<Block>) -> Result
             plain(stored)
         };
         match node {
-            Ok(node) => parts.push(Part { name: name.clone(), node }),
+            Ok(node) => _ = nodes.insert(name.clone(), node),
             Err(fault) => faults.push(format!("`{name}` {fault}")),
         }
     }
     if !faults.is_empty() {
-        return Err(fault!("{}", crate::error::some_of(&faults)));
+        return Err(fault!("{}", some_of(&faults)));
     }
-    parts.retain(|part| !scales.contains(&part.name));
-    Ok(parts)
+    nodes.retain(|name, _| !scales.contains(name));
+    Ok(nodes)
 }
 
 fn plain(stored: &Stored) -> Result<Node> {
-    let Stored { file, info } = stored;
-    if let Some(kind) = safetensors::ggml_type(info.dtype) {
-        return Ok(Node::stored(
-            info.shape.clone(),
-            Encoding::Ggml(kind),
-            file.clone(),
-            info.offset,
-        ));
+    if let Some(node) = stored.node() {
+        return Ok(node);
     }
-    let value_of: fn(u8) -> f32 = match info.dtype {
+    let value_of: fn(u8) -> f32 = match stored.info.dtype {
         Dtype::F8_E4M3 => e4m3,
         Dtype::F8_E5M2 => |byte| f16::from_bits(u16::from(byte) << 8).to_f32(),
         Dtype::F8_E8M0 => e8m0,
         Dtype::U8 | Dtype::BOOL => f32::from,
         other => return Err(fault!("has the type {other}, which pipe cannot read")),
     };
-    let bytes = Encoding::Ggml(GgmlType::I8);
-    let bytes = Node::stored(info.shape.clone(), bytes, file.clone(), info.offset);
-    let values = std::array::from_fn(|byte| value_of(byte as u8));
-    Ok(Node::read(info.shape.clone(), Encoding::F32, Bytes { bytes, values }))
+    let (bytes, values) =
+        (stored.node_as(GgmlType::I8), std::array::from_fn(|at| value_of(at as u8)));
+    Ok(Node::read(stored.info.shape.clone(), Encoding::F32, Bytes { bytes, values }))
 }
 
 fn scaled(weight: &Stored, scale: Option<&Stored>, block: Option<Block>) -> Result<Node> {
@@ -102,20 +83,27 @@ fn scaled(weight: &Stored, scale: Option<&Stored>, block: Option<Block>) -> Resu
         fault!("is FP8, but `{}{}` is absent", weight.info.name, SCALE_SUFFIXES[0])
     })?;
     let (height, width) = (shape.matrix_rows().max(1), shape.width().max(1));
-    let blocks = block.map_or(vec![[height, width], [1, width], USUAL_BLOCK], |block| vec![block]);
+    let blocks = block
+        .map_or(vec![[height, width], [1, width], DEEPSEEK_BLOCK, MX_BLOCK], |block| vec![block]);
     let found = scale.info.shape.extents();
     let long_axes = |extents: &[usize]| Vec::from_iter(extents.iter().copied().filter(|&n| n != 1));
     let fits = |block: &&Block| long_axes(&grid(shape, **block)) == long_axes(found);
     let &block = blocks.iter().find(fits).ok_or_else(|| {
-        let block = block.unwrap_or(USUAL_BLOCK);
+        let block = block.unwrap_or(DEEPSEEK_BLOCK);
         let (name, wanted) = (&scale.info.name, grid(shape, block));
         fault!(
             "is {shape}, so in blocks of {block:?} its `{name}` must be {wanted:?}, not {found:?}"
         )
     })?;
-    // As one row for each band of the weight's rows, whichever axes of length 1 the file has.
+    // The scales get one row for each band of the weight's rows, whatever axes of 1 the file has.
     let mut info = scale.info.clone();
     info.shape = Shape::new(grid(shape, block))?;
+    info.dtype = match info.dtype {
+        // As in transformers, a byte is an exponent: older PyTorch has no E8M0 type to save it as.
+        Dtype::U8 | Dtype::F8_E8M0 => Dtype::F8_E8M0,
+        float @ (Dtype::F64 | Dtype::F32 | Dtype::F16 | Dtype::BF16) => float,
+        other => return Err(fault!("has scales of the type {other}, which pipe cannot read")),
+    };
     let scales = plain(&Stored { file: scale.file.clone(), info })?;
     let scaled = Scaled { weights: plain(weight)?, scales, block };
     Ok(Node::read(shape.clone(), Encoding::F32, scaled))
@@ -127,12 +115,12 @@ fn grid(weight: &Shape, [rows, columns]: Block) -> Vec<usize> {
     [stacked, &[weight.matrix_rows().div_ceil(rows), weight.width().div_ceil(columns)]].concat()
 }
 
-/// A power of two with a bias of 127, and all ones for NaN.
+/// The byte stands for 2^(byte - 127), and 255 for NaN.
 fn e8m0(byte: u8) -> f32 {
     if byte == u8::MAX { f32::NAN } else { libm::ldexpf(1.0, i32::from(byte) - 127) }
 }
 
-/// A tensor of one byte a value.
+/// A tensor of one byte a value, decoded by a table.
 struct Bytes {
     bytes: Node,
     values: [f32; 256],

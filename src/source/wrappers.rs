@@ -1,0 +1,31 @@
+//! What training code that wraps a model or its modules adds to the tensors' names.
+
+/// These wrap the whole model: DistributedDataParallel and DeepSpeed, Lightning, TRL's model with
+/// a value head, and peft.
+const PREFIXES: [&str; 4] =
+    ["module.", "_forward_module.", "pretrained_model.", "base_model.model."];
+
+/// peft keeps a module that it adapts under this name.
+pub(super) const BASE_LAYER: &str = "base_layer";
+
+/// These wrap a module at any depth: `torch.compile`, FSDP on GPUs and on XLA, activation
+/// checkpointing, and peft.
+const INFIXES: [&str; 6] = [
+    "_orig_mod",
+    "_fsdp_wrapped_module",
+    "_fpw_module",
+    "_orig_module",
+    "_checkpoint_wrapped_module",
+    BASE_LAYER,
+];
+
+/// The name that the model itself has for a tensor or a module.
+pub(super) fn unwrapped(name: &str) -> String {
+    let words: Vec<_> = name.split('.').filter(|word| !INFIXES.contains(word)).collect();
+    let name = words.join(".");
+    let mut rest = name.as_str();
+    while let Some(inner) = PREFIXES.iter().find_map(|prefix| rest.strip_prefix(prefix)) {
+        rest = inner;
+    }
+    rest.into()
+}
