@@ -26,6 +26,7 @@ mod numeric;
 mod plan;
 mod quant;
 mod recipe;
+mod release;
 mod report;
 mod runner;
 mod source;

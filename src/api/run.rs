@@ -7,12 +7,11 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::{Diagnostic, Error, json};
-use crate::exec::lock::Lock;
-use crate::exec::{self, Observer, Settings, Shard};
-use crate::plan::{self, Companions, Setup};
+use crate::exec::{Observer, Shard};
+use crate::plan::{self, PlanReport, ReleaseFiles, Setup};
 use crate::recipe::{self, Graph, Text};
-use crate::report::plan::PlanReport;
-use crate::report::run::RunReport;
+use crate::release::lock::Lock;
+use crate::release::{self, RunReport, Settings};
 
 /// A recipe that has passed every check that needs no model.
 pub struct Recipe {
@@ -39,7 +38,7 @@ impl Recipe {
         let began = Instant::now();
         let (recipe, out, only) = (self.path.clone(), options.out.clone(), options.only.clone());
         let hint = "--locked needs the lock of an earlier run in the output folder";
-        let lock = options.locked.then(|| Lock::read(&out.join(Companions::of(&recipe).lock)));
+        let lock = options.locked.then(|| Lock::read(&out.join(ReleaseFiles::of(&recipe).lock)));
         let lock = lock.transpose().map_err(|fault| fault.hint(hint))?;
         let moved = lock.as_ref().map(Lock::pins).unwrap_or_default();
         let setup = Setup { recipe, out, only, moved, quiet: options.quiet, ..Setup::default() };
@@ -117,7 +116,7 @@ impl Options {
 pub struct Plan {
     plan: plan::Plan,
     options: Options,
-    /// What a locked run must match.
+    /// The lock that a locked run must match.
     lock: Option<Lock>,
     warnings: Vec<Diagnostic>,
     began: Instant,
@@ -136,19 +135,19 @@ impl Plan {
 
     /// The stages and the passes as a Mermaid flowchart, which `pipe plan --graph` prints.
     pub fn to_mermaid(&self) -> String {
-        crate::report::graph::mermaid(&self.plan)
+        plan::mermaid(&self.plan)
     }
 
     /// Fails if the outputs would overwrite another recipe's release. [`run`](Self::run) checks
     /// that too.
     pub fn check_out(&self) -> Result<(), Error> {
-        Ok(exec::owner::check(&self.plan, self.lock.is_some(), &())?)
+        Ok(release::owner::check(&self.plan, self.lock.is_some(), &())?)
     }
 
     /// Makes and publishes the outputs and the lock. If it fails, earlier outputs stay as they were.
     pub fn run(mut self, observer: &dyn Observer) -> Result<Summary, Error> {
         let settings = Settings { expected: self.lock.take(), ..self.options.settings() };
-        let outcome = exec::run(&mut self.plan, &settings, observer)?;
+        let outcome = release::run(&mut self.plan, &settings, observer)?;
         Ok(Summary(RunReport::of(&self.plan, &settings, outcome, self.began.elapsed())))
     }
 

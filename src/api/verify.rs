@@ -5,8 +5,9 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
 use super::Error;
-use crate::exec::lock::Lock;
-use crate::exec::{Observer, Settings, verify};
+use crate::exec::Observer;
+use crate::release::lock::Lock;
+use crate::release::{Settings, verify};
 use crate::report::printable;
 
 /// A check of the files beside a lock.

@@ -10,47 +10,47 @@ use std::time::Duration;
 
 use sha2::{Digest, Sha256};
 
-use super::folder::Folder;
-use super::memory::fingerprint;
-use super::workshop::PARTIAL;
+use super::folder::OutputFolder;
+use super::tasks::PARTIAL;
 use crate::error::{Fault, Result};
 use crate::flow::Job;
-use crate::plan::{Plan, Product, with_needs};
+use crate::plan::{Artifact, Plan, with_needs};
 
 /// Shards that are not assembled within this time count as abandoned.
 const RESERVATION: Duration = Duration::from_secs(14 * 24 * 60 * 60);
 
 /// Makes an empty file for each entry, in a folder that stands for the recipe and its values.
-pub(super) fn reserve(folder: &Folder, plan: &Plan) -> Result<()> {
+pub(crate) fn reserve(folder: &OutputFolder, plan: &Plan) -> Result<()> {
     let own = own_reservations(folder, plan);
-    let mut names = task_names(plan).into_iter().chain(plan.products.iter().map(fingerprint));
+    let mut names =
+        task_names(plan).into_iter().chain(plan.artifacts.iter().map(Artifact::fingerprint));
     fs::create_dir_all(&own)
         .and_then(|()| names.try_for_each(|name| File::create(own.join(name)).map(drop)))
         .map_err(|cause| Fault::io("write to the folder", &own, cause))
 }
 
-/// Call it once the plan's outputs are published.
-pub(super) fn end_reservations(folder: &Folder, plan: &Plan) {
+/// Ends the plan's own reservations, once its outputs are published.
+pub(crate) fn end_reservations(folder: &OutputFolder, plan: &Plan) {
     if plan.left_out.is_empty() {
         let _ = fs::remove_dir_all(own_reservations(folder, plan));
     }
     let _ = fs::remove_dir(reservations(folder));
 }
 
-pub(super) fn remove_other_measurements(folder: &Folder, plan: &Plan) {
+pub(crate) fn remove_other_measurements(folder: &OutputFolder, plan: &Plan) {
     remove_others(folder, plan, &plan.task_cache, task_names(plan));
 }
 
-pub(super) fn remove_other_partial_files(folder: &Folder, plan: &Plan) {
+pub(crate) fn remove_other_partial_files(folder: &OutputFolder, plan: &Plan) {
     remove_others(
         folder,
         plan,
-        &folder.all_work(),
-        plan.products.iter().map(fingerprint).collect(),
+        &folder.work(),
+        plan.artifacts.iter().map(Artifact::fingerprint).collect(),
     );
 }
 
-fn remove_others(folder: &Folder, plan: &Plan, parent: &Path, mut needed: BTreeSet<String>) {
+fn remove_others(folder: &OutputFolder, plan: &Plan, parent: &Path, mut needed: BTreeSet<String>) {
     // With `--only`, the plan does not say what the other stages need.
     if !plan.left_out.is_empty() {
         return;
@@ -65,7 +65,7 @@ fn remove_others(folder: &Folder, plan: &Plan, parent: &Path, mut needed: BTreeS
 }
 
 /// Also removes the reservations that have run out.
-fn reserved_by_others(folder: &Folder, plan: &Plan) -> Vec<String> {
+fn reserved_by_others(folder: &OutputFolder, plan: &Plan) -> Vec<String> {
     let (own, mut names) = (own_reservations(folder, plan), Vec::new());
     for other in entries(&reservations(folder)).filter(|other| *other != own) {
         for marker in entries(&other) {
@@ -82,15 +82,15 @@ fn reserved_by_others(folder: &Folder, plan: &Plan) -> Vec<String> {
 }
 
 fn task_names(plan: &Plan) -> BTreeSet<String> {
-    let jobs = plan.products.iter().flat_map(Product::jobs).chain(plan.decisions.clone());
+    let jobs = plan.artifacts.iter().flat_map(Artifact::jobs).chain(plan.decisions.clone());
     with_needs(jobs).iter().filter_map(Job::task).map(|task| task.spec().name.clone()).collect()
 }
 
-fn reservations(folder: &Folder) -> PathBuf {
-    folder.own.join("reserved")
+fn reservations(folder: &OutputFolder) -> PathBuf {
+    folder.state.join("reserved")
 }
 
-fn own_reservations(folder: &Folder, plan: &Plan) -> PathBuf {
+fn own_reservations(folder: &OutputFolder, plan: &Plan) -> PathBuf {
     let key = serde_json::json!([plan.recipe_from_out(), plan.recipe]).to_string();
     reservations(folder).join(hex::encode(&Sha256::digest(key)[..16]))
 }

@@ -1,18 +1,19 @@
-//! A file's SHA-256, and in the same read a checksum of each tensor, which says where files differ.
+//! Computes a file's SHA-256 and, in the same read, each tensor's CRC-32, to say where files differ.
 
 use std::ops::Range;
 
 use sha2::{Digest, Sha256};
 
 /// The bytes to read at a time: they stay in cache for both sums.
-pub(super) const CHUNK: usize = 256 << 10;
+pub(crate) const CHUNK: usize = 256 << 10;
 
-pub(super) struct Digester {
+#[derive(Clone)]
+pub(crate) struct Digester {
     sha256: Sha256,
     pub position: u64,
-    /// Each tensor's bytes, where they are known.
+    /// Each tensor's range and checksum, where its offset is known.
     tensors: Vec<Option<(Range<u64>, crc32fast::Hasher)>>,
-    /// The tensors that the position has not passed, the next one last.
+    /// The start and index of each tensor that `position` has not passed, the next one last.
     ahead: Vec<(u64, usize)>,
 }
 

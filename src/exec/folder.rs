@@ -1,119 +1,74 @@
-//! The output folder, and pipe's own state in it. One run has it at a time, or any number of shards.
+//! The output folder, and pipe's state in it. One run has it at a time, or any number of shards.
 
 use std::collections::BTreeSet;
-use std::fs::{self, File, TryLockError};
-use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::fs::{self, File};
+use std::path::PathBuf;
 
-use super::{Observer, interruption, memory};
+use super::Observer;
+use super::file_lock::{Access, lock_file};
 use crate::error::{Fault, Result};
 use crate::flow::OpenFiles;
-use crate::format::Stamp;
-use crate::plan::{Companions, Plan, Product};
+use crate::plan::{Artifact, Plan, ReleaseFiles};
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Access {
-    Alone,
-    Shared,
-}
-
-pub(super) struct Folder {
-    pub out: PathBuf,
-    /// This recipe's part of the state.
-    pub own: PathBuf,
-    pub files: OpenFiles,
-    access: Access,
-    _turn: File,
-}
-
+/// The file in `.pipe/` that runs lock.
 const TURN: &str = "turn";
 
-impl Folder {
-    pub fn enter(plan: &Plan, access: Access, observer: &dyn Observer) -> Result<Self> {
-        let (out, state) = (plan.out.clone(), plan.out.join(Companions::STATE));
-        let unwritable = |cause| Fault::io("write to the folder", &out, cause);
-        let turn = loop {
-            fs::create_dir_all(&state).map_err(unwritable)?;
-            if let Some(turn) = wait_for(&state.join(TURN), access, &out, observer)? {
-                break turn;
+pub(crate) struct OutputFolder {
+    pub out: PathBuf,
+    /// This recipe's folder in `.pipe/`.
+    pub state: PathBuf,
+    pub(super) files: OpenFiles,
+    access: Access,
+    _lock: File,
+}
+
+impl OutputFolder {
+    /// Waits for other runs, and fails now if publishing would find a folder unwritable.
+    pub fn lock(plan: &Plan, access: Access, observer: &dyn Observer) -> Result<Self> {
+        let (out, all_state) = (&plan.out, plan.out.join(ReleaseFiles::STATE));
+        let unwritable = |cause| Fault::io("write to the folder", out, cause);
+        let lock = loop {
+            fs::create_dir_all(&all_state).map_err(unwritable)?;
+            if let Some(lock) = lock_file(&all_state.join(TURN), access, out, observer)? {
+                break lock;
             }
         };
-        let own = plan.companions.own(&out);
-        let folder =
-            Self { out: out.clone(), own, files: OpenFiles::default(), access, _turn: turn };
-        fs::create_dir_all(folder.all_work()).map_err(unwritable)?;
-        let paths = plan.products.iter().filter_map(|product| product.output.path.as_ref());
+        let (state, files) = (plan.release.state(out), OpenFiles::default());
+        let folder = Self { out: out.clone(), state, files, access, _lock: lock };
+        fs::create_dir_all(folder.work()).map_err(unwritable)?;
+        let paths = plan.artifacts.iter().filter_map(|artifact| artifact.output.path.as_ref());
         let parents = paths.filter_map(|path| Some(out.join(path).parent()?.to_owned()));
         for parent in parents.chain([out.clone()]).collect::<BTreeSet<_>>() {
-            // The folder that will have to take a new entry when the release is published.
-            let existing = parent.ancestors().find(|folder| folder.exists()).unwrap_or(&out);
+            let existing = parent.ancestors().find(|folder| folder.exists()).unwrap_or(out);
             tempfile::tempfile_in(existing)
                 .map_err(|cause| Fault::io("write to the folder", existing, cause))?;
         }
         Ok(folder)
     }
 
-    pub fn all_work(&self) -> PathBuf {
-        self.own.join("work")
+    /// The parent of every [`work_of`](Self::work_of).
+    pub(super) fn work(&self) -> PathBuf {
+        self.state.join("work")
     }
 
-    /// Where the unfinished forms of a product lie.
-    pub fn work(&self, product: &Product) -> PathBuf {
-        self.all_work().join(memory::fingerprint(product))
-    }
-
-    /// The list of renames that are under way in an output folder.
-    pub fn renames(out: &Path) -> PathBuf {
-        out.join(Companions::STATE).join("publishing.json")
-    }
-
-    pub fn is_publishing(&self) -> bool {
-        Self::renames(&self.out).exists()
+    /// The folder of an artifact's partial files: a plain run's, and one for each shard.
+    pub(super) fn work_of(&self, artifact: &Artifact) -> PathBuf {
+        self.work().join(artifact.fingerprint())
     }
 }
 
-/// A run that leaves no state leaves no folder for it. Only empty folders can be removed.
-impl Drop for Folder {
+/// Removes the state's folders if they are empty, so that a failed first run leaves nothing.
+impl Drop for OutputFolder {
     fn drop(&mut self) {
         if self.access == Access::Shared {
             return;
         }
-        let state = self.out.join(Companions::STATE);
-        let _ = fs::remove_dir(self.all_work());
-        let _ = fs::remove_dir(&self.own);
-        if fs::read_dir(&state).is_ok_and(|entries| entries.count() == 1) {
-            let _ = fs::remove_file(state.join(TURN));
-            let _ = fs::remove_dir(&state);
+        let all_state = self.out.join(ReleaseFiles::STATE);
+        let _ = fs::remove_dir(self.work());
+        let _ = fs::remove_dir(&self.state);
+        if fs::read_dir(&all_state).is_ok_and(|entries| entries.count() == 1) {
+            let _ = fs::remove_file(all_state.join(TURN));
+            let _ = fs::remove_dir(&all_state);
         }
     }
-}
-
-/// Locks a file until the result is dropped or the process ends. Gives nothing if the last holder
-/// removed the file.
-pub(super) fn wait_for(
-    path: &Path,
-    access: Access,
-    what: &Path,
-    observer: &dyn Observer,
-) -> Result<Option<File>> {
-    let file = match File::options().read(true).append(true).create(true).open(path) {
-        Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => return Ok(None),
-        opened => opened.map_err(|cause| Fault::io("write to the folder", what, cause))?,
-    };
-    for attempt in 0u64.. {
-        match if access == Access::Alone { file.try_lock() } else { file.try_lock_shared() } {
-            Ok(()) => break,
-            Err(TryLockError::Error(cause)) => {
-                let hint = "choose an --out on a file system that has file locks";
-                return Err(Fault::io("lock", path, cause).hint(hint));
-            }
-            Err(TryLockError::WouldBlock) if observer.interrupted() => return Err(interruption()),
-            Err(TryLockError::WouldBlock) if attempt == 0 => {
-                observer.note(&format!("waiting for another run in {}", what.display()));
-            }
-            Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(50)),
-        }
-    }
-    let locked = file.metadata().map_err(|cause| Fault::io("read", path, cause))?;
-    Ok((Stamp::of(path) == Some(Stamp::new(path, &locked))).then_some(file))
 }

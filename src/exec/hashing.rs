@@ -6,44 +6,45 @@ use std::sync::{Arc, Mutex};
 use sha2::{Digest, Sha256};
 
 use super::held;
-use super::memory::Memory;
 use crate::flow::Extent;
 use crate::format::InputFile;
 use crate::plan::Source;
 
 const STEP: usize = 1 << 20;
 
-/// How far the hash and the tiles may drift apart: little enough for the page cache to hold.
-pub(super) const MOST_DRIFT: usize = 1 << 30;
+/// The hash stays within this many bytes of the tiles, so that the page cache serves both.
+pub(super) const MOST_LAG: usize = 1 << 30;
 
-pub(super) struct Hashing(Vec<Hasher>);
+pub(crate) struct InputHasher(Vec<FileHasher>);
 
-struct Hasher {
+struct FileHasher {
     /// One file, as each stage that reads it has opened it.
     files: Vec<Arc<InputFile>>,
     state: Mutex<Sha256>,
-    /// Changes only while `state` is held.
+    /// The bytes hashed so far. It changes only while `state` is locked.
     position: AtomicUsize,
-    wanted: AtomicUsize,
+    /// The offset up to which the tiles want it hashed.
+    requested: AtomicUsize,
 }
 
-impl Hashing {
-    pub fn new(sources: &[Source], memory: &Memory) -> Self {
+impl InputHasher {
+    /// `known` gives the hashes that earlier runs found.
+    pub fn new(sources: &[Source], known: impl Fn(&InputFile) -> Option<[u8; 32]>) -> Self {
         let mut unknown = indexmap::IndexMap::<_, Vec<_>>::new();
         for file in sources.iter().map(|source| &source.file) {
-            // Binding has read its header.
+            // Binding has read the file's header, whose pages are no longer needed.
             file.release(0..file.bytes().len());
             let empty = file.bytes().is_empty().then(|| Sha256::digest([]).into());
-            match empty.or(file.sha256.get().copied()).or_else(|| memory.sha256(file)) {
+            match empty.or(file.sha256.get().copied()).or_else(|| known(file)) {
                 Some(sum) => _ = file.sha256.set(sum),
                 None => unknown.entry((&file.stamp, file.path())).or_default().push(file.clone()),
             }
         }
-        let hasher = |files| Hasher {
+        let hasher = |files| FileHasher {
             files,
             state: Mutex::default(),
             position: AtomicUsize::new(0),
-            wanted: AtomicUsize::new(0),
+            requested: AtomicUsize::new(0),
         };
         Self(unknown.into_values().map(hasher).collect())
     }
@@ -56,28 +57,28 @@ impl Hashing {
         self.0.iter().flat_map(|hasher| &hasher.files).all(|file| file.sha256.get().is_some())
     }
 
-    /// Asks for the hash to pass an extent that a tile is about to read. With many threads the hash
-    /// is the slowest part: then this takes a step itself, and gives what that read.
+    /// Requests the hash up to the end of an extent that a tile is about to read. With many threads
+    /// the hash falls behind: then this takes a step itself, and returns the extent that it read.
     pub fn follow(&self, extent: &Extent) -> Option<Extent> {
         let hasher = self.0.iter().find(|hasher| hasher.files[0].path() == extent.file.path())?;
-        hasher.wanted.fetch_max(extent.range.end, Relaxed);
-        let behind = hasher.position.load(Relaxed) + MOST_DRIFT < extent.range.start;
+        hasher.requested.fetch_max(extent.range.end, Relaxed);
+        let behind = hasher.position.load(Relaxed) + MOST_LAG < extent.range.start;
         behind.then(|| hasher.step(&mut held(&hasher.state)))?
     }
 
-    pub fn want_all(&self) {
-        self.0.iter().for_each(|hasher| hasher.wanted.store(hasher.length(), Relaxed));
+    pub fn request_all(&self) {
+        self.0.iter().for_each(|hasher| hasher.requested.store(hasher.length(), Relaxed));
     }
 
-    /// Takes a step that is due in a file that no other thread is hashing, and gives what it read.
+    /// Takes a requested step in a file that no other thread is hashing. Returns what it read.
     pub fn step(&self) -> Option<Extent> {
         let mut due =
-            self.0.iter().filter(|it| it.position.load(Relaxed) < it.wanted.load(Relaxed));
+            self.0.iter().filter(|it| it.position.load(Relaxed) < it.requested.load(Relaxed));
         due.find_map(|hasher| hasher.step(&mut *hasher.state.try_lock().ok()?))
     }
 }
 
-impl Hasher {
+impl FileHasher {
     fn length(&self) -> usize {
         self.files[0].bytes().len()
     }

@@ -6,8 +6,8 @@ use std::sync::{Condvar, Mutex, PoisonError};
 use super::held;
 use crate::plan::{Group, Pass};
 
-/// How many tiles a worker the newest may be ahead of the oldest unfinished one. That bounds what
-/// folds keep while a stalled thread holds up their turn.
+/// The newest tile is at most this many tiles a worker ahead of the oldest unfinished one. Folds
+/// merge in order, so that bounds what they buffer while one thread stalls.
 const WINDOW: usize = 32;
 
 pub(super) struct Queue<'a> {
@@ -28,7 +28,7 @@ struct State {
 }
 
 /// A tile that a worker has taken. Dropping it gives up its place in the window.
-pub(super) struct Turn<'a> {
+pub(super) struct Ticket<'a> {
     queue: &'a Queue<'a>,
     index: usize,
     pub group: &'a Group,
@@ -51,7 +51,7 @@ impl<'a> Queue<'a> {
         Self { pass, window, state: Mutex::new(state), oldest_finished: Condvar::new() }
     }
 
-    pub fn next(&'a self) -> Option<Turn<'a>> {
+    pub fn next(&'a self) -> Option<Ticket<'a>> {
         let mut state = held(&self.state);
         while state.running.first().is_some_and(|oldest| oldest + self.window <= state.number) {
             state.waiting += 1;
@@ -64,12 +64,12 @@ impl<'a> Queue<'a> {
         state.number += 1;
         (state.group, state.tile) =
             if tile + 1 < group.tiles() { (index, tile + 1) } else { (index + 1, 0) };
-        Some(Turn { queue: self, index, group, tile, number })
+        Some(Ticket { queue: self, index, group, tile, number })
     }
 }
 
-impl Turn<'_> {
-    /// Whether this was its group's last unfinished tile.
+impl Ticket<'_> {
+    /// Returns whether this was its group's last unfinished tile.
     pub fn finish(self) -> bool {
         let left = &mut held(&self.queue.state).tiles_left[self.index];
         *left -= 1;
@@ -77,7 +77,7 @@ impl Turn<'_> {
     }
 }
 
-impl Drop for Turn<'_> {
+impl Drop for Ticket<'_> {
     fn drop(&mut self) {
         let mut state = held(&self.queue.state);
         state.running.remove(&self.number);

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use super::digest::CHUNK;
 use super::journal;
-use super::ledger::Piece;
+use super::piece::Piece;
 use crate::error::Result;
 use crate::flow::{Destination, OpenFiles};
 use crate::quant::Loss;

@@ -5,13 +5,14 @@ use std::collections::HashSet;
 use std::fmt;
 use std::str::FromStr;
 
-use super::draft::Draft;
-use super::folder::{Access, Folder, wait_for};
-use super::memory::Memory;
-use super::workers::Crew;
-use super::{Outcome, cleanup, ledger};
+use super::execute::{Counts, write};
+use super::file_lock::{Access, lock_file};
+use super::folder::OutputFolder;
+use super::partial::PartialFile;
+use super::piece::Piece;
+use super::pool::WorkerPool;
 use crate::error::Result;
-use crate::plan::{Plan, schedule};
+use crate::plan::{Artifact, schedule};
 
 /// Share `I` of `N`, counted from 1 and written `I/N`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,27 +40,34 @@ impl fmt::Display for Shard {
     }
 }
 
-pub(super) fn run(plan: &Plan, folder: &Folder, shard: Shard, crew: &Crew<'_>) -> Result<Outcome> {
-    cleanup::reserve(folder, plan)?;
-    let (_, stale) = Memory::read(folder).sort_out(plan);
-    let share = share(plan, &stale, shard);
-    let ours = |piece: &ledger::Piece| share.contains(&piece.jobs[0].id());
-    let name = format!("{}-of-{}", shard.index, shard.count);
+/// Writes the shard's share of the artifacts' pieces.
+pub(crate) fn write_shard(
+    pool: &WorkerPool<'_>,
+    folder: &OutputFolder,
+    artifacts: &[&Artifact],
+    shard: Shard,
+) -> Result<Counts> {
+    let (share, name) = (share(artifacts, shard), format!("{}-of-{}", shard.index, shard.count));
     // A scheduler may start a task again while its first attempt still runs.
-    let turn = folder.all_work().join(format!("{name}.turn"));
-    let _turn = wait_for(&turn, Access::Alone, &plan.out, crew.observer)?;
-    let busy = stale.into_iter().filter(|&it| ledger::pieces(&plan.products[it]).iter().any(ours));
-    let drafts = busy.map(|product| Draft::start(folder, plan, product, &name, ours));
-    let drafts = drafts.collect::<Result<Vec<_>>>()?;
-    let done = crew.complete(&drafts, None);
-    done.fault.map_or_else(|| Ok(Outcome::of(&drafts, done.passes)), Err)
+    let turn = folder.work().join(format!("{name}.turn"));
+    let _lock = lock_file(&turn, Access::Exclusive, &folder.out, pool.observer)?;
+    let mut files = Vec::new();
+    for artifact in artifacts {
+        let mut pieces = Piece::all_of(artifact);
+        pieces.retain(|piece| share.contains(&piece.writer().id()));
+        if !pieces.is_empty() {
+            files.push(PartialFile::open_as(folder, artifact, &format!("{name}.part"), pieces)?);
+        }
+    }
+    let execution = write(pool, &files, None);
+    execution.fault.map_or(Ok(execution.counts), Err)
 }
 
 /// The ids of a shard's jobs: a stretch of the source, with its share of the cost. All the types of
 /// one tensor go to one shard, so that the shards together read the source once.
-fn share(plan: &Plan, products: &[usize], shard: Shard) -> HashSet<usize> {
-    let pieces = products.iter().flat_map(|&product| ledger::pieces(&plan.products[product]));
-    let writers: Vec<_> = pieces.map(|piece| piece.jobs[0].clone()).collect();
+fn share(artifacts: &[&Artifact], shard: Shard) -> HashSet<usize> {
+    let pieces = artifacts.iter().flat_map(|artifact| Piece::all_of(artifact));
+    let writers: Vec<_> = pieces.map(|piece| piece.writer().clone()).collect();
     let groups = schedule(writers).pop().map(|pass| pass.groups).unwrap_or_default();
     let total = groups.iter().map(|group| group.cost).sum::<f64>().max(1.0);
     let (mut before, mut share) = (0.0, HashSet::new());

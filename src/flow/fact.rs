@@ -25,6 +25,7 @@ pub(crate) trait Fold: Send + Sync + 'static {
 
 type Deferred<T> = LazyLock<T, Box<dyn FnOnce() -> T + Send>>;
 
+/// A lazy value, with the jobs that must run before it can be read.
 pub(crate) struct Fact<T> {
     needs: Arc<[Job]>,
     value: Arc<Deferred<T>>,
@@ -51,9 +52,9 @@ impl<T: Send + Sync + 'static> Fact<T> {
         T: Default,
     {
         let state = Merging { total: T::default(), next_row: 0, early: BTreeMap::new() };
-        let folder = Arc::new(Folder { fold, state: Mutex::new(state) });
-        let job = Job::new(tensor, inputs, folder.clone());
-        Self::after(vec![job], move || std::mem::take(&mut folder.lock().total))
+        let sink = Arc::new(FoldSink { fold, state: Mutex::new(state) });
+        let job = Job::new(tensor, inputs, sink.clone());
+        Self::after(vec![job], move || std::mem::take(&mut sink.lock().total))
     }
 
     pub fn map<U: Send + Sync + 'static>(
@@ -74,7 +75,7 @@ impl<T: Send + Sync + 'static> Fact<T> {
     }
 }
 
-struct Folder<F: Fold> {
+struct FoldSink<F: Fold> {
     fold: F,
     state: Mutex<Merging<F::Part>>,
 }
@@ -82,17 +83,17 @@ struct Folder<F: Fold> {
 struct Merging<Part> {
     total: Part,
     next_row: usize,
-    /// Groups that came before their turn, by first row.
+    /// The groups that finished before an earlier one did, by first row.
     early: BTreeMap<usize, Part>,
 }
 
-impl<F: Fold> Folder<F> {
+impl<F: Fold> FoldSink<F> {
     fn lock(&self) -> std::sync::MutexGuard<'_, Merging<F::Part>> {
         self.state.lock().expect("merging does not panic")
     }
 }
 
-impl<F: Fold> Sink for Folder<F> {
+impl<F: Fold> Sink for FoldSink<F> {
     fn take(&self, rows: Range<usize>, tiles: &[&Tile<'_>]) -> Result<()> {
         for first in rows.clone().step_by(GROUP_ROWS) {
             let group = first..rows.end.min(first + GROUP_ROWS);

@@ -48,7 +48,7 @@ impl Job {
         Self(Arc::new(Inner { tensor: tensor.to_owned(), inputs, work: Work::Rows(sink) }))
     }
 
-    /// It has no tensor and no inputs.
+    /// A task's job has no tensor and no inputs.
     pub fn of_task(task: Arc<dyn Task>) -> Self {
         Self(Arc::new(Inner { tensor: String::new(), inputs: Vec::new(), work: Work::Whole(task) }))
     }
@@ -84,7 +84,7 @@ impl Job {
         self.inputs().first().filter(|_| self.sink().is_some_and(Sink::is_verbatim))
     }
 
-    /// Equal for clones of one job. Never let its order reach a result.
+    /// It is equal for clones of one job. It is an address, so no result may depend on its order.
     pub fn id(&self) -> usize {
         Arc::as_ptr(&self.0).addr()
     }

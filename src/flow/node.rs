@@ -86,7 +86,7 @@ impl Node {
     }
 
     /// From now on its rows are read back from this output, instead of being computed again.
-    pub fn find_in(&self, destination: &Destination, offset: u64) {
+    pub fn read_back_from(&self, destination: &Destination, offset: u64) {
         let _ = self.0.written.set((destination.clone(), offset));
     }
 
@@ -112,7 +112,7 @@ impl Node {
         self.encoding().bytes(self.shape())
     }
 
-    /// Equal for clones of one node. Never let its order reach a result.
+    /// It is equal for clones of one node. It is an address, so no result may depend on its order.
     pub fn id(&self) -> usize {
         Arc::as_ptr(&self.0).addr()
     }

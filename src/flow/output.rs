@@ -23,14 +23,14 @@ pub(crate) enum Content {
         size: Size,
         tensors: Vec<Listed>,
     },
-    /// Kept under `failed/` when the run fails.
+    /// A report survives a failed run, under `failed/`.
     Report,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Size {
     Exact(u64),
-    /// The weights decide. The file ends where the last write ends.
+    /// The size depends on the weights. The file ends where the last write ends.
     AtMost(u64),
 }
 
@@ -45,7 +45,7 @@ pub(crate) struct Listed {
     pub reason: String,
     /// The type that was asked for, when the tensor fell back to another.
     pub fell_back_from: Option<Encoding>,
-    /// The planner adds the jobs behind it: they need not be among the output's.
+    /// The rounding error. The planner adds its jobs, so they need not be among the output's.
     pub loss: Option<Fact<Loss>>,
 }
 

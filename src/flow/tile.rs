@@ -16,7 +16,7 @@ pub(crate) struct Tile<'a> {
 /// A buffer that the thread's next tile decodes into, which saves clearing a new one.
 struct Values(Vec<f32>);
 
-/// A tile and its rounded form.
+/// A thread holds two tiles at a time: one, and its rounded form.
 const MOST_SPARE: usize = 2;
 
 thread_local! {

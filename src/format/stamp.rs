@@ -4,7 +4,8 @@ use std::fs::Metadata;
 use std::path::Path;
 use std::time::UNIX_EPOCH;
 
-/// Equal on every machine that mounts the file, and different after any write to it.
+/// A file's size, times and inode. They are equal on every machine that mounts the file, and differ
+/// after any write to it.
 #[derive(
     Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize,
 )]
@@ -29,7 +30,7 @@ impl Stamp {
         Self(format!("{}-{}-{which}", metadata.len(), modified.unwrap_or_default().as_nanos()))
     }
 
-    /// Equal for all the names of one file on this machine. Absent if there is no such file.
+    /// A key that all the names of one file share on this machine. Absent if there is no such file.
     pub fn identity(path: &Path) -> Option<String> {
         #[cfg(unix)]
         {

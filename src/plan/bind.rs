@@ -5,13 +5,13 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::targets::Overheads;
-use super::{Companions, Plan, PlannedStage, Product, Setup, Source, only, paths};
+use super::{Artifact, Plan, PlannedStage, ReleaseFiles, Setup, Source, only, paths};
 use crate::error::{Fault, Result};
 use crate::model::Model;
 use crate::recipe::{Graph, Instance};
 use crate::stage::{Aim, Binder, Input, Ladders, Provenance};
 
-/// What a stage hands on.
+/// What a bound stage passes to the stages that it feeds.
 #[derive(Default)]
 struct Bound {
     model: Model,
@@ -28,7 +28,7 @@ struct Binding<'a> {
     ladders: Ladders,
     /// By instance. Absent where it failed, follows a failure or is left out.
     bound: Vec<Option<Bound>>,
-    /// The instance of each product.
+    /// The instance of each artifact.
     makers: Vec<&'a Instance>,
     plan: Plan,
     faults: Vec<Fault>,
@@ -39,19 +39,19 @@ pub(super) fn bind(
     setup: &Setup,
     overheads: &Overheads,
 ) -> Result<Plan, Vec<Fault>> {
-    let companions = Companions::of(&setup.recipe);
+    let release = ReleaseFiles::of(&setup.recipe);
     let wanted = only::wanted(graph, &setup.only)?;
     let plan = Plan {
         out: setup.out.clone(),
         graph: graph.clone(),
         setup: setup.clone(),
-        task_cache: companions.own(&setup.out).join("measured"),
-        companions,
+        task_cache: release.state(&setup.out).join("measured"),
+        release,
         recipe: graph.resolved(),
         left_out: Vec::new(),
         stages: Vec::new(),
         sources: Vec::new(),
-        products: Vec::new(),
+        artifacts: Vec::new(),
         warnings: Vec::new(),
         decisions: Vec::new(),
         notes: Vec::new(),
@@ -134,18 +134,19 @@ impl<'a> Binding<'a> {
             let names =
                 serde_json::json!([instance.stage.writes(), instance.keys.get("reference")]);
             let provenance = provenance.clone();
-            let mut product = Product { stage, label, provenance, names, output, aim };
+            let mut artifact = Artifact { stage, label, provenance, names, output, aim };
             // A file that the repeats share is made by the last, which knows them all.
             let is_shared =
-                product.output.path.as_deref().is_some_and(|path| instance.stage.shares(path));
-            let same =
-                |it: &Product| it.stage == product.stage && it.output.path == product.output.path;
-            if let Some(at) = self.plan.products.iter().position(|it| is_shared && same(it)) {
-                let earlier = self.plan.products.remove(at).provenance;
-                product.provenance = earlier.beside(&product.provenance);
+                artifact.output.path.as_deref().is_some_and(|path| instance.stage.shares(path));
+            let same = |it: &Artifact| {
+                it.stage == artifact.stage && it.output.path == artifact.output.path
+            };
+            if let Some(at) = self.plan.artifacts.iter().position(|it| is_shared && same(it)) {
+                let earlier = self.plan.artifacts.remove(at).provenance;
+                artifact.provenance = earlier.beside(&artifact.provenance);
                 self.makers.remove(at);
             }
-            self.plan.products.push(product);
+            self.plan.artifacts.push(artifact);
             self.makers.push(instance);
         }
         let model = model.ok()?;
@@ -154,8 +155,8 @@ impl<'a> Binding<'a> {
     }
 
     fn finish(mut self) -> Result<Plan, Vec<Fault>> {
-        for (product, fault) in paths::check(&self.plan, &self.setup.recipe) {
-            self.faults.push(match product {
+        for (artifact, fault) in paths::check(&self.plan, &self.setup.recipe) {
+            self.faults.push(match artifact {
                 Some(index) => self.at_path(index, fault),
                 None => fault,
             });
@@ -163,10 +164,10 @@ impl<'a> Binding<'a> {
         if self.faults.is_empty() { Ok(self.plan) } else { Err(self.faults) }
     }
 
-    /// Blames the key that names a product's file.
-    fn at_path(&self, product: usize, fault: Fault) -> Fault {
-        let instance = self.makers[product];
-        let path = self.plan.products[product].output.path.as_deref();
+    /// Blames the key that names an artifact's file.
+    fn at_path(&self, artifact: usize, fault: Fault) -> Fault {
+        let instance = self.makers[artifact];
+        let path = self.plan.artifacts[artifact].output.path.as_deref();
         let writes = instance.stage.writes();
         let key = writes.iter().find(|(_, written)| Some(*written) == path).or(writes.first());
         self.graph.locate(instance, fault.at(key.map_or("", |(key, _)| key)))
@@ -181,7 +182,7 @@ fn planned(index: usize, instance: &Instance, before: &Model, after: &Model) -> 
     PlannedStage { index, label: instance.label(), kind, input, reference, made }
 }
 
-/// The repeats of a stage often say the same thing.
+/// Adds each fault once, since the repeats of a stage often have the same ones.
 fn add_new(known: &mut Vec<Fault>, faults: impl Iterator<Item = Fault>) {
     for fault in faults {
         if !known.contains(&fault) {

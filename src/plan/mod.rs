@@ -1,18 +1,22 @@
 //! Binds a graph to its files' headers, and arranges the work in passes.
 
 mod bind;
+mod mermaid;
 mod only;
 mod passes;
 mod paths;
+mod summary;
 mod targets;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+pub(crate) use mermaid::mermaid;
 pub(crate) use only::outdated;
 pub(crate) use passes::{Group, Pass, schedule, with_needs};
-pub(crate) use paths::Companions;
+pub(crate) use paths::ReleaseFiles;
+pub(crate) use summary::PlanReport;
 
 use crate::error::{Fault, fault};
 use crate::flow::{Job, Listed, Node, Output, Size};
@@ -41,20 +45,20 @@ pub(crate) struct Plan {
     pub out: PathBuf,
     /// The folder of the tasks' results.
     pub task_cache: PathBuf,
-    pub companions: Companions,
+    pub release: ReleaseFiles,
     /// The resolved recipe.
     pub recipe: serde_json::Value,
     /// The stages that `--only` leaves out.
     pub left_out: Vec<String>,
     pub stages: Vec<PlannedStage>,
     pub sources: Vec<Source>,
-    pub products: Vec<Product>,
+    pub artifacts: Vec<Artifact>,
     pub warnings: Vec<Fault>,
     /// The tasks from whose results targets choose their types.
     pub decisions: Vec<Job>,
     /// The labels of the stages with a size target.
     sized: Vec<String>,
-    /// What the targets chose.
+    /// The types that each target chose, for the summary.
     pub notes: Vec<String>,
 }
 
@@ -80,7 +84,7 @@ pub(crate) struct Source {
 }
 
 /// An output, and the stage that makes it.
-pub(crate) struct Product {
+pub(crate) struct Artifact {
     pub stage: String,
     /// The stage with its `for_each` values, which tells its repeats apart.
     pub label: String,
@@ -90,7 +94,7 @@ pub(crate) struct Product {
     /// and what the reference is called.
     pub names: serde_json::Value,
     pub output: Output,
-    /// The target that it is made to.
+    /// The size or bits-per-weight target upstream of it.
     pub aim: Option<Arc<Aim>>,
 }
 
@@ -126,7 +130,7 @@ impl Plan {
         self.decisions.iter().filter_map(Job::task).all(|task| task.is_done())
     }
 
-    /// The plan once its decisions' tasks have run.
+    /// Binds the graph again, once the tasks of `decisions` have run.
     pub fn again(&self) -> Result<Self, Vec<Fault>> {
         let plan = Self::new(self.graph.clone(), self.setup.clone())?;
         self.require_unchanged_inputs()?;
@@ -137,17 +141,27 @@ impl Plan {
     /// The passes of a run that finds nothing done.
     pub fn passes(&self) -> Vec<Pass> {
         let mut passes = schedule(self.decisions.clone());
-        passes.extend(schedule(self.products.iter().flat_map(Product::jobs)));
+        passes.extend(schedule(self.artifacts.iter().flat_map(Artifact::jobs)));
         passes
     }
 }
 
-impl Product {
+impl Artifact {
+    /// A cache key that changes with anything that its bytes depend on.
+    pub fn fingerprint(&self) -> String {
+        self.provenance.fingerprint(&serde_json::json!([self.label, self.names, self.output.path]))
+    }
+
+    /// Absent for a model, and for a table that is printed.
+    pub fn report_path(&self) -> Option<&str> {
+        self.output.path.as_deref().filter(|_| self.output.size().is_none())
+    }
+
     pub fn is_left_to_target(&self, tensor: &Listed) -> bool {
         self.aim.as_ref().is_some_and(|aim| aim.tensors.contains(&tensor.name))
     }
 
-    /// The bytes that a target has yet to hand out, until it has decided.
+    /// The bytes of a target's budget that no tensor has yet. Absent once it has chosen.
     pub fn unspent(&self) -> Option<u64> {
         self.aim.as_ref()?.unspent
     }

@@ -4,7 +4,7 @@ use super::Plan;
 use crate::error::{Fault, Result, fault};
 use crate::recipe::{Graph, Instance};
 
-/// By instance: those that are named, what they need, and the gates of all these.
+/// Says of each instance whether it runs: the named stages, what feeds them, and their gates do.
 pub(super) fn wanted(graph: &Graph, only: &[String]) -> Result<Vec<bool>, Vec<Fault>> {
     let instances = graph.instances();
     let faults: Vec<_> = only.iter().filter_map(|name| check_only(instances, name).err()).collect();

@@ -33,7 +33,7 @@ pub(crate) struct Group {
     roots: Vec<Node>,
     rows: usize,
     tile_rows: usize,
-    /// The most that one tile holds at once.
+    /// The peak bytes of one tile on its way through the steps.
     tile_bytes: usize,
     /// Rough nanoseconds.
     pub cost: f64,
@@ -119,7 +119,7 @@ impl Pass {
         extents.map(|extent| extent.range.len()).sum()
     }
 
-    /// How many of these threads work on it.
+    /// How many of these threads fit in the tiles' memory budget.
     pub fn workers(&self, threads: usize) -> usize {
         (TILE_BUDGET / self.tile_bytes()).clamp(1, threads)
     }
@@ -173,7 +173,7 @@ impl Group {
         }
     }
 
-    /// At least one, which is empty if the tensor is.
+    /// The number of tiles. An empty tensor has one, without rows.
     pub fn tiles(&self) -> usize {
         self.rows.div_ceil(self.tile_rows).max(1)
     }

@@ -7,22 +7,22 @@ use super::Plan;
 use crate::error::{Fault, Result, fault};
 use crate::format::Stamp;
 
-/// What a run keeps under `--out` beside the recipe's outputs.
-pub(crate) struct Companions {
+/// The names of the files that a run writes under `--out` beside the recipe's outputs.
+pub(crate) struct ReleaseFiles {
     pub stem: String,
     pub lock: String,
     pub sums: String,
     pub table: String,
 }
 
-impl Companions {
-    /// The folder of unfinished work and of what is known of finished work.
+impl ReleaseFiles {
+    /// The folder of partial files, cached measurements and hashes.
     pub const STATE: &str = ".pipe";
     /// The folder of a failed run's reports.
     pub const FAILED: &str = "failed";
 
-    /// This recipe's part of the state.
-    pub fn own(&self, out: &Path) -> PathBuf {
+    /// This recipe's folder in [`STATE`](Self::STATE).
+    pub fn state(&self, out: &Path) -> PathBuf {
         out.join(Self::STATE).join(format!("{}.d", self.stem))
     }
 
@@ -41,7 +41,7 @@ impl Companions {
     }
 }
 
-/// What common file systems allow one name.
+/// The longest name that common file systems allow.
 const NAME_BYTES: usize = 255;
 
 struct Claims<'a> {
@@ -51,7 +51,7 @@ struct Claims<'a> {
     taken: BTreeMap<PathBuf, String>,
 }
 
-/// Each fault comes with the index of the product to blame, if there is one.
+/// Each fault comes with the index of the artifact to blame, if there is one.
 pub(super) fn check(plan: &Plan, recipe: &Path) -> Vec<(Option<usize>, Fault)> {
     if plan.out.starts_with("~") {
         let fault = fault!("--out starts with `~`, which the shell did not expand");
@@ -61,14 +61,14 @@ pub(super) fn check(plan: &Plan, recipe: &Path) -> Vec<(Option<usize>, Fault)> {
     let inputs = inputs.map(Path::to_owned).chain(unopened_inputs(plan, recipe));
     let inputs = inputs.filter_map(|path| Some((Stamp::identity(&path)?, path))).collect();
     let mut claims = Claims { out: &plan.out, inputs, taken: BTreeMap::new() };
-    for folder in [Companions::STATE, Companions::FAILED] {
+    for folder in [ReleaseFiles::STATE, ReleaseFiles::FAILED] {
         claims.taken.insert(folded(&resolved(&plan.out.join(folder))), "pipe itself".into());
     }
-    let companions = plan.companions.files().map(|path| (None, path, "pipe itself".to_owned()));
-    let products = plan.products.iter().enumerate().filter_map(|(index, product)| {
-        Some((Some(index), product.output.path.as_ref()?, format!("stage {}", product.label)))
+    let own_files = plan.release.files().map(|path| (None, path, "pipe itself".to_owned()));
+    let artifacts = plan.artifacts.iter().enumerate().filter_map(|(index, artifact)| {
+        Some((Some(index), artifact.output.path.as_ref()?, format!("stage {}", artifact.label)))
     });
-    let all = companions.into_iter().chain(products);
+    let all = own_files.into_iter().chain(artifacts);
     all.filter_map(|(index, path, owner)| Some((index, claims.claim(path, owner).err()?))).collect()
 }
 

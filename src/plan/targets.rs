@@ -32,10 +32,10 @@ pub(super) fn fit(
 /// For each stage that has an output made to a size target. The parts of a split file count together.
 fn overheads(plan: &Plan) -> impl Iterator<Item = (String, u64)> {
     let mut totals = BTreeMap::new();
-    for product in &plan.products {
-        if let Some(aim) = product.aim.as_ref().filter(|aim| aim.counts_files) {
-            let bytes = product.output.size().map_or(0, |size| size.bytes());
-            totals.entry(&product.label).or_insert((aim, 0)).1 += bytes;
+    for artifact in &plan.artifacts {
+        if let Some(aim) = artifact.aim.as_ref().filter(|aim| aim.counts_files) {
+            let bytes = artifact.output.size().map_or(0, |size| size.bytes());
+            totals.entry(&artifact.label).or_insert((aim, 0)).1 += bytes;
         }
     }
     totals.into_values().map(|(aim, bytes)| (aim.label.clone(), bytes.saturating_sub(aim.bytes)))

@@ -9,7 +9,7 @@ use super::schema::KINDS_POINTER;
 use crate::error::{Fault, fault, nearest};
 use crate::stage::KINDS;
 
-/// More faults than are ever shown.
+/// This is more faults than are ever shown.
 const MOST: usize = 200;
 
 const FIRST_STAGE: &str = r#"begin with `[stages.model]`, `kind = "load"` and a `source`"#;
@@ -118,7 +118,7 @@ impl<'a> Site<'a> {
             .at(key_of(&child(self.pointer, key)))
     }
 
-    /// Nothing, when the key is there but misspelt: that is one mistake, not two.
+    /// Returns nothing when the key is there but misspelt: that is one mistake, not two.
     fn missing_key(&self, key: &str) -> Option<Fault> {
         let known = &self.schema["properties"];
         let misspelt = self.schema["additionalProperties"] == false

@@ -147,7 +147,7 @@ fn check_room(count: usize, room: usize) -> Result<()> {
     Ok(())
 }
 
-/// Nothing when the list has a fault.
+/// Returns nothing when the list has a fault.
 fn values(
     list: &serde_json::Value,
     pointer: &str,

@@ -8,7 +8,7 @@ use super::document::child;
 use super::faults::Faults;
 use crate::error::{Fault, Result, fault};
 
-/// What all strings and keys may come to, over all repeats.
+/// The limit on the bytes of all strings and keys, over all repeats.
 const MOST_EXPANDED_BYTES: usize = 16 << 20;
 
 /// A value with its variables filled in.
@@ -40,7 +40,7 @@ pub(super) enum Loops<'a> {
     /// The string decides the graph or is a variable, so it is read before any loop.
     Barred,
     Known(&'a Scope),
-    /// A fault upstream may hide others.
+    /// These loops are known, and a fault upstream may hide others.
     AtLeast(&'a Scope),
 }
 
@@ -128,7 +128,7 @@ impl Expander {
         Some(expanded.into_iter().collect::<Option<Vec<_>>>()?.concat())
     }
 
-    /// Nothing when it has a fault, or is no scalar.
+    /// Returns nothing when the value has a fault, or is no scalar.
     pub fn scalar(
         &mut self,
         value: &Value,

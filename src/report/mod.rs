@@ -1,17 +1,17 @@
 //! What the commands print: tables and JSON.
 
-pub(crate) mod graph;
 pub(crate) mod inspect;
-pub(crate) mod plan;
-pub(crate) mod run;
+mod mix;
 pub(crate) mod starter;
 
 use comfy_table::{CellAlignment, Table};
 
+pub(crate) use mix::{Mix, size};
+
 use crate::flow::Listed;
 
 /// Columns without rules. Those whose heading starts with `>` are numbers, and align right.
-fn columns(headings: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
+pub(crate) fn columns(headings: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
     let mut table = Table::new();
     table.load_style(comfy_table::presets::NOTHING);
     table.set_header(headings.iter().map(|heading| heading.trim_start_matches('>')));
@@ -36,10 +36,10 @@ pub(crate) fn printable(text: &str) -> String {
 }
 
 /// `1 pass`, `2 passes`.
-fn counted(count: usize, one: &str, many: &str) -> String {
+pub(crate) fn counted(count: usize, one: &str, many: &str) -> String {
     format!("{count} {}", if count == 1 { one } else { many })
 }
 
-fn fallback_bytes(tensors: &[Listed]) -> u64 {
+pub(crate) fn fallback_bytes(tensors: &[Listed]) -> u64 {
     tensors.iter().filter(|it| it.fell_back_from.is_some()).map(|tensor| tensor.bytes).sum()
 }

@@ -47,7 +47,7 @@ pub enum Command {
     },
 }
 
-/// What says which outputs to make.
+/// The arguments that say which outputs to make.
 #[derive(Args)]
 pub struct Job {
     /// The recipe

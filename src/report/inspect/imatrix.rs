@@ -8,7 +8,7 @@ use crate::format::imatrix::{Entry, Imatrix, Layout};
 use crate::report::columns;
 
 #[derive(Serialize)]
-pub(super) struct ImatrixReport {
+pub(crate) struct ImatrixReport {
     layout: Layout,
     datasets: Vec<String>,
     chunk_count: Option<usize>,

@@ -6,10 +6,9 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::{facts, or_blank};
-use crate::exec::lock::{Mix, size};
 use crate::format::gguf::{Array, Value};
 use crate::model::Tensor;
-use crate::report::columns;
+use crate::report::{Mix, columns, size};
 use crate::source::Opened;
 use crate::tensor::Shape;
 
@@ -18,7 +17,7 @@ const FIRST_ITEMS: usize = 16;
 const VALUE_CHARACTERS: usize = 56;
 
 #[derive(Serialize)]
-pub(super) struct ModelReport {
+pub(crate) struct ModelReport {
     format: &'static str,
     architecture: Option<String>,
     files: Vec<FileReport>,

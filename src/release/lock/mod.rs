@@ -1,24 +1,27 @@
 //! The lock: all that is needed to check a release and to make it again. It holds no time and no
 //! machine's name, so it is as reproducible as the outputs.
 
-mod companions;
 mod compare;
-mod mix;
+mod describe;
+mod listings;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Component, Path};
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use mix::{Mix, size};
+pub(crate) use describe::LockReport;
 
 use crate::error::{Fault, Result, fault};
+use crate::exec::PartialFile;
 use crate::format::InputFile;
 use crate::plan::Plan;
+use crate::quant::Loss;
+use crate::report::Mix;
 
 const VERSION: u64 = 1;
 
-/// Far above a ladder of the model with most tensors.
+/// This is far above the lock of many presets of a model with thousands of tensors.
 const MOST_BYTES: usize = 128 << 20;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -116,7 +119,7 @@ impl Lock {
         outputs.map(|output| output.path.clone()).collect()
     }
 
-    /// Each `hf:` source, and the same at the commit that it resolved to.
+    /// Maps each `hf:` source to its address at the commit that it resolved to.
     pub fn pins(&self) -> BTreeMap<String, String> {
         self.inputs.iter().filter_map(LockedInput::pinned).collect()
     }
@@ -181,6 +184,29 @@ impl LockedInput {
 }
 
 impl LockedOutput {
+    /// The entry of a finalized file. A printed table has none.
+    pub(super) fn of(file: &PartialFile<'_>) -> Option<Self> {
+        let (artifact, digest) = (file.artifact, file.digest());
+        let tensors = artifact.output.tensors().iter().enumerate();
+        let tensors = tensors.map(|(index, tensor)| LockedTensor {
+            name: tensor.name.clone(),
+            kind: tensor.encoding.to_string(),
+            elements: tensor.shape.elements() as u64,
+            offset: tensor.offset,
+            bytes: tensor.bytes,
+            crc32: digest.crc32(index),
+            reason: artifact.is_left_to_target(tensor).then(|| tensor.reason.clone()),
+        });
+        Some(Self {
+            stage: artifact.stage.clone(),
+            path: artifact.output.path.clone()?,
+            bytes: digest.position,
+            sha256: digest.sha256(),
+            error: file.loss().map(Loss::relative).filter(|error| error.is_finite()),
+            tensors: tensors.collect(),
+        })
+    }
+
     pub fn mix(&self) -> Mix {
         Mix::of(self.tensors.iter().map(|it| (it.kind.clone(), it.elements, it.bytes)))
     }

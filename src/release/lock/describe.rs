@@ -1,16 +1,16 @@
-//! A lock: what went into a release, and what came out.
+//! What `pipe inspect` says of a lock: what went into a release, and what came out.
 
 use serde::Serialize;
 
-use super::{facts, or_blank};
-use crate::exec::lock::{Lock, LockedInput, LockedOutput, Mix, size};
-use crate::report::columns;
+use super::{Lock, LockedInput, LockedOutput};
+use crate::report::inspect::{facts, or_blank};
+use crate::report::{Mix, columns, size};
 
 /// Enough of a hash to tell files apart by eye. The JSON has it whole.
 const HASH_DIGITS: usize = 12;
 
 #[derive(Serialize)]
-pub(super) struct LockReport {
+pub(crate) struct LockReport {
     pipe: String,
     recipe: serde_json::Value,
     inputs: Vec<LockedInput>,

@@ -1,9 +1,10 @@
-//! The lock's forms for others: sums for `sha256sum -c`, and a table for a model card.
+//! Lists a lock's outputs for other tools: sums for `sha256sum -c`, and a table for a model card.
 
-use super::{Lock, size};
+use super::Lock;
+use crate::report::size;
 
 impl Lock {
-    pub(in crate::exec) fn sums(&self) -> String {
+    pub(in crate::release) fn sums(&self) -> String {
         let line = |output: &super::LockedOutput| {
             // `sha256sum` marks a line whose name has escapes.
             let name = output.path.replace('\\', "\\\\").replace('\n', "\\n").replace('\r', "\\r");
@@ -13,7 +14,7 @@ impl Lock {
         self.outputs.iter().map(line).collect()
     }
 
-    pub(in crate::exec) fn table(&self) -> String {
+    pub(in crate::release) fn table(&self) -> String {
         let mut table = String::from("| File | Size | Bits per weight | Types | SHA-256 |\n");
         table += "|---|---:|---:|---|---|\n";
         for output in &self.outputs {
@@ -27,7 +28,7 @@ impl Lock {
     }
 }
 
-/// Text that stays text in a table's cell.
+/// Escapes text for a cell of a Markdown table.
 fn markdown(text: &str) -> String {
     let characters: Vec<_> = text.chars().collect();
     let in_word = |at: Option<usize>| {

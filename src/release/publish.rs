@@ -5,53 +5,59 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use super::draft::Draft;
-use super::folder::Folder;
-use super::hashing::Hashing;
-use super::workers::Crew;
 use crate::error::{Fault, Result};
-use crate::plan::Companions;
+use crate::exec::{OutputFolder, PartialFile};
+use crate::plan::ReleaseFiles;
 
-/// From and to, both relative to the output folder.
+/// Each old path and new path, both relative to the output folder.
 type Renames = Vec<(PathBuf, PathBuf)>;
 
-/// Publishes the drafts and then these texts, in order.
-pub(super) fn release(
-    folder: &Folder,
-    drafts: &[Draft<'_>],
-    companions: &[(&String, String)],
+fn list_of_renames(out: &Path) -> PathBuf {
+    out.join(ReleaseFiles::STATE).join("publishing.json")
+}
+
+/// Whether a run began to rename its files in this output folder, and has not finished.
+pub(super) fn is_under_way(out: &Path) -> bool {
+    list_of_renames(out).exists()
+}
+
+/// Publishes the files, and then each text under its name, in order.
+pub(super) fn publish(
+    folder: &OutputFolder,
+    files: &[PartialFile<'_>],
+    texts: &[(&String, String)],
 ) -> Result<()> {
     let relative = |path: &Path| path.strip_prefix(&folder.out).unwrap_or(path).to_owned();
-    let named = |draft: &Draft<'_>| {
-        Some((relative(&draft.part), draft.product.output.path.as_ref()?.into()))
+    let named = |file: &PartialFile<'_>| {
+        Some((relative(&file.path), file.artifact.output.path.as_ref()?.into()))
     };
-    let mut renames: Renames = drafts.iter().filter_map(named).collect();
+    let mut renames: Renames = files.iter().filter_map(named).collect();
     for (_, to) in &renames {
         make_parent(&folder.out.join(to))?;
     }
-    for (name, text) in companions {
+    for (name, text) in texts {
         let target = folder.out.join(name);
         if !fs::read(&target).is_ok_and(|old| old == text.as_bytes()) {
-            let staged = folder.own.join(name);
+            let staged = folder.state.join(name);
             write_synced(&staged, text.as_bytes()).map_err(|it| Fault::io("write", &target, it))?;
             renames.push((relative(&staged), name.into()));
         }
     }
     if !renames.is_empty() {
-        let (staged, list) = (folder.own.join("renames"), Folder::renames(&folder.out));
+        let (staged, list) = (folder.state.join("renames"), list_of_renames(&folder.out));
         write_synced(&staged, serde_json::json!(renames).to_string().as_bytes())
             .and_then(|()| fs::rename(&staged, &list))
             .and_then(|()| sync_parent(&list))
             .map_err(|cause| Fault::io("write", &list, cause))?;
-        finish_interrupted(folder)?;
+        finish_renames(folder)?;
     }
-    drafts.iter().filter_map(|draft| failed_path(folder, draft)).for_each(remove_failed);
+    files.iter().filter_map(|file| failed_path(folder, file)).for_each(remove_failed);
     Ok(())
 }
 
 /// Makes whichever of the listed renames are not yet made.
-pub(super) fn finish_interrupted(folder: &Folder) -> Result<()> {
-    let list = Folder::renames(&folder.out);
+pub(super) fn finish_renames(folder: &OutputFolder) -> Result<()> {
+    let list = list_of_renames(&folder.out);
     let Ok(bytes) = fs::read(&list) else { return Ok(()) };
     let renames: Renames = serde_json::from_slice(&bytes)
         .map_err(|cause| Fault::io("read", &list, cause).hint("remove it"))?;
@@ -73,26 +79,15 @@ pub(super) fn finish_interrupted(folder: &Folder) -> Result<()> {
     fs::remove_file(&list).map_err(|cause| Fault::io("remove", &list, cause))
 }
 
-/// Moves the reports that a failed run finished to `failed/`, and says where they are. The run's
-/// own fault matters more than any here.
-pub(super) fn failed_reports(
-    folder: &Folder,
-    drafts: &[Draft<'_>],
-    whole: &[usize],
-    hashing: &Hashing,
-    crew: &Crew<'_>,
-) -> Vec<PathBuf> {
-    let keep = |draft: &Draft<'_>| {
-        let path = failed_path(folder, draft)?;
-        crew.hash(hashing).and_then(|()| draft.seal()).and_then(|_| make_parent(&path)).ok()?;
-        fs::rename(&draft.part, &path).ok().map(|()| path)
-    };
-    whole.iter().filter_map(|&index| keep(&drafts[index])).collect()
+/// Moves a finalized report of a failed run to `failed/`, and returns its path there.
+pub(super) fn failed_report(folder: &OutputFolder, report: &PartialFile<'_>) -> Option<PathBuf> {
+    let path = failed_path(folder, report)?;
+    make_parent(&path).ok()?;
+    fs::rename(&report.path, &path).ok().map(|()| path)
 }
 
-fn failed_path(folder: &Folder, draft: &Draft<'_>) -> Option<PathBuf> {
-    let path = draft.product.output.path.as_ref().filter(|_| draft.is_report())?;
-    Some(folder.out.join(Companions::FAILED).join(path))
+fn failed_path(folder: &OutputFolder, file: &PartialFile<'_>) -> Option<PathBuf> {
+    Some(folder.out.join(ReleaseFiles::FAILED).join(file.artifact.report_path()?))
 }
 
 /// A report of an earlier failure would mislead, once the same report is published.
@@ -113,7 +108,7 @@ fn write_synced(path: &Path, bytes: &[u8]) -> io::Result<()> {
     file.sync_data()
 }
 
-/// Makes a rename last. Windows cannot open a folder, and does not need to.
+/// Makes a rename survive a crash. Windows cannot open a folder, and does not need to.
 fn sync_parent(file: &Path) -> io::Result<()> {
     match file.parent() {
         Some(parent) if cfg!(unix) => File::open(parent)?.sync_all(),

@@ -7,7 +7,10 @@ use crate::error::{Fault, all_clear, fault, some_of};
 
 impl Lock {
     /// An input is known by its hash, so one that has only moved matches.
-    pub(in crate::exec) fn require_inputs(&self, found: &[LockedInput]) -> Result<(), Vec<Fault>> {
+    pub(in crate::release) fn require_inputs(
+        &self,
+        found: &[LockedInput],
+    ) -> Result<(), Vec<Fault>> {
         let faults = found.iter().filter_map(|input| {
             let named = |it: &&LockedInput| (&it.path, &it.member) == (&input.path, &input.member);
             let (name, sum) = (input.name(), &input.sha256);
@@ -31,7 +34,7 @@ impl Lock {
         all_clear(faults.chain(lost).collect())
     }
 
-    pub(in crate::exec) fn require_outputs(&self, found: &Self) -> Result<(), Vec<Fault>> {
+    pub(in crate::release) fn require_outputs(&self, found: &Self) -> Result<(), Vec<Fault>> {
         let mut faults = Vec::new();
         for output in &found.outputs {
             match self.output(&output.path) {
@@ -55,7 +58,7 @@ impl Lock {
 }
 
 impl LockedOutput {
-    pub(in crate::exec) fn difference(&self, found: &Self) -> Option<Fault> {
+    pub(in crate::release) fn difference(&self, found: &Self) -> Option<Fault> {
         if (&self.sha256, self.bytes) == (&found.sha256, found.bytes) {
             return None;
         }

@@ -5,8 +5,8 @@ use std::fs::{self, File};
 use std::io;
 use std::path::Path;
 
-use super::folder::{Access, wait_for};
-use super::workers::Crew;
+use super::file_lock::{Access, lock_file};
+use super::pool::WorkerPool;
 use crate::error::{Fault, Result, fault};
 use crate::flow::{Job, Task, TaskContext};
 
@@ -16,15 +16,15 @@ pub(super) const PARTIAL: &str = ".part";
 /// Of the shards that need the same task, one runs it and the others wait.
 pub(super) fn run(
     task: &dyn Task,
-    crew: &Crew<'_>,
+    pool: &WorkerPool<'_>,
     progress: &(dyn Fn(f64) -> Result<()> + Sync),
 ) -> Result<()> {
-    let (cache, observer, spec) = (&crew.task_cache, crew.observer, task.spec());
+    let (cache, observer, spec) = (&pool.task_cache, pool.observer, task.spec());
     let [whole, partial, turn] =
         ["", PARTIAL, ".turn"].map(|suffix| cache.join(format!("{}{suffix}", spec.name)));
     let unwritable = |cause| Fault::io("write to the folder", cache, cause);
     fs::create_dir_all(cache).map_err(unwritable)?;
-    let _turn = wait_for(&turn, Access::Alone, cache, observer)?;
+    let _turn = lock_file(&turn, Access::Exclusive, cache, observer)?;
     if task.load(cache) {
         return Ok(());
     }
@@ -34,7 +34,7 @@ pub(super) fn run(
     let _ = fs::remove_dir_all(&partial);
     fs::create_dir(&partial).map_err(unwritable)?;
     task.run(&TaskContext::new(&partial, progress, &|message| observer.note(message)))
-        .and_then(|()| crew.require_unchanged(&spec.needs))
+        .and_then(|()| pool.require_unchanged(&spec.needs))
         .and_then(|()| {
             sync(&partial).and_then(|()| fs::rename(&partial, &whole)).map_err(unwritable)
         })

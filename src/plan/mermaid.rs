@@ -2,20 +2,19 @@
 
 use std::collections::HashSet;
 
-use super::counted;
-use crate::exec::lock::size;
+use super::{Artifact, Pass, Plan, PlannedStage};
 use crate::flow::{Job, Size};
-use crate::plan::{Pass, Plan, PlannedStage, Product};
+use crate::report::{counted, size};
 
 pub(crate) fn mermaid(plan: &Plan) -> String {
     let passes = plan.passes();
     let work: Vec<_> = passes.iter().map(Work::of).collect();
     let mut lines = vec!["flowchart LR".to_owned()];
     for stage in &plan.stages {
-        let products =
-            || plan.products.iter().enumerate().filter(|(_, it)| it.label == stage.label);
+        let artifacts =
+            || plan.artifacts.iter().enumerate().filter(|(_, it)| it.label == stage.label);
         let jobs: Vec<_> =
-            products().flat_map(|(_, product)| product.output.jobs.clone()).collect();
+            artifacts().flat_map(|(_, artifact)| artifact.output.jobs.clone()).collect();
         let numbers = (1..).zip(&work).filter(|(_, work)| work.involves(stage, &jobs));
         let about = match &numbers.map(|(number, _)| number.to_string()).collect::<Vec<_>>()[..] {
             [] => stage.kind.to_owned(),
@@ -26,7 +25,7 @@ pub(crate) fn mermaid(plan: &Plan) -> String {
         lines.push(format!("s{id}[{}]", label(&stage.label, &about)));
         lines.extend(stage.input.map(|input| format!("s{input} --> s{id}")));
         lines.extend(stage.reference.map(|other| format!("s{other} -. reference .-> s{id}")));
-        lines.extend(products().map(|(at, it)| format!("s{id} --> o{at}([{}])", output(it))));
+        lines.extend(artifacts().map(|(at, it)| format!("s{id} --> o{at}([{}])", output(it))));
     }
     for (number, pass) in (1..).zip(&passes) {
         let tensors = counted(pass.groups.len(), "tensor", "tensors");
@@ -64,13 +63,13 @@ impl Work {
     }
 }
 
-fn output(product: &Product) -> String {
-    let about = match product.size() {
+fn output(artifact: &Artifact) -> String {
+    let about = match artifact.size() {
         Some(Size::Exact(bytes)) => size(bytes),
         Some(Size::AtMost(bytes)) => format!("at most {}", size(bytes)),
         None => "report".into(),
     };
-    label(product.output.path.as_deref().unwrap_or("terminal"), &about)
+    label(artifact.output.path.as_deref().unwrap_or("terminal"), &about)
 }
 
 /// Two lines in quotes. What Mermaid or HTML might act on becomes a character reference.

@@ -7,11 +7,11 @@ use std::collections::HashSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::Observer;
 use super::lock::Lock;
 use crate::error::{Fault, Result, all_clear, fault, some_of};
+use crate::exec::Observer;
 use crate::format::Stamp;
-use crate::plan::{Companions, Plan};
+use crate::plan::{Plan, ReleaseFiles};
 
 enum Owner {
     ThisRecipe,
@@ -23,11 +23,11 @@ enum Owner {
 
 /// The file with the recipe's path from the output folder. A lock cannot hold that, since it must
 /// be the same wherever it is made.
-fn record_of(plan: &Plan, release: &Companions) -> PathBuf {
-    release.own(&plan.out).join("recipe")
+fn record_of(plan: &Plan, release: &ReleaseFiles) -> PathBuf {
+    release.state(&plan.out).join("recipe")
 }
 
-fn owner_of(plan: &Plan, release: &Companions) -> Owner {
+fn owner_of(plan: &Plan, release: &ReleaseFiles) -> Owner {
     let Ok(path) = fs::read_to_string(record_of(plan, release)) else { return Owner::Unknown };
     let path = plan.out.join(path);
     match path.canonicalize().ok().filter(|path| path.is_file()) {
@@ -39,11 +39,11 @@ fn owner_of(plan: &Plan, release: &Companions) -> Owner {
 
 /// Records the plan's recipe as the owner of its release.
 pub(super) fn record(plan: &Plan, locked: bool) -> Result<()> {
-    match owner_of(plan, &plan.companions) {
+    match owner_of(plan, &plan.release) {
         Owner::ThisRecipe => Ok(()),
         Owner::Other(_) if locked => Ok(()),
         _ => {
-            let record = record_of(plan, &plan.companions);
+            let record = record_of(plan, &plan.release);
             let written = fs::write(&record, plan.recipe_from_out());
             written.map_err(|cause| Fault::io("write", &record, cause))
         }
@@ -52,13 +52,13 @@ pub(super) fn record(plan: &Plan, locked: bool) -> Result<()> {
 
 /// Fails if the plan would replace a file of another recipe's release.
 pub(crate) fn check(plan: &Plan, locked: bool, observer: &dyn Observer) -> Result<(), Vec<Fault>> {
-    let outputs = plan.products.iter().filter_map(|product| product.output.path.as_ref());
-    let replaced = existing(plan, outputs.chain(plan.companions.files()));
+    let outputs = plan.artifacts.iter().filter_map(|artifact| artifact.output.path.as_ref());
+    let replaced = existing(plan, outputs.chain(plan.release.files()));
     let entries = fs::read_dir(&plan.out).into_iter().flatten().flatten();
     let mut locks: Vec<_> = entries.map(|entry| entry.path()).collect();
     locks.retain(|path| path.extension().is_some_and(|extension| extension == "lock"));
     locks.sort();
-    let own = plan.out.join(&plan.companions.lock).canonicalize().ok();
+    let own = plan.out.join(&plan.release.lock).canonicalize().ok();
     let check = |lock: &PathBuf| match lock.canonicalize().ok() == own {
         // A locked run publishes only what the lock already says.
         true if locked => Ok(()),
@@ -70,7 +70,7 @@ pub(crate) fn check(plan: &Plan, locked: bool, observer: &dyn Observer) -> Resul
 
 fn check_stem(plan: &Plan, lock: &Path, observer: &dyn Observer) -> Result<()> {
     let lock = lock.display();
-    match owner_of(plan, &plan.companions) {
+    match owner_of(plan, &plan.release) {
         Owner::ThisRecipe | Owner::Unknown => {}
         Owner::Gone(recipe) => {
             observer.note(&format!("taking over {lock} from {}, which is gone", recipe.display()))
@@ -93,7 +93,7 @@ fn check_outputs(
 ) -> Result<()> {
     // Other tools have files of this extension too.
     let Ok(lock) = Lock::read(path) else { return Ok(()) };
-    let release = Companions::of(path);
+    let release = ReleaseFiles::of(path);
     let mut shared: Vec<_> = paths(&lock).chain(release.files()).collect();
     shared.retain(|name| !existing(plan, [*name]).is_disjoint(replaced));
     if shared.is_empty() {
@@ -104,7 +104,7 @@ fn check_outputs(
         Owner::Other(recipe) => format!(", which {} made", recipe.display()),
         Owner::Unknown if lock.recipe != plan.recipe => String::new(),
         _ => {
-            let own = Lock::read(&plan.out.join(&plan.companions.lock));
+            let own = Lock::read(&plan.out.join(&plan.release.lock));
             if !own.is_ok_and(|own| shared.iter().all(|name| paths(&own).any(|it| it == *name))) {
                 observer.note(&format!("taking over {names} from {path}, which can be removed"));
             }

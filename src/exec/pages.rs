@@ -1,4 +1,4 @@
-//! Gives back the mapped input that has been read, so that memory does not grow with the model.
+//! Releases the pages of the inputs once they are read, so that memory does not grow with the model.
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
@@ -6,15 +6,15 @@ use std::sync::{Arc, Mutex};
 use super::held;
 use crate::flow::Extent;
 
-/// Releasing interrupts every core, so it is done this much at a time.
+/// Releasing flushes every core's TLB, so it is done this many bytes at a time.
 const BATCH: usize = 40 << 20;
 
 #[derive(Default)]
-pub(super) struct Resident(Mutex<Vec<Extent>>);
+pub(super) struct MappedPages(Mutex<Vec<Extent>>);
 
-impl Resident {
-    /// Call it after reading the extent.
-    pub fn note(&self, extent: Extent) {
+impl MappedPages {
+    /// Takes an extent that has been read, and releases it with the next batch.
+    pub fn release_later(&self, extent: Extent) {
         let Extent { file, range: Range { start, end } } = extent.with_neighbours();
         let mut mapped = held(&self.0);
         let touching = |known: &&mut Extent| {

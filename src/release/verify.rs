@@ -6,11 +6,10 @@ use std::path::{Path, PathBuf};
 
 use rayon::prelude::*;
 
-use super::digest::{CHUNK, Digester};
-use super::folder::Folder;
 use super::lock::{Lock, LockedInput, LockedOutput};
-use super::{Observer, Settings, interruption};
+use super::{Settings, publish};
 use crate::error::{Fault, Result, all_clear, fault};
+use crate::exec::{CHUNK, Digester, Observer, interruption, thread_pool};
 use crate::plan::{Plan, Setup};
 
 /// Checks outputs against the files in `folder`.
@@ -21,10 +20,10 @@ pub(crate) fn outputs(
     observer: &dyn Observer,
 ) -> Result<(), Vec<Fault>> {
     let check = |locked: &&LockedOutput| output(locked, &folder.join(&locked.path), observer).err();
-    let pool = super::workers::pool(settings.threads())?;
+    let pool = thread_pool(settings.threads())?;
     let mut faults: Vec<_> = pool.install(|| outputs.par_iter().filter_map(check).collect());
     faults.dedup();
-    if Folder::renames(folder).exists() {
+    if publish::is_under_way(folder) {
         let fault = fault!("a run stopped while it was publishing to {}", folder.display());
         faults.push(fault.hint("the files may be of two releases: `pipe run` finishes the newer"));
     }
@@ -87,7 +86,7 @@ pub(crate) fn rebuild(
     super::run(&mut plan, &Settings { expected: Some(lock), ..settings }, observer).map(drop)
 }
 
-/// Which of the recipe's paths a file or folder stands for, and what to read in their place.
+/// Finds by hash which of the recipe's paths `supplied` replaces. Returns each with its new path.
 fn recognise(
     lock: &Lock,
     supplied: &Path,
@@ -121,19 +120,20 @@ fn recognise(
     Ok(found)
 }
 
-/// `file` has the hash of `input`. Where the recipe named a folder, this names the file's.
+/// The old and new path of an input whose hash `file` has. Where the recipe named a folder, the new
+/// path is a folder too.
 fn replacement(lock: &Lock, input: &LockedInput, file: &Path) -> (String, String) {
     let mut siblings = lock.inputs.iter().filter(|other| other.path == input.path);
     let named = |other: &LockedInput| {
         other.member.as_ref().is_none_or(|member| file_name(member) == file_name(&input.path))
     };
-    // Such as an MNN graph, beside its weights.
-    let companion = file.with_file_name(file_name(&input.path));
+    // The recipe may name a file beside this one, such as an MNN graph beside its weights.
+    let sibling = file.with_file_name(file_name(&input.path));
     let path = match &input.member {
         Some(member) if !siblings.any(named) => {
             file.ancestors().nth(Path::new(member).components().count()).unwrap_or(Path::new(""))
         }
-        _ if !named(input) && companion.is_file() => &companion,
+        _ if !named(input) && sibling.is_file() => &sibling,
         _ => file,
     };
     (input.path.clone(), Path::new(".").join(path).display().to_string())

@@ -6,10 +6,9 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use super::{columns, counted, fallback_bytes};
-use crate::exec::lock::{Mix, size};
-use crate::exec::{Made, Outcome, Settings};
+use super::{Outcome, ReleasedFile, Settings};
 use crate::plan::Plan;
+use crate::report::{Mix, columns, counted, fallback_bytes, size};
 
 #[derive(Debug, Serialize)]
 pub(crate) struct RunReport {
@@ -46,10 +45,10 @@ pub(crate) struct OutputReport {
 
 impl RunReport {
     pub fn of(plan: &Plan, settings: &Settings, outcome: Outcome, took: Duration) -> Self {
-        let output = |Made { product, entry, unchanged }| OutputReport {
+        let output = |ReleasedFile { artifact, entry, unchanged }| OutputReport {
             mix: entry.mix(),
             location: plan.out.join(&entry.path),
-            fallback_bytes: fallback_bytes(plan.products[product].output.tensors()),
+            fallback_bytes: fallback_bytes(plan.artifacts[artifact].output.tensors()),
             stage: entry.stage,
             path: entry.path,
             bytes: entry.bytes,
@@ -60,11 +59,11 @@ impl RunReport {
         Self {
             version: 1,
             outputs: outcome.files.into_iter().map(output).collect(),
-            lock: settings.shard.is_none().then(|| plan.out.join(&plan.companions.lock)),
+            lock: settings.shard.is_none().then(|| plan.out.join(&plan.release.lock)),
             shard: settings.shard.map(|shard| shard.to_string()),
-            passes: outcome.passes,
-            tensors_computed: outcome.tensors_computed,
-            tensors_reused: outcome.tensors_reused,
+            passes: outcome.counts.passes,
+            tensors_computed: outcome.counts.tensors_computed,
+            tensors_reused: outcome.counts.tensors_reused,
             threads: settings.threads(),
             simd: crate::numeric::simd::chosen().unwrap_or_default(),
             seconds: took.as_secs_f64(),

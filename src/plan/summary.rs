@@ -4,10 +4,9 @@ use std::fmt;
 
 use serde::Serialize;
 
-use super::{columns, counted, fallback_bytes, printable};
-use crate::exec::lock::{Mix, size};
+use super::{Artifact, Plan};
 use crate::flow::{Listed, Size};
-use crate::plan::{Plan, Product};
+use crate::report::{Mix, columns, counted, fallback_bytes, printable, size};
 use crate::tensor::Shape;
 
 #[derive(Serialize)]
@@ -56,16 +55,16 @@ impl<'a> PlanReport<'a> {
             bytes_read: passes.iter().map(|pass| pass.bytes_read()).sum(),
             threads,
             memory: passes.iter().map(|pass| pass.memory(threads)).max().unwrap_or(0),
-            outputs: plan.products.iter().filter_map(OutputReport::of).collect(),
+            outputs: plan.artifacts.iter().filter_map(OutputReport::of).collect(),
             warnings: plan.warnings.iter().map(|warning| warning.message.as_str()).collect(),
         }
     }
 }
 
 impl<'a> OutputReport<'a> {
-    fn of(product: &'a Product) -> Option<Self> {
-        let (listed, size) = (product.output.tensors(), product.size());
-        let is_open = |tensor| product.unspent().is_some() && product.is_left_to_target(tensor);
+    fn of(artifact: &'a Artifact) -> Option<Self> {
+        let (listed, size) = (artifact.output.tensors(), artifact.size());
+        let is_open = |tensor| artifact.unspent().is_some() && artifact.is_left_to_target(tensor);
         let counts = |it: &Listed| (it.encoding.to_string(), it.shape.elements() as u64, it.bytes);
         let tensors = listed.iter().map(|tensor| TensorReport {
             name: &tensor.name,
@@ -76,11 +75,11 @@ impl<'a> OutputReport<'a> {
             fell_back_from: tensor.fell_back_from.map(|encoding| encoding.to_string()),
         });
         Some(Self {
-            stage: &product.stage,
-            path: product.output.path.as_ref()?,
+            stage: &artifact.stage,
+            path: artifact.output.path.as_ref()?,
             bytes: size.map(Size::bytes),
             exact: matches!(size, Some(Size::Exact(_))),
-            mix: Mix::of(listed.iter().filter(|_| product.unspent().is_none()).map(counts)),
+            mix: Mix::of(listed.iter().filter(|_| artifact.unspent().is_none()).map(counts)),
             fallback_bytes: fallback_bytes(listed),
             tensors: tensors.collect(),
         })
