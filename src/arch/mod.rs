@@ -12,6 +12,7 @@ mod phi3;
 mod qwen2;
 mod qwen3;
 mod qwen3_moe;
+pub(crate) mod role;
 pub(crate) mod transformers;
 
 use crate::error::{Fault, Result};

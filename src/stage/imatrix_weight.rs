@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use super::quantize::{Role, is_tied};
 use super::{Binder, Edge, Stage};
+use crate::arch::role::{HEAD_NAMES, Role, is_tied};
 use crate::error::{Fault, Result, fault, some_of};
 use crate::flow::Fact;
 use crate::format::gguf::{Metadata, Value};
@@ -147,7 +147,7 @@ impl Source {
     /// A tied embedding is the head too, so it takes the head's entry.
     fn find(&self, model: &Model, tensor: &Tensor) -> Option<(&String, &Entry)> {
         let tied = Role::of(&tensor.name) == Role::Embedding && is_tied(model);
-        let head = ["output.weight", "lm_head.weight"].into_iter().filter(|_| tied);
+        let head = HEAD_NAMES.into_iter().filter(|_| tied);
         tensor.names().chain(head).find_map(|name| self.imatrix.entries.get_key_value(name))
     }
 

@@ -4,6 +4,7 @@ use std::ops::RangeInclusive;
 
 use globset::{Glob, GlobBuilder, GlobSet};
 
+use crate::arch::role::layer_of;
 use crate::error::{Fault, Result, fault};
 use crate::model::Tensor;
 
@@ -137,11 +138,6 @@ impl Layers {
                 .hint("write numbers and rising ranges, as in \"0-2,29\"")
         })
     }
-}
-
-/// The first number among a name's dotted parts: 3 for `blk.3.attn_q.weight`.
-pub(super) fn layer_of(name: &str) -> Option<usize> {
-    name.split('.').find_map(|part| part.parse().ok())
 }
 
 #[cfg(test)]

@@ -58,6 +58,43 @@ fn a_type_needs_no_model_keys() {
     assert_eq!(kinds(&out, ["a"]), [kind::Q4_0]);
 }
 
+/// The names of the tensors that `type = "Q8_0"` changes in a model of this architecture.
+fn rounded_of(architecture: &str, shapes: &[(&str, &[usize])]) -> Vec<String> {
+    let tensor = |(name, shape): &(&str, &[usize])| {
+        let values = vec![0.5; shape.iter().product()];
+        Tensor::new(&format!("{name}.weight"), shape, kind::F32, &values)
+    };
+    let mut model = Gguf { tensors: shapes.iter().map(tensor).collect(), ..Gguf::default() };
+    model.set("general.architecture", architecture);
+    let mut rounded = output(&project(&model, "type = 'Q8_0'")).tensors;
+    rounded.retain(|tensor| tensor.kind != kind::F32);
+    rounded.iter().map(|tensor| tensor.name.replace(".weight", "")).collect()
+}
+
+#[test]
+fn only_the_projections_of_an_mmproj_are_rounded() {
+    let shapes: [(&str, &[usize]); _] = [
+        ("a.blk.0.conv_dw", &[32, 9]),
+        ("a.blk.0.attn_q", &[2, 32]),
+        ("a.conv1d.0", &[4, 1, 3, 3]),
+        ("a.rvq.codebook", &[2, 32]),
+        ("voice.alba", &[2, 32]),
+        ("v.blk.0.ffn_up_exps", &[2, 2, 32]),
+        ("mm.input_projection", &[2, 32]),
+        ("mm.0", &[2, 32, 2, 2]),
+        ("mm.2", &[2, 32]),
+    ];
+    assert_eq!(rounded_of("clip", &shapes), ["a.blk.0.attn_q", "v.blk.0.ffn_up_exps", "mm.2"]);
+}
+
+#[test]
+fn control_tensors_are_kept_in_their_own_architecture() {
+    let names = ["blk.0.engram_gate", "cont_proj", "blk.0.cont_proj", "blk.0.hc_attn_fn"];
+    let shapes = names.map(|name| (name, &[2, 32][..]));
+    assert_eq!(rounded_of("metis16", &shapes), ["blk.0.cont_proj"]);
+    assert_eq!(rounded_of("deepseek4", &shapes), names[1..]);
+}
+
 #[test]
 fn a_preset_mixes_types_and_the_plan_says_why() {
     let project = project(&Llama::TINY.build(), "preset = 'q4_k'");

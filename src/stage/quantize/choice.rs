@@ -2,9 +2,10 @@
 
 use super::Quantize;
 use super::eligible::{exemption, fitting, for_kernel};
-use super::mix::{Mix, Role, is_tied};
+use super::mix::Mix;
 use super::presets::Preset;
 use super::target::Goal;
+use crate::arch::role::{HEAD_NAMES, Role, is_tied};
 use crate::error::{Fault, Result, fault};
 use crate::model::{Model, Tensor};
 use crate::quant::Encoding;
@@ -120,7 +121,7 @@ impl Policy {
         };
         let choose = |tensor| {
             let rule = self.rules.iter().enumerate().find(|(_, rule)| rule.covers(tensor, tied));
-            let (asked, reason, by) = match (exemption(tensor), rule) {
+            let (asked, reason, by) = match (exemption(tensor, model), rule) {
                 (Some(what), _) => (None, format!("never quantized: {what}"), Decider::Exemption),
                 (None, Some((index, rule))) => {
                     let reason = format!("rule {}: {}", index + 1, rule.matcher);
@@ -196,7 +197,7 @@ impl Rule {
     fn covers(&self, tensor: &Tensor, tied: bool) -> bool {
         let is_head_too = tied && Role::of(&tensor.name) == Role::Embedding;
         let as_head = |name| is_head_too && self.matcher.matches_name(name);
-        self.matcher.matches(tensor) || as_head("output.weight") || as_head("lm_head.weight")
+        self.matcher.matches(tensor) || HEAD_NAMES.into_iter().any(as_head)
     }
 }
 

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use super::choice::{Choice, Decider};
 use super::keys::Fallback;
-use super::mix::Role;
 use super::presets::{Preset, demands_importance};
+use crate::arch::role::Role;
 use crate::error::{Fault, fault, some_of};
 use crate::quant::Encoding;
 

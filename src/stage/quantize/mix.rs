@@ -4,64 +4,23 @@ use std::collections::BTreeMap;
 
 use super::eligible::exemption;
 use super::presets::{Family, Preset};
+use crate::arch::role::{Role, block_of, is_tied, layer_of};
 use crate::format::gguf::{Array, Value};
 use crate::model::{Model, Tensor};
 use crate::quant::GgmlType;
-use crate::stage::matching::layer_of;
 
-/// What a preset tells tensors apart by. It goes by GGUF names, so it serves any architecture.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(in crate::stage) enum Role {
-    Head,
-    Embedding,
-    Query,
-    Key,
-    /// Also a fused matrix that holds the values.
-    Value,
-    Output,
-    Gate,
-    Up,
-    Down,
-    /// Of a tensor, none of the above. In an exception, every role.
-    Any,
-}
-
-impl Role {
-    pub fn of(name: &str) -> Self {
-        const PARTS: &[(&str, Role)] = &[
-            ("attn_qkv.weight", Role::Value),
-            ("attn_kv_b.weight", Role::Value),
-            ("attn_v.weight", Role::Value),
-            ("attn_k.weight", Role::Key),
-            ("attn_q.weight", Role::Query),
-            ("attn_output.weight", Role::Output),
-            ("ffn_up", Role::Up),
-            ("ffn_gate", Role::Gate),
-            ("ffn_down", Role::Down),
-        ];
-        match name {
-            "output.weight" | "lm_head.weight" => Self::Head,
-            "token_embd.weight" | "per_layer_token_embd.weight" => Self::Embedding,
-            _ if name.ends_with("embed_tokens.weight") => Self::Embedding,
-            _ => {
-                PARTS.iter().find(|(part, _)| name.contains(part)).map_or(Self::Any, |part| part.1)
-            }
-        }
-    }
-
-    fn noun(self) -> &'static str {
-        match self {
-            Self::Head => "the output head",
-            Self::Embedding => "the embedding",
-            Self::Query => "attention queries",
-            Self::Key => "attention keys",
-            Self::Value => "attention values",
-            Self::Output => "attention outputs",
-            Self::Gate => "feed-forward gates",
-            Self::Up => "up projections",
-            Self::Down => "down projections",
-            Self::Any => "tensors",
-        }
+fn noun(role: Role) -> &'static str {
+    match role {
+        Role::Head => "the output head",
+        Role::Embedding => "the embedding",
+        Role::Query => "attention queries",
+        Role::Key => "attention keys",
+        Role::Value => "attention values",
+        Role::Output => "attention outputs",
+        Role::Gate => "feed-forward gates",
+        Role::Up => "up projections",
+        Role::Down => "down projections",
+        Role::Other => "other tensors",
     }
 }
 
@@ -77,7 +36,6 @@ pub(super) enum When {
     Spread,
     /// The preset's main block does not divide the rows.
     Misfit,
-    Stacked,
     /// Four or more query heads share a key-value head.
     SharedHeads,
     FourOrMoreExperts,
@@ -97,7 +55,6 @@ impl When {
             Self::Middle => " in the middle layers",
             Self::Spread => " in the outer and every third layer",
             Self::Misfit => " at an odd width",
-            Self::Stacked => " of experts",
             Self::SharedHeads => " shared by 4 or more heads",
             Self::FourOrMoreExperts => " with 4 or more experts",
             Self::EightExperts => " with 8 experts",
@@ -108,11 +65,6 @@ impl When {
         }
         .into()
     }
-}
-
-/// Whether the embedding is the output head too.
-pub(in crate::stage) fn is_tied(model: &Model) -> bool {
-    !model.tensors.iter().any(|tensor| Role::of(&tensor.name) == Role::Head)
 }
 
 pub(super) struct Mix<'a> {
@@ -151,22 +103,24 @@ impl<'a> Mix<'a> {
 
     /// The type of a quantizable tensor, and why. `None` keeps it as it is.
     pub fn type_of(&self, tensor: &Tensor) -> (Option<GgmlType>, String) {
+        let name = self.preset.name;
+        if self.preset.family == Family::Mxfp4Moe && tensor.shape().matrices() > 1 {
+            return (Some(GgmlType::MXFP4), format!("preset {name}: tensors of experts"));
+        }
         let role = match Role::of(&tensor.name) {
             Role::Embedding if self.tied => Role::Head,
             role => role,
         };
         let exception = self.preset.exceptions().find(|(covered, conditions, _)| {
-            [role, Role::Any].contains(covered)
-                && conditions.iter().all(|when| self.holds(*when, tensor, role))
+            *covered == role && conditions.iter().all(|when| self.holds(*when, tensor, role))
         });
         let (kind, which) = match exception {
             Some((role, conditions, kind)) => {
                 let phrases: String = conditions.iter().map(|when| when.phrase()).collect();
-                (Some(*kind), format!(": {}{phrases}", role.noun()))
+                (Some(*kind), format!(": {}{phrases}", noun(*role)))
             }
             None => (self.preset.base, String::new()),
         };
-        let name = self.preset.name;
         let raisable = role == Role::Value && matches!(kind, Some(GgmlType::Q3_K | GgmlType::Q4_K));
         if raisable && self.preset.family == Family::Usual && self.is_70b() {
             return (
@@ -198,7 +152,6 @@ impl<'a> Mix<'a> {
                 .preset
                 .base
                 .is_some_and(|base| !tensor.shape().width().is_multiple_of(base.block())),
-            When::Stacked => tensor.shape().matrices() > 1,
             When::SharedHeads => self.heads_per_value >= 4,
             When::FourOrMoreExperts => self.experts >= 4,
             When::EightExperts => self.experts == 8,
@@ -224,9 +177,9 @@ impl<'a> Mix<'a> {
 }
 
 fn places(model: &Model) -> BTreeMap<&str, usize> {
-    let quantizable = model.tensors.iter().filter(|tensor| exemption(tensor).is_none());
+    let quantizable = model.tensors.iter().filter(|tensor| exemption(tensor, model).is_none());
     let mut names: Vec<_> = quantizable.map(|tensor| tensor.name.as_str()).collect();
-    names.sort_by_key(|name| (name.strip_prefix("blk.").and_then(layer_of), *name));
+    names.sort_by_key(|name| (block_of(name), *name));
     let mut seen = BTreeMap::new();
     let place =
         |name| (name, *seen.entry(Role::of(name)).and_modify(|last| *last += 1).or_insert(0));

@@ -13,7 +13,6 @@ mod tests;
 
 use choice::{Choice, Policy};
 use keys::{Fallback, PresetName, Rule, Target, Type, TypeName};
-pub(super) use mix::{Role, is_tied};
 use presets::Preset;
 use rounding::Rounder;
 

@@ -1,7 +1,7 @@
 //! The presets of llama-quantize build 9222, as data. Version 1 recipes depend on every line.
 
-use super::mix::Role::{self, *};
 use super::mix::When::{self, *};
+use crate::arch::role::Role::{self, *};
 use crate::quant::Encoding;
 use crate::quant::GgmlType::{self, *};
 
@@ -26,13 +26,15 @@ pub(super) enum Family {
     Usual,
     /// The IQ1 and IQ2 presets.
     Tiny,
+    /// Experts take MXFP4.
+    Mxfp4Moe,
 }
 
 impl Family {
     /// The exceptions before and after a preset's own.
     fn exceptions(self) -> [&'static [Exception]; 2] {
         match self {
-            Self::Plain => [&[], &[]],
+            Self::Plain | Self::Mxfp4Moe => [&[], &[]],
             Self::Usual => [
                 &[
                     (Head, &[Falcon], Q8_0),
@@ -171,7 +173,7 @@ const PRESETS: &[Preset] = {
         preset("TQ2_0", 37, TQ2_0, Usual, &[(Embedding, &[], Q4_K)]),
         preset("TQ1_0", 36, TQ1_0, Usual, &[(Embedding, &[], Q4_K)]),
         preset("Q1_0", 40, Q1_0, Usual, &[]),
-        preset("MXFP4_MOE", 38, Q8_0, Plain, &[(Any, &[Stacked], MXFP4)]),
+        preset("MXFP4_MOE", 38, Q8_0, Mxfp4Moe, &[]),
         Preset { name: "COPY", file_type: None, base: None, own: &[], family: Plain },
     ]
 };

@@ -6,12 +6,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::Located;
 use super::keys::Spec;
 use crate::arch;
+use crate::arch::role::{HEAD_NAMES, POSITION_EMBEDDING, Role, is_tied};
 use crate::error::{Fault, Result, fault};
 use crate::model::rotation::{self, Application};
 use crate::model::{Model, Tensor};
 use crate::stage::basis::{Hadamard, Side};
 use crate::stage::matching::Matcher;
-use crate::stage::quantize::{Role, is_tied};
 
 /// The spec's keys, parsed.
 fn parse(located: &Located<'_>) -> Result<(Matcher, Application)> {
@@ -97,8 +97,7 @@ fn choose(
         model.tensors.iter().enumerate().filter(|(_, tensor)| matcher.matches(tensor)).collect();
     let is_matrix = |tensor: &Tensor| !tensor.shape().is_vector() && tensor.shape().elements() > 0;
     let lookup = application == Application::AfterEmbeddingLookup;
-    let names_head =
-        ["output.weight", "lm_head.weight"].iter().any(|name| matcher.matches_name(name));
+    let names_head = HEAD_NAMES.iter().any(|name| matcher.matches_name(name));
     let known = arch::of(model).is_some();
     if known && !lookup && names_head && is_tied(model) {
         let fault =
@@ -111,7 +110,7 @@ fn choose(
     let mut indices = Vec::new();
     for (index, tensor) in matched.into_iter().filter(|(_, tensor)| is_matrix(tensor)) {
         let name = &tensor.name;
-        let looked_up = Role::of(name) == Role::Embedding || name == "position_embd.weight";
+        let looked_up = Role::of(name) == Role::Embedding || name == POSITION_EMBEDDING;
         if known && lookup != looked_up {
             let (is, right) = if looked_up {
                 ("an embedding", "after_embedding_lookup")

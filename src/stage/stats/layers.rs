@@ -6,7 +6,7 @@ use indexmap::IndexMap;
 
 use super::measures::Measures;
 use super::moments::Summary;
-use crate::stage::matching::layer_of;
+use crate::arch::role::layer_of;
 
 type Measure = fn(&Measures) -> Option<f64>;
 

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
+use crate::arch::role::{Role, is_tied};
 use crate::calibrate::{Measured, Sensitivities, follow, undo};
 use crate::error::Result;
 use crate::flow::{GROUP_ROWS, Measurement, TaskResult, TaskSpec};
@@ -16,7 +17,6 @@ use crate::quant::{Encoding, Loss};
 use crate::runner::activation_block;
 use crate::stage::Provenance;
 use crate::stage::quantize::rounding::Rounder;
-use crate::stage::quantize::{Role, is_tied};
 
 /// The groups of rows that stand for a tensor.
 const GROUPS: usize = 4;
@@ -147,7 +147,7 @@ fn usual_cost(role: Role) -> f64 {
         Role::Value => 3.5,
         Role::Output => 1.5,
         Role::Gate => 4.0,
-        Role::Up | Role::Any => 5.7,
+        Role::Up | Role::Other => 5.7,
         Role::Down => 13.0,
     }
 }
