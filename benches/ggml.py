@@ -22,11 +22,16 @@ class Ggml:
         return encoded
 
     def decode(self, kind: str, encoded: np.ndarray) -> np.ndarray:
-        rows = np.empty(gguf.quant_shape_from_byte_shape(encoded.shape, gguf.GGMLQuantizationType[kind]), np.float32)
+        shape = gguf.quant_shape_from_byte_shape(encoded.shape, gguf.GGMLQuantizationType[kind])
+        return self.decode_flat(kind, encoded, int(np.prod(shape))).reshape(shape)
+
+    def decode_flat(self, kind: str, encoded: np.ndarray, count: int) -> np.ndarray:
+        """`count` values. The type may be newer than the gguf package."""
+        values = np.empty(count, np.float32)
         special = {"F16": "ggml_fp16_to_fp32_row", "BF16": "ggml_bf16_to_fp32_row"}
         function = getattr(self.library, special.get(kind, "dequantize_row_" + kind.lower().replace("_k", "_K")))
-        function(ctypes.c_void_p(encoded.ctypes.data), ctypes.c_void_p(rows.ctypes.data), ctypes.c_int64(rows.size))
-        return rows
+        function(ctypes.c_void_p(encoded.ctypes.data), ctypes.c_void_p(values.ctypes.data), ctypes.c_int64(count))
+        return values
 
 
 def real_rows(folder: Path, count: int, every: int) -> list[tuple[np.ndarray, np.ndarray]]:

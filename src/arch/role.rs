@@ -29,6 +29,7 @@ impl Role {
     pub fn of(name: &str) -> Self {
         const PARTS: &[(&str, Role)] = &[
             ("attn_qkv.weight", Role::Value),
+            ("attn_qkv_gate.weight", Role::Value),
             ("attn_kv_b.weight", Role::Value),
             ("attn_v.weight", Role::Value),
             ("attn_k.weight", Role::Key),
@@ -75,6 +76,20 @@ fn has_any(name: &str, parts: Parts) -> bool {
 
 fn has_any_for(architecture: &str, name: &str, table: &[(&str, Parts)]) -> bool {
     table.iter().any(|(only, parts)| *only == architecture && has_any(name, parts))
+}
+
+/// Whether the tensor is a stack of routed experts.
+pub(crate) fn is_experts(name: &str) -> bool {
+    has_any(name, &["_exps.", "_chexps."])
+}
+
+/// Whether every quantizing preset gives it Q8_0 in this architecture.
+pub(crate) fn needs_8_bits(name: &str, architecture: &str) -> bool {
+    const TABLE: &[(&str, Parts)] = &[
+        ("glm5-next", &["attn_q_a", "attn_q_b", "nextn.eh_proj"]),
+        ("muse-spark", &["ffn_latent", "attn_gate.weight"]),
+    ];
+    has_any_for(architecture, name, TABLE)
 }
 
 /// GGUF's names, then those of checkpoints.
@@ -162,6 +177,6 @@ fn is_projection(tensor: &Tensor) -> bool {
     const NOT_MULTIPLIED: Parts = &["input_projection", "conv", "emb", "pos", "query", "newline"];
     let name = tensor.name.as_str();
     let in_projector = name.starts_with("mm.") && !has_any(name, NOT_MULTIPLIED);
-    let is_matrix = tensor.shape().extents().len() == 2 || name.contains("_exps.");
+    let is_matrix = tensor.shape().extents().len() == 2 || is_experts(name);
     is_matrix && (in_projector || name.contains(".blk.") && has_any(name, IN_BLOCKS))
 }

@@ -12,6 +12,7 @@ mod k_signed;
 mod kernel;
 mod legacy;
 mod loss;
+mod q2_0;
 mod source_only;
 mod ternary;
 mod types;

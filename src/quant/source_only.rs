@@ -2,16 +2,6 @@
 
 use super::types::Codec;
 use super::unpack;
-use crate::numeric::simd::dispatch;
-
-/// An f16 scale, then four codes to a byte, the first lowest, for the levels −1 to 2.
-pub(super) const Q2_0: Codec = reads(|bytes, values| {
-    dispatch!(simd => unpack::blocks::<18, 64>(bytes, values, #[inline(always)] |block, values| {
-        let codes: [u8; 64] =
-            std::array::from_fn(|index| block[2 + index / 4] >> (index % 4 * 2) & 3);
-        unpack::scaled(simd, &codes, 1, unpack::half_at(block, 0), values);
-    }))
-});
 
 /// An f16 scale, the values' sum as an f16, then signed bytes.
 pub(super) const Q8_1: Codec = reads(|bytes, values| {

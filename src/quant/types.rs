@@ -94,8 +94,8 @@ ggml_types! {
     MXFP4 = 39, 32 in 17, F16, 3.0, false, fp4::MXFP4;
     NVFP4 = 40, 64 in 36, Q4_0, 3.0, false, fp4::NVFP4;
     Q1_0 = 41, 128 in 18, Q4_0, 1.0, false, ternary::Q1_0;
+    Q2_0 = 42, 64 in 18, Q4_0, 3.0, false, super::q2_0::Q2_0;
 
-    Q2_0 = 42, 64 in 18, F16, 0.0, false, source_only::Q2_0;
     Q8_1 = 9, 32 in 36, F16, 0.0, false, source_only::Q8_1;
     Q8_K = 15, 256 in 292, F16, 0.0, false, source_only::Q8_K;
     F8_E4M3 = 43, 1 in 1, F16, 0.0, false, source_only::F8_E4M3;

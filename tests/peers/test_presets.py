@@ -24,6 +24,8 @@ class Model:
     tied: bool = False
     attention: tuple = ("attn_q", "attn_k", "attn_v", "attn_output")
     shared_expert: bool = False
+    stacked: tuple = ()
+    keys: tuple = ()
 
     def shapes(self):
         matrix = (2, self.width)
@@ -31,6 +33,7 @@ class Model:
         if not self.tied:
             yield "output", matrix
         layer = {name: matrix for name in self.attention} | {"attn_q_norm": matrix, "attn_rel_b": matrix}
+        layer |= {name: (8, *matrix) for name in self.stacked}
         for name in ["ffn_gate", "ffn_up", "ffn_down"]:
             shape = (2, self.down_width) if name == "ffn_down" else matrix
             if self.experts:
@@ -50,6 +53,9 @@ class Model:
         model.add_head_count_kv(self.kv_heads)
         model.add_layer_norm_eps(1e-5)
         model.add_layer_norm_rms_eps(1e-5)
+        for key, value in self.keys:
+            add = {list: model.add_array, int: model.add_uint32, float: model.add_float32, bool: model.add_bool}
+            add[type(value)](f"{self.architecture}.{key}", value)
         if self.experts:
             model.add_expert_count(self.experts)
             model.add_expert_used_count(2)
@@ -81,6 +87,9 @@ MODELS = {
     "shared expert": Model("qwen2moe", experts=4, shared_expert=True),
     "falcon": Model("falcon", attention=("attn_qkv", "attn_output")),
     "fused attention": Model("gpt2", layers=9, attention=("attn_qkv", "attn_output"), tied=True),
+    "fused gate": Model(layers=9, attention=("attn_qkv_gate", "attn_output", "engram_gate", "conv_dw", "hc_attn_fn")),
+    "stacked, yet no experts": Model(layers=2, experts=4, stacked=("attn_k_b",)),
+    "72B with vision": Model("qwen2vl", layers=80, kv_heads=1, keys=[("rope.dimension_sections", [4, 4, 8, 0])]),
 }
 
 

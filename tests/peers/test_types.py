@@ -1,8 +1,6 @@
 """Every type decodes as in ggml, and is written with no more weighted error than ggml's."""
 
 import ctypes
-from importlib.util import find_spec
-from pathlib import Path
 
 import gguf
 import numpy as np
@@ -37,21 +35,11 @@ def write_gguf(path, tensors, imatrix=False):
     writer.close()
 
 
-def newest_decode(name, data, count):
-    """By the ggml in llama-cpp-python, which has every type."""
-    library = ctypes.CDLL(str(next(Path(find_spec("llama_cpp").origin).parent.glob("lib/libggml-base.*"))))
-    special = {"F16": "ggml_fp16_to_fp32_row", "BF16": "ggml_bf16_to_fp32_row"}
-    function = getattr(library, special.get(name, "dequantize_row_" + name.lower().replace("_k", "_K")))
-    values = np.empty(count, np.float32)
-    function(ctypes.c_void_p(data.ctypes.data), ctypes.c_void_p(values.ctypes.data), ctypes.c_int64(count))
-    return values
-
-
 def random_blocks(name, count):
     """Any bytes, but for blocks that decode to a value that is not finite."""
     _, block, size = LAYOUTS[name]
     data = np.random.default_rng(1).integers(0, 256, (2 * count // block, size), np.uint8)
-    finite = np.isfinite(newest_decode(name, data, 2 * count).reshape(-1, block)).all(axis=1)
+    finite = np.isfinite(Ggml().decode_flat(name, data, 2 * count).reshape(-1, block)).all(axis=1)
     return np.ascontiguousarray(data[finite][: count // block])
 
 
@@ -70,7 +58,7 @@ def test_any_bytes_decode_to_the_same_bits(run_recipe, tmp_path):
     differing = [
         name
         for name, data in blocks.items()
-        if found[f"{name}.weight"] != newest_decode(name, data, np.prod(shape)).tobytes()
+        if found[f"{name}.weight"] != Ggml().decode_flat(name, data, np.prod(shape)).tobytes()
     ]
     assert differing == []
 
@@ -104,3 +92,20 @@ def test_no_more_error_than_ggml(run_recipe, tmp_path, real_model, weighted):
             if not ours <= theirs:
                 worse[kind, tensor.name] = ours / theirs
     assert worse == {}
+
+
+def test_q2_0_has_less_error_than_ggmls(run_recipe, tmp_path, gpt2):
+    """The gguf package cannot read this type, so the one tensor is taken from the file's end."""
+    (rows, _), (kind, block, size) = real_rows(gpt2, count=32, every=1)[0], LAYOUTS["Q2_0"]
+    write_gguf(tmp_path / "model.gguf", {"0.weight": rows})
+    out = run_recipe("""
+        version = 1
+        stages.model = { kind = "load", source = "model.gguf" }
+        stages.rounded = { kind = "quantize", input = "model", type = "Q2_0" }
+        stages.file = { kind = "encode", input = "rounded", format = "gguf", path = "out.gguf" }
+    """)
+    ggml, theirs = Ggml(), np.empty(rows.size // block * size, np.uint8)
+    ggml.library.ggml_quantize_chunk(kind, rows.ctypes.data, theirs.ctypes.data, 0, *rows.shape, None)
+    ours = np.frombuffer((out / "out.gguf").read_bytes()[-theirs.size :], np.uint8)
+    ours, theirs = (((rows.ravel() - ggml.decode_flat("Q2_0", it, rows.size)) ** 2).sum() for it in (ours, theirs))
+    assert ours < theirs

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::eligible::exemption;
 use super::presets::{Family, Preset};
-use crate::arch::role::{Role, block_of, is_tied, layer_of};
+use crate::arch::role::{Role, block_of, is_experts, is_tied, layer_of, needs_8_bits};
 use crate::format::gguf::{Array, Value};
 use crate::model::{Model, Tensor};
 use crate::quant::GgmlType;
@@ -104,7 +104,12 @@ impl<'a> Mix<'a> {
     /// The type of a quantizable tensor, and why. `None` keeps it as it is.
     pub fn type_of(&self, tensor: &Tensor) -> (Option<GgmlType>, String) {
         let name = self.preset.name;
-        if self.preset.family == Family::Mxfp4Moe && tensor.shape().matrices() > 1 {
+        let quantizes = self.preset.base.is_some_and(GgmlType::is_quantized);
+        if quantizes && needs_8_bits(&tensor.name, self.architecture) {
+            let reason = format!("preset {name}: a sensitive tensor of {}", self.architecture);
+            return (Some(GgmlType::Q8_0), reason);
+        }
+        if self.preset.family == Family::Mxfp4Moe && is_experts(&tensor.name) {
             return (Some(GgmlType::MXFP4), format!("preset {name}: tensors of experts"));
         }
         let role = match Role::of(&tensor.name) {
@@ -134,7 +139,7 @@ impl<'a> Mix<'a> {
     fn is_70b(&self) -> bool {
         match (self.architecture, self.layers) {
             ("llama" | "llama-embed", 80) => self.experts != 8 && self.heads_per_value != 1,
-            ("qwen2" | "qwen2vl" | "deci" | "olmo", 80) | ("jais2", 68) => true,
+            ("qwen2" | "deci" | "olmo", 80) | ("jais2", 68) => true,
             _ => false,
         }
     }

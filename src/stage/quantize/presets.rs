@@ -1,4 +1,4 @@
-//! The presets of llama-quantize build 9222, as data. Version 1 recipes depend on every line.
+//! The presets of llama-quantize (`src/llama-quant.cpp` at commit f5e6915c2), as data.
 
 use super::mix::When::{self, *};
 use crate::arch::role::Role::{self, *};
@@ -172,6 +172,7 @@ const PRESETS: &[Preset] = {
         preset("IQ1_S", 24, IQ1_S, Tiny, IQ1),
         preset("TQ2_0", 37, TQ2_0, Usual, &[(Embedding, &[], Q4_K)]),
         preset("TQ1_0", 36, TQ1_0, Usual, &[(Embedding, &[], Q4_K)]),
+        preset("Q2_0", 41, Q2_0, Usual, &[(Embedding, &[], Q4_K)]),
         preset("Q1_0", 40, Q1_0, Usual, &[]),
         preset("MXFP4_MOE", 38, Q8_0, Mxfp4Moe, &[]),
         Preset { name: "COPY", file_type: None, base: None, own: &[], family: Plain },

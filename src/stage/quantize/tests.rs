@@ -146,11 +146,13 @@ fn tiny_blocks_vanish_and_spare_their_neighbours() {
 fn weights_trained_onto_a_types_grid_come_back_exactly() {
     let e2m1 = [-6.0, -4.0, -3.0, -2.0, -1.5, -1.0, -0.5, 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
     let from = |least: i8| (least..8).map(f32::from).collect::<Vec<_>>();
-    let grids: [(GgmlType, &[f32]); 7] = [
+    let grids: [(GgmlType, &[f32]); 9] = [
         (GgmlType::Q4_0, &from(-8)),
         (GgmlType::Q4_0, &from(-7)),
         (GgmlType::TQ1_0, &[-1.0, 0.0, 0.0, 1.0]),
         (GgmlType::TQ2_0, &[-1.0, 0.0, 1.0]),
+        (GgmlType::Q2_0, &[-1.0, 0.0, 1.0]),
+        (GgmlType::Q2_0, &[-1.0, 0.0, 1.0, 2.0]),
         (GgmlType::Q1_0, &[-1.0, 1.0]),
         (GgmlType::MXFP4, &e2m1),
         (GgmlType::NVFP4, &e2m1),

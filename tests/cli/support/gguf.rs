@@ -29,6 +29,7 @@ pub mod kind {
         IQ2_XXS = 16, 256 in 66; IQ2_XS = 17, 256 in 74; IQ2_S = 22, 256 in 82;
         IQ3_XXS = 18, 256 in 98; IQ3_S = 21, 256 in 110; TQ1_0 = 34, 256 in 54;
         TQ2_0 = 35, 256 in 66; MXFP4 = 39, 32 in 17; NVFP4 = 40, 64 in 36; Q1_0 = 41, 128 in 18;
+        Q2_0 = 42, 64 in 18;
     }
 }
 
