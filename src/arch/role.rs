@@ -8,6 +8,9 @@ pub(crate) const HEAD_NAMES: [&str; 2] = ["output.weight", "lm_head.weight"];
 pub(crate) const EMBEDDING: &str = "token_embd.weight";
 pub(crate) const POSITION_EMBEDDING: &str = "position_embd.weight";
 
+/// The weight and the bias of the norm before the head.
+pub(crate) const FINAL_NORM: [&str; 2] = ["output_norm.weight", "output_norm.bias"];
+
 /// The kinds of tensor that presets tell apart: llama.cpp's `tensor_category`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Role {
@@ -61,6 +64,20 @@ pub(crate) fn layer_of(name: &str) -> Option<usize> {
 /// The same, but only for a block of the text model, whose names start with `blk.`.
 pub(crate) fn block_of(name: &str) -> Option<usize> {
     name.strip_prefix("blk.").and_then(layer_of)
+}
+
+/// The names of a block's norms (weight and bias) and of a matrix that reads each, last norm first.
+pub(crate) fn norms_and_readers(block: usize) -> [([String; 2], String); 4] {
+    let pairs = [
+        ("ffn_norm", "ffn_up"),
+        ("ffn_norm", "ffn_gate_inp"),
+        ("attn_norm", "attn_q"),
+        ("attn_norm", "attn_qkv"),
+    ];
+    pairs.map(|(norm, reader)| {
+        let norm = ["weight", "bias"].map(|suffix| format!("blk.{block}.{norm}.{suffix}"));
+        (norm, format!("blk.{block}.{reader}.weight"))
+    })
 }
 
 /// Parts of names. A leading `^` ties a part to the start of the name.

@@ -186,6 +186,43 @@ fn a_tied_embedding_takes_the_entry_of_the_head() {
     assert!(outputs[0] == outputs[1] && outputs[0] != outputs[2]);
 }
 
+/// The squared error in one column of a matrix.
+fn column_error(exact: &Tensor, found: &Tensor, column: usize) -> f32 {
+    let errors = exact.values().into_iter().zip(found.values()).map(|(a, b)| (a - b) * (a - b));
+    errors.skip(column).step_by(SMALL.width).sum()
+}
+
+#[test]
+fn a_head_without_an_entry_protects_the_channels_that_the_final_norm_amplifies() {
+    for (tied, head) in [(false, "output.weight"), (true, "token_embd.weight")] {
+        let error = |gain: f32| {
+            let mut model = Llama { tied, ..SMALL }.build();
+            model.tensor_mut("output_norm.weight").edit(|gains| gains[7] = gain);
+            let project = Project::with_model(&model);
+            let encode = ("encode", "format = 'gguf'\npath = 'out.gguf'");
+            project.recipe(chain(&[("load", "source = 'model.gguf'"), ("quantize", Q4_0), encode]));
+            assert_eq!(project.plan(&["--json"]).succeeds().json()["passes"], 1);
+            project.run(&[]).succeeds();
+            column_error(model.tensor(head), project.gguf("dist/out.gguf").tensor(head), 7)
+        };
+        assert!(error(30.0) < 0.2 * error(1.0), "{head}");
+    }
+}
+
+#[test]
+fn a_head_without_an_entry_protects_the_large_channels_of_the_last_block() {
+    let (model, head) = (SMALL.build(), "output.weight");
+    let error = |sum: f32| {
+        let imatrix = edited(&imatrix_for(&model), UP_SUMS, |sums| {
+            sums.fill(1.0);
+            sums[7] = sum;
+        });
+        let found = rounded(&project(&model, &imatrix), FILE, &[]);
+        column_error(model.tensor(head), found.tensor(head), 7)
+    };
+    assert!(error(1000.0) < 0.2 * error(1.0));
+}
+
 #[test]
 fn a_bad_number_is_named_with_its_position_in_every_layout() {
     let model = SMALL.build();

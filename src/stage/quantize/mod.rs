@@ -3,6 +3,7 @@
 mod choice;
 mod eligible;
 mod findings;
+mod head;
 mod keys;
 mod mix;
 mod presets;
@@ -62,7 +63,7 @@ impl Stage for Quantize {
         let rounders: Vec<_> = input
             .tensors
             .iter()
-            .map(|tensor| Rounder::new(tensor, self.effort, &binder.ancestors))
+            .map(|tensor| Rounder::new(input, tensor, self.effort, &binder.ancestors))
             .collect();
         let mut choices = policy.choose(input);
         if let Some(goal) = policy.goal() {

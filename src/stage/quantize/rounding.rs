@@ -3,10 +3,11 @@
 use std::ops::Range;
 
 use super::choice::Choice;
+use super::head;
 use crate::calibrate::Feedback;
 use crate::error::{Result, fault};
 use crate::flow::{Fact, Fold, Job, Map, Tile, finite, position};
-use crate::model::{Rounding, Tensor};
+use crate::model::{Model, Rounding, Tensor};
 use crate::quant::{Effort, Encoding, Factor, Importance, Loss, Overflow, Request, Weights};
 use crate::stage::Provenance;
 use crate::tensor::Shape;
@@ -15,7 +16,7 @@ use crate::tensor::Shape;
 pub(super) fn apply(choice: &Choice<'_>, rounder: Rounder) -> Tensor {
     let Choice { tensor, encoding, fell_back_from, .. } = *choice;
     let (exact, reason) = (tensor.node.clone(), choice.reason.clone());
-    let rows = rounder.rows.clone();
+    let rows = Rows { shape: tensor.shape().clone(), importance: tensor.importance.clone() };
     if choice.is_copy() {
         let loss = Fact::known(Loss::default());
         let rounding =
@@ -75,18 +76,21 @@ pub(super) struct Rounder {
 }
 
 impl Rounder {
-    pub fn new(tensor: &Tensor, effort: Effort, ancestors: &Provenance) -> Self {
-        let rows = Rows { shape: tensor.shape().clone(), importance: tensor.importance.clone() };
+    pub fn new(model: &Model, tensor: &Tensor, effort: Effort, ancestors: &Provenance) -> Self {
+        let importance = tensor.importance.clone().or_else(|| head::estimate(model, tensor));
         Self {
-            rows,
+            rows: Rows { shape: tensor.shape().clone(), importance },
             feedback: Feedback::of(tensor, || ancestors.fingerprint(&tensor.name.as_str().into())),
             effort,
         }
     }
 
-    /// Floats need no feedback, and so no factor.
-    fn for_type(self, encoding: Encoding) -> Self {
-        Self { feedback: self.feedback.filter(|_| encoding.is_quantized()), ..self }
+    /// Floats need neither importance nor feedback, and so wait for neither.
+    fn for_type(mut self, encoding: Encoding) -> Self {
+        if !encoding.is_quantized() {
+            (self.feedback, self.rows.importance) = (None, None);
+        }
+        self
     }
 
     pub fn needs(&self) -> Vec<Job> {

@@ -41,7 +41,7 @@ fn quantize(tensor: Tensor, kind: GgmlType) -> Tensor {
     let stage: Quantize = serde_json::from_value(json!({ "type": kind.name() })).unwrap();
     let policy = Policy::new(&stage).unwrap();
     let model = Model { tensors: vec![tensor], ..Model::default() };
-    let rounder = Rounder::new(&model.tensors[0], stage.effort, &Default::default());
+    let rounder = Rounder::new(&model, &model.tensors[0], stage.effort, &Default::default());
     rounding::apply(&policy.choose(&model)[0], rounder)
 }
 
