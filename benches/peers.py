@@ -2,6 +2,8 @@
 
 import os
 import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -32,6 +34,14 @@ def build_pipe() -> Path:
     return ROOT / "target/release/pipe"
 
 
+@contextmanager
+def partial(path: Path) -> Iterator[Path]:
+    """Gives a temporary name to write to, so that an interrupted run leaves nothing at `path`."""
+    temporary = path.with_name(f"partial-{os.getpid()}{path.suffix}")
+    yield temporary
+    temporary.rename(path)
+
+
 def drop_masks(path: Path) -> None:
     """llama.cpp's converter fails on the attention masks that GPT-2 stores among its weights."""
     from safetensors.numpy import load_file, save_file
@@ -45,7 +55,7 @@ def fixture(model: str, text: Path | None = None, chunks: int = 32) -> Path:
     Each is made only if it is missing. `text` is what the imatrix is then measured on.
     """
     folder = PEERS / "fixtures" / model.split("/")[1]
-    converted, imatrix, partial = folder / "bf16.gguf", folder / "imatrix.gguf", folder / "partial.gguf"
+    converted, imatrix = folder / "bf16.gguf", folder / "imatrix.gguf"
     if not converted.exists():
         from huggingface_hub import snapshot_download
 
@@ -53,12 +63,12 @@ def fixture(model: str, text: Path | None = None, chunks: int = 32) -> Path:
         snapshot_download(model, local_dir=folder / "hf", allow_patterns=wanted, ignore_patterns=["*/*"])
         if model in (GPT2, DISTILGPT2):
             drop_masks(folder / "hf/model.safetensors")
-        run(PYTHON, CONVERTER, folder / "hf", "--outtype", "bf16", "--outfile", partial)
-        partial.rename(converted)
+        with partial(converted) as path:
+            run(PYTHON, CONVERTER, folder / "hf", "--outtype", "bf16", "--outfile", path)
     if not imatrix.exists():
         if text is None:
             raise SystemExit(f"{imatrix} is not there yet: pass --calibration with a text to measure it on")
-        run(LLAMA / "llama-imatrix", "-m", converted, "-f", text, "--chunks", chunks, "-c", 512, "--no-ppl",
-            "-o", partial)
-        partial.rename(imatrix)
+        with partial(imatrix) as path:
+            run(LLAMA / "llama-imatrix", "-m", converted, "-f", text, "--chunks", chunks, "-c", 512, "--no-ppl",
+                "-o", path)
     return folder
