@@ -5,7 +5,7 @@ use fearless_simd::{i32x16, u8x16, u8x64};
 
 use super::fit::Fit;
 use super::lanes::{ROUNDER, clamp_rounded};
-use super::{Cursor, fit, nearest_integer, reciprocal, splat, starts, to_code};
+use super::{Bias, Cursor, fit, nearest_integer, reciprocal, splat, starts, to_code};
 use crate::numeric::simd::{F32s, U32s, vectorize};
 
 /// A value is level · scale + offset.
@@ -47,6 +47,25 @@ pub(crate) trait Levels: Copy {
                 |_, &[x], _| [grid.value::<Self>(self.nearest(x, inverse, shift).1)],
             )
         })
+    }
+
+    /// Adds to `bias` what rounding the cursor's next `count` columns to `grid` would give.
+    #[inline(never)]
+    fn add_bias<S: Simd>(
+        self,
+        cursor: &Cursor<'_, S>,
+        count: usize,
+        grid: Grid<S>,
+        bias: &mut Bias<S>,
+    ) {
+        vectorize!(grid.scale.simd, {
+            let ((inverse, shift), (values, weights)) = (grid.inverse(), cursor.peek(count));
+            let mut sums = *bias;
+            for (x, weight) in values.iter().zip(weights) {
+                sums.add(*x, grid.value::<Self>(self.nearest(*x, inverse, shift).1), *weight);
+            }
+            *bias = sums;
+        });
     }
 
     /// Rounds the cursor's next columns to `grid`, one for each of `codes`.

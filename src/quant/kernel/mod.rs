@@ -8,6 +8,7 @@
 //! that uses `vectorize!`. It must make no NaN, and let no zero's sign reach the bytes:
 //! `min` and `max` treat both differently across targets.
 
+mod bias;
 mod budget;
 mod cursor;
 mod dense;
@@ -23,6 +24,7 @@ mod tests;
 
 use fearless_simd::prelude::*;
 
+pub(crate) use bias::Bias;
 pub(crate) use budget::{Budgets, budgets};
 pub(crate) use cursor::Cursor;
 pub(crate) use lanes::{

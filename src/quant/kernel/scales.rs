@@ -7,7 +7,8 @@ use fearless_simd::prelude::*;
 use super::budget::Budget;
 use super::fit::Fit;
 use super::{
-    Budgets, Cursor, Grid, LARGEST_HALF, Levels, nearest_half, nearest_integer, reciprocal, splat,
+    Bias, Budgets, Cursor, Grid, LARGEST_HALF, Levels, nearest_half, nearest_integer, reciprocal,
+    splat,
 };
 use crate::numeric::simd::{F32s, U32s, vectorize};
 use crate::quant::Effort;
@@ -31,6 +32,9 @@ const HEADROOM: f32 = 1.08;
 /// One channel can hold most of a matrix's importance. A sub-block with this share of its block's
 /// gets units that store its grid exactly.
 const DOMINANT_SHARE: f32 = 0.25;
+
+/// With more levels than this, a block shrinks by under 1%, which is not worth a pass to correct.
+const MOST_BIASED_LEVELS: f32 = 8.0;
 
 /// The budget for some of the columns ahead of the cursor, and their fit.
 #[inline(always)]
@@ -171,13 +175,28 @@ impl<L: Levels> TwoLevel<L> {
             if let Some(index) = self.dominant(cursor) {
                 block.units = self.aligned(block.units, &fits[index].1);
             }
+            // With feedback, later columns have made up for the shrinkage of earlier ones.
+            let (low, high) = self.levels.ends();
+            let is_biased = high - low < MOST_BIASED_LEVELS && !cursor.has_feedback();
+            let mut bias = Bias::new(simd);
             for (index, codes) in block.codes.chunks_exact_mut(self.sub_block).enumerate() {
                 if cursor.has_feedback() {
                     fits[index] = fit(simd, self.levels, cursor, 0..self.sub_block, budget);
                 }
                 let (budget, fit) = &fits[index];
                 block.multiples[index] = self.settle(cursor, block.units, fit, budget.neighbours);
-                self.levels.round(cursor, times(block.multiples[index], block.units), codes);
+                let grid = times(block.multiples[index], block.units);
+                if is_biased {
+                    self.levels.add_bias(cursor, self.sub_block, grid, &mut bias);
+                }
+                self.levels.round(cursor, grid, codes);
+            }
+            if is_biased {
+                let (Grid { scale, offset }, factor) = (block.units, bias.correction());
+                block.units = Grid {
+                    scale: nearest_half(scale * factor),
+                    offset: nearest_half(offset * factor),
+                };
             }
         });
     }

@@ -13,7 +13,7 @@ use super::layout::Writer;
 use super::{BLOCK, GROUP, SHIFT, Signs, Vector};
 use crate::numeric::simd::{F32s, U32s, vectorize};
 use crate::quant::kernel::{
-    Cursor, Kernel, LARGEST_HALF, Packed, half_bits, nearest_half, reciprocal, splat, to_code,
+    Bias, Cursor, Kernel, LARGEST_HALF, Packed, half_bits, nearest_half, reciprocal, splat, to_code,
 };
 use crate::quant::{Effort, GgmlType};
 
@@ -40,10 +40,6 @@ const WIDE: [f32; 18] = [
     0.66, 0.74, 0.82, 0.9, 1.0, 1.12, 1.22, 1.35, 1.5, 1.7, 1.9, 2.15, 2.5, 3.0, 3.6, 4.5, 6.5,
     10.0,
 ];
-
-/// How far [`correction`] goes from the least error toward no bias. For IQ2_XS on SmolLM2-135M,
-/// halfway gave 5% less KL divergence than either end.
-const UNBIASING: f32 = 0.5;
 
 impl Kernel for Vector {
     fn kind(&self) -> GgmlType {
@@ -88,8 +84,8 @@ impl Kernel for Vector {
             self.round_sub_block(table, cursor, setting, index, writer, &mut whole);
         }
         // Later columns have already made up for the errors at this unit, if there is feedback.
-        let correction =
-            if cursor.has_feedback() { splat(simd, 1.0) } else { correction(whole.0, whole.1) };
+        let bias = Bias { xx: whole.1, xq: whole.0.cross, qq: whole.0.square };
+        let correction = if cursor.has_feedback() { splat(simd, 1.0) } else { bias.correction() };
         let mut nibbles = half_bits(nearest_half(ladder.unit * correction / self.unit_factor));
         for index in 0..4 {
             nibbles = writer.put(self.layout.unit, index, nibbles);
@@ -304,14 +300,4 @@ fn scaled<S: Simd>(mut levels: [F32s<S>; GROUP], scale: F32s<S>) -> [F32s<S>; GR
         *level *= scale;
     }
     levels
-}
-
-/// What to multiply a rounded block by. Least squares shrinks it by its relative squared error, and
-/// that bias adds up from layer to layer, unlike the noise. So this goes part of the way from the
-/// least-squares factor toward the one that leaves no bias.
-#[inline(always)]
-fn correction<S: Simd>(sums: Sums<S>, energy: F32s<S>) -> F32s<S> {
-    let (least_squares, unbiased) = (sums.best_scale(), energy * reciprocal(sums.cross));
-    let factor = least_squares + (unbiased - least_squares) * UNBIASING;
-    sums.cross.simd_gt(1e-19).select(factor.min(2.0), splat(energy.simd, 1.0))
 }

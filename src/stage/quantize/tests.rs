@@ -167,6 +167,19 @@ fn weights_trained_onto_a_types_grid_come_back_exactly() {
     }
 }
 
+/// Least squares alone shrinks a block by as much as its relative squared error.
+#[test]
+fn the_coarse_types_take_back_part_of_their_shrinkage() {
+    let values = weights(64);
+    let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| f64::from(a * b)).sum::<f64>();
+    for kind in [GgmlType::Q2_K, GgmlType::Q3_K, GgmlType::IQ2_XS] {
+        let found = rounded(&values, kind, None).unwrap();
+        let shrinkage = 1.0 - dot(&values, &found) / dot(&values, &values);
+        let share = shrinkage / error(&values, &found);
+        assert!((0.35..0.65).contains(&share), "{kind}: {share}");
+    }
+}
+
 /// Two experts of 10 rows, so that the first tile holds rows of both.
 #[test]
 fn bytes_depend_on_neither_tiles_nor_instruction_set() {
