@@ -33,5 +33,6 @@ mod source;
 mod stage;
 mod tensor;
 mod tokenizer;
+mod transform;
 
 pub use api::*;

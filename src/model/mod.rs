@@ -14,6 +14,7 @@ use crate::error::Fault;
 use crate::format::gguf::{Metadata, Value};
 use crate::format::mnn::Net;
 use crate::source::checkpoint;
+use crate::transform::strength::OpenLink;
 
 /// A model as some stage has it. It holds no weights, so a stage clones its input and edits that.
 #[derive(Clone, Default)]
@@ -30,6 +31,8 @@ pub(crate) struct Model {
     pub origins: Arc<BTreeMap<String, checkpoint::Origin>>,
     /// The MNN model that the tensors came from, and that they stay in the order of.
     pub graph: Option<Arc<Net>>,
+    /// Where `equalize` left the strength for `quantize` to choose.
+    pub open_links: Vec<OpenLink>,
 }
 
 /// A setting of the checkpoint that GGUF cannot state, or that llama.cpp ignores.

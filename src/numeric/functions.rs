@@ -86,6 +86,12 @@ pub(crate) fn softmax<S: Simd>(simd: S, scores: &mut [f32]) -> f32 {
     top + libm::logf(total)
 }
 
+/// The upper median of some numbers.
+pub(crate) fn median<T: Copy + Into<f64>>(values: &[T]) -> T {
+    let order = |a: &T, b: &T| (*a).into().total_cmp(&(*b).into());
+    *values.to_vec().select_nth_unstable_by(values.len() / 2, order).1
+}
+
 #[cfg(test)]
 mod tests {
     #[test]

@@ -45,6 +45,14 @@ impl Encoding {
         !matches!(self, Self::Ggml(kind) if !kind.is_quantized())
     }
 
+    /// Rough nanoseconds to encode a value.
+    pub fn cost(self) -> f32 {
+        match self {
+            Self::Ggml(kind) => kind.cost(),
+            Self::Grid(_) => 3.0,
+        }
+    }
+
     /// The bytes in a tile of a row whose width the block divides.
     pub fn row_bytes(self, width: usize) -> usize {
         match self {

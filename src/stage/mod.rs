@@ -1,6 +1,6 @@
 //! The kinds of stage. Each file holds one: its typed config, its check and its work.
 
-mod basis;
+pub(crate) mod basis;
 mod binder;
 mod calibrate;
 mod encode;

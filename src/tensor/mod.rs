@@ -1,6 +1,7 @@
 //! Shapes.
 
 use std::fmt;
+use std::ops::Range;
 
 use crate::error::{Result, fault};
 
@@ -50,6 +51,14 @@ impl Shape {
     /// How many matrices are stacked: the number of experts, or 1.
     pub fn matrices(&self) -> usize {
         self.0.iter().rev().skip(2).product()
+    }
+
+    /// Up to four runs of 16 rows from all over the tensor, each cut short where its expert ends.
+    pub fn sample_rows(&self) -> impl Iterator<Item = Range<usize>> + use<> {
+        let (groups, height) = (self.rows().div_ceil(16), self.matrix_rows());
+        let count = groups.min(4);
+        let firsts = (0..count).map(move |at| (2 * at + 1) * groups / (2 * count) * 16);
+        firsts.map(move |first| first..(first + 16).min((first / height + 1) * height))
     }
 }
 

@@ -27,6 +27,7 @@ mod running;
 mod safetensors_files;
 mod sharing_out;
 mod stats;
+mod strength;
 #[cfg(unix)]
 mod submitting;
 mod support;

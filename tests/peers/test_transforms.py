@@ -57,7 +57,7 @@ def recipe(model, specs, runtime, kind="F32"):
 
 
 @pytest.mark.parametrize("specs", [[VALUES], [VALUES, RESIDUAL]], ids=["values", "residual"])
-def test_equalized_and_fused_files_compute_the_same_in_build_9222(run_recipe, llama, specs):
+def test_equalized_and_fused_files_compute_the_same_in_llama_cpp(run_recipe, llama, specs):
     out = run_recipe(recipe(llama, specs, "any"))
     common = [peers.LLAMA / "llama-perplexity", "-c", 256, "--chunks", 1, "--kl-divergence-base", out / "base"]
     peers.run(*common, "-m", out / "plain.gguf", "-f", TEXT)
@@ -100,9 +100,9 @@ def test_each_architecture_computes_the_same_after_the_equalized_hadamard_recipe
     assert divergence(list(predictions(model / "f32.gguf", text, 1)), path, text) < 1e-4
 
 
-def test_two_bits_lose_less_at_the_strength_that_the_docs_advise(pipe, gpt2, tmp_path):
-    default, advised = loss_ratios(pipe, gpt2, tmp_path, ["any-runtime:Q2_K", "any-runtime:Q2_K:0.0"], 4)
-    assert advised < default < 1 and advised < 0.92
+def test_two_bits_lose_less_at_the_chosen_strength_than_at_the_greatest(pipe, gpt2, tmp_path):
+    chosen, greatest = loss_ratios(pipe, gpt2, tmp_path, ["any-runtime:Q2_K", "any-runtime:Q2_K:0.3"], 4)
+    assert chosen < greatest < 1 and chosen < 0.92
 
 
 def test_ferrum_reads_version_1_keys(run_recipe, llama):

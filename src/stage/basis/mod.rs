@@ -7,7 +7,7 @@ mod scale;
 use std::sync::Arc;
 
 pub(super) use hadamard::Hadamard;
-pub(super) use scale::Scale;
+pub(crate) use scale::Scale;
 
 use crate::format::gguf::{Array, Value};
 use crate::model::{Change, Model, Tensor};
@@ -17,7 +17,7 @@ pub(super) const TRANSFORMS: &str = "pipe.transforms";
 
 /// Which side of a tensor a change acts on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Side {
+pub(crate) enum Side {
     /// A matrix's columns.
     Inputs,
     /// The last this many of each matrix's rows, or of a vector's elements.
@@ -30,7 +30,7 @@ fn record(tensor: &mut Tensor, change: impl Change + 'static, reason: &str) {
     tensor.reason = reason.into();
 }
 
-pub(super) fn mark(model: &mut Model, transform: &str) {
+pub(crate) fn mark(model: &mut Model, transform: &str) {
     let mut transforms = match model.metadata.get(TRANSFORMS).and_then(Value::as_array) {
         Some(Array::String(earlier)) => earlier.clone(),
         _ => Vec::new(),

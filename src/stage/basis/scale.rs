@@ -11,7 +11,7 @@ use crate::quant::{Encoding, Importance};
 use crate::tensor::Shape;
 
 #[derive(Clone)]
-pub(in crate::stage) struct Scale {
+pub(crate) struct Scale {
     pub side: Side,
     /// One for each channel, shared by the experts or else for each in turn.
     pub factors: Fact<Vec<f32>>,

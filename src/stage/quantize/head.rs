@@ -7,6 +7,7 @@
 use crate::arch::role::{self, EMBEDDING, FINAL_NORM, Role, block_of, is_tied};
 use crate::flow::{Fact, Job, Node};
 use crate::model::{Model, Tensor, rotation};
+use crate::numeric::functions::median;
 use crate::quant::Importance;
 
 /// `None` unless the tensor is the head, has no importance and reads the final norm directly.
@@ -55,12 +56,6 @@ fn stream_moments(model: &Model, width: usize) -> Fact<Vec<f64>> {
         let moments: Vec<_> = importance.get().channels.iter().zip(gains).map(divide).collect();
         Importance::from_moments(&moments, width).channels.into_iter().map(f64::from).collect()
     })
-}
-
-fn median(values: &[f64]) -> f64 {
-    let mut sorted = values.to_vec();
-    sorted.sort_by(f64::total_cmp);
-    sorted[sorted.len() / 2]
 }
 
 struct Norm {

@@ -22,6 +22,7 @@ use crate::error::{Fault, Result, fault};
 use crate::format::gguf::{Metadata, Value};
 use crate::model::Model;
 use crate::quant::Effort;
+use crate::transform::strength;
 
 /// The version of ggml's block layouts.
 const QUANTIZATION_VERSION: u32 = 2;
@@ -60,13 +61,9 @@ impl Stage for Quantize {
 
     fn bind(&self, input: &Model, binder: &mut Binder<'_>) -> Result<Model> {
         let policy = Policy::new(self).map_err(|mut faults| faults.swap_remove(0))?;
-        let rounders: Vec<_> = input
-            .tensors
-            .iter()
-            .map(|tensor| Rounder::new(input, tensor, self.effort, &binder.ancestors))
-            .collect();
         let mut choices = policy.choose(input);
         if let Some(goal) = policy.goal() {
+            let rounders = rounders(input, self.effort, binder);
             let aim = goal.choose(input, &mut choices, &rounders, self.fallback, binder);
             binder.aim = Some(aim.map_err(|fault| fault.at("/target"))?);
         }
@@ -74,15 +71,21 @@ impl Stage for Quantize {
         binder.faults.extend(findings::faults(&choices, policy.preset(), self.fallback));
         binder.warnings.extend(findings::warnings(&choices, policy.preset(), self.fallback));
 
-        let mut model = input.clone();
-        model.tensors = choices
-            .iter()
-            .zip(rounders)
-            .map(|(choice, rounder)| rounding::apply(choice, rounder))
-            .collect();
+        let types: Vec<_> = choices.iter().map(|choice| choice.encoding).collect();
+        let fingerprint = binder.ancestors.fingerprint(&format!("{types:?}").into());
+        let mut model = strength::choose(input, &types, &fingerprint);
+        let rounders = rounders(&model, self.effort, binder);
+        for ((tensor, choice), rounder) in model.tensors.iter_mut().zip(&choices).zip(rounders) {
+            *tensor = rounding::apply(tensor, choice, rounder);
+        }
         label(&mut model.metadata, &choices, policy.preset());
         Ok(model)
     }
+}
+
+fn rounders(model: &Model, effort: Effort, binder: &Binder<'_>) -> Vec<Rounder> {
+    let rounder = |tensor| Rounder::new(model, tensor, effort, &binder.ancestors);
+    model.tensors.iter().map(rounder).collect()
 }
 
 fn label(metadata: &mut Metadata, choices: &[Choice<'_>], preset: Option<&Preset>) {

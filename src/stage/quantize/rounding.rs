@@ -13,8 +13,8 @@ use crate::stage::Provenance;
 use crate::tensor::Shape;
 
 /// The tensor in its chosen type.
-pub(super) fn apply(choice: &Choice<'_>, rounder: Rounder) -> Tensor {
-    let Choice { tensor, encoding, fell_back_from, .. } = *choice;
+pub(super) fn apply(tensor: &Tensor, choice: &Choice<'_>, rounder: Rounder) -> Tensor {
+    let Choice { encoding, fell_back_from, .. } = *choice;
     let (exact, reason) = (tensor.node.clone(), choice.reason.clone());
     let rows = Rows { shape: tensor.shape().clone(), importance: tensor.importance.clone() };
     if choice.is_copy() {
@@ -133,11 +133,10 @@ impl Rounder {
 
     /// Rough nanoseconds a value.
     pub fn cost(&self, encoding: Encoding) -> f32 {
-        let searching = match encoding {
-            Encoding::Ggml(kind) if !kind.is_quantized() => return kind.cost(),
-            Encoding::Ggml(kind) => kind.cost(),
-            Encoding::Grid(_) => 3.0,
-        };
+        let searching = encoding.cost();
+        if !encoding.is_quantized() {
+            return searching;
+        }
         let feeding =
             if self.feedback.is_some() { 0.02 * self.rows.shape.width() as f32 } else { 0.0 };
         feeding

@@ -42,7 +42,7 @@ fn quantize(tensor: Tensor, kind: GgmlType) -> Tensor {
     let policy = Policy::new(&stage).unwrap();
     let model = Model { tensors: vec![tensor], ..Model::default() };
     let rounder = Rounder::new(&model, &model.tensors[0], stage.effort, &Default::default());
-    rounding::apply(&policy.choose(&model)[0], rounder)
+    rounding::apply(&model.tensors[0], &policy.choose(&model)[0], rounder)
 }
 
 fn bytes(tensor: &Tensor, rows: std::ops::Range<usize>) -> Result<Vec<u8>> {

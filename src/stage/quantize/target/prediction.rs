@@ -7,7 +7,7 @@ use rayon::prelude::*;
 use crate::arch::role::{Role, is_tied};
 use crate::calibrate::{Measured, Sensitivities, follow, undo};
 use crate::error::Result;
-use crate::flow::{GROUP_ROWS, Measurement, TaskResult, TaskSpec};
+use crate::flow::{Measurement, TaskResult, TaskSpec};
 use crate::model::{Change, Model, Tensor};
 use crate::numeric::functions::{dot, peak};
 use crate::numeric::matrix::{Matrix, add_multiple};
@@ -17,9 +17,6 @@ use crate::quant::{Encoding, Loss};
 use crate::runner::activation_block;
 use crate::stage::Provenance;
 use crate::stage::quantize::rounding::Rounder;
-
-/// The groups of rows that stand for a tensor.
-const GROUPS: usize = 4;
 
 /// A tensor, and the types that it may get.
 #[derive(Clone)]
@@ -63,18 +60,10 @@ impl Subject {
         self.tensor.measured.is_some()
     }
 
-    /// Stretches of rows from all over the tensor.
-    fn sample(&self) -> Vec<Range<usize>> {
-        let rows = self.tensor.shape().rows();
-        let groups = rows.div_ceil(GROUP_ROWS);
-        let count = GROUPS.min(groups);
-        let first = |at| (2 * at + 1) * groups / (2 * count) * GROUP_ROWS;
-        (0..count).map(|at| first(at)..rows.min(first(at) + GROUP_ROWS)).collect()
-    }
-
     /// One for each type.
     fn costs(&self, sensitivities: Option<&TaskResult<Sensitivities>>) -> Result<Vec<f64>> {
-        let (shape, mut sample) = (self.tensor.shape(), self.sample());
+        let shape = self.tensor.shape();
+        let mut sample: Vec<_> = shape.sample_rows().collect();
         let mut exact = Matrix::zeros(0, shape.width());
         for rows in &sample {
             exact.values.extend(self.tensor.rows(rows.clone())?.values);
@@ -236,7 +225,8 @@ pub(super) fn task(
         .map(|it| format!("{} {:?} {:?}", it.tensor.name, it.types, it.rounder.effort));
     let work = |subject: &Subject| -> f64 {
         let each: f32 = subject.types.iter().map(|&kind| subject.rounder.cost(kind) + 5.0).sum();
-        f64::from(each) * (GROUPS * GROUP_ROWS * subject.tensor.shape().width()) as f64
+        let shape = subject.tensor.shape();
+        f64::from(each) * (shape.sample_rows().flatten().count() * shape.width()) as f64
     };
     let widest = subjects.iter().map(|subject| subject.tensor.shape().width()).max().unwrap_or(0);
     let needs =

@@ -1,0 +1,4 @@
+//! Changes to a model's weights that leave what it computes as it is, and make rounding cheaper.
+
+pub(crate) mod equalize;
+pub(crate) mod strength;

@@ -1,0 +1,164 @@
+//! Chooses the strength of `equalize` for each input, once its matrices' types are known.
+//!
+//! Without a `strength`, the stage applies the greatest and leaves its links open. Each `quantize`
+//! downstream rounds some rows on trial, and takes back half or all of it where that loses less.
+
+use std::ops::Range;
+
+use rayon::prelude::*;
+
+use super::equalize::{column_factors, rescale};
+use crate::error::Result;
+use crate::flow::{Fact, TaskSpec};
+use crate::model::{Link, Model, Tensor};
+use crate::numeric::functions::median;
+use crate::quant::{Covariance, Effort, Encoding, Loss, Request, Weights};
+use crate::runner::activation_block;
+
+pub(super) const GREATEST: f64 = 0.3;
+
+/// The candidates, as shares of the greatest strength.
+const SHARES: [f32; 3] = [0.0, 0.5, 1.0];
+
+/// Each step up must lower the error by this factor. Smaller gains did not lower the KL divergence.
+const LEAST_GAIN: f64 = 1.015;
+
+/// A link whose strength is still to be chosen.
+#[derive(Clone)]
+pub(crate) struct OpenLink {
+    pub(super) link: Link,
+    /// At the greatest strength.
+    pub(super) factors: Fact<Vec<f32>>,
+    /// The link's consumers before they were equalized.
+    pub(super) consumers: Vec<Tensor>,
+}
+
+/// The model with each open link at the strength that suits `types`, which has one for each tensor.
+/// `fingerprint` names the model together with these types.
+pub(crate) fn choose(input: &Model, types: &[Encoding], fingerprint: &str) -> Model {
+    let mut model = input.clone();
+    let trial = |open| Trial::new(open, input, types);
+    let trials: Vec<_> =
+        std::mem::take(&mut model.open_links).into_iter().filter_map(trial).collect();
+    let spec = TaskSpec {
+        name: format!("strengths-{fingerprint}"),
+        needs: trials.iter().flat_map(|trial| trial.factors.needs()).collect(),
+        cost: trials.iter().map(Trial::cost).sum(),
+        memory: 0,
+    };
+    let all = trials.clone();
+    let shares = spec.task(move |_| {
+        let shares: Vec<_> = all.par_iter().map(Trial::best_share).collect();
+        shares.into_iter().collect::<Result<Vec<f32>>>()
+    });
+    for (index, Trial { link, factors, .. }) in trials.into_iter().enumerate() {
+        let shares = shares.clone();
+        let correction = Fact::after([shares.needs(), factors.needs()].concat(), move || {
+            raised(factors.get(), shares.get().value[index] - 1.0)
+        });
+        rescale(&mut model, &link, &correction);
+    }
+    model
+}
+
+fn raised(factors: &[f32], power: f32) -> Vec<f32> {
+    factors.iter().map(|&factor| libm::powf(factor, power)).collect()
+}
+
+#[derive(Clone)]
+struct Trial {
+    link: Link,
+    factors: Fact<Vec<f32>>,
+    /// The consumers that are rounded by their importance, and their types.
+    matrices: Vec<(Tensor, Encoding)>,
+}
+
+impl Trial {
+    /// `None` if the link keeps its strength. It does under error feedback: a rotation has mixed
+    /// its channels since, or all sizes of a ladder share its covariance's Cholesky factor.
+    fn new(open: OpenLink, model: &Model, types: &[Encoding]) -> Option<Self> {
+        let OpenLink { link, factors, consumers } = open;
+        let mut now = link.consumers.iter().map(|&index| &model.tensors[index]);
+        let has_feedback = now.any(|tensor| tensor.rotations() > 0 || tensor.has_covariance());
+        let matrices: Vec<_> = (consumers.into_iter())
+            .zip(link.consumers.iter().map(|&index| types[index]))
+            .filter(|(tensor, kind)| kind.is_quantized() && tensor.importance.is_some())
+            .collect();
+        (!has_feedback && !matrices.is_empty()).then_some(Self { link, factors, matrices })
+    }
+
+    /// Rough nanoseconds.
+    fn cost(&self) -> f64 {
+        let of_matrix = |(tensor, kind): &(Tensor, Encoding)| {
+            let rows = tensor.shape().sample_rows().flatten().count();
+            f64::from(kind.cost() + 3.0) * (SHARES.len() * rows * tensor.shape().width()) as f64
+        };
+        self.matrices.iter().map(of_matrix).sum()
+    }
+
+    fn best_share(&self) -> Result<f32> {
+        let mut totals = [0.0; SHARES.len()];
+        for (tensor, kind) in &self.matrices {
+            let mut losses = [Loss::default(); SHARES.len()];
+            for rows in tensor.shape().sample_rows() {
+                losses
+                    .iter_mut()
+                    .zip(self.losses(tensor, *kind, rows)?)
+                    .for_each(|(sum, it)| *sum += it);
+            }
+            totals.iter_mut().zip(losses).for_each(|(total, loss)| *total += loss.relative());
+        }
+        let charged = (0..).zip(totals).map(|(step, it)| it * libm::pow(LEAST_GAIN, step.into()));
+        let best = SHARES.into_iter().zip(charged).min_by(|a, b| a.1.total_cmp(&b.1));
+        Ok(best.map_or(1.0, |(share, _)| share))
+    }
+
+    /// For each share, the loss in these rows of one expert.
+    fn losses(&self, tensor: &Tensor, kind: Encoding, rows: Range<usize>) -> Result<[Loss; 3]> {
+        let (width, expert) = (tensor.shape().width(), rows.start / tensor.shape().matrix_rows());
+        let importance =
+            tensor.importance.as_ref().expect("only matrices with importance are tried");
+        let importance = &importance.get().channels[expert * width..][..width];
+        let mut sets = self.factors.get().chunks(self.link.channels).cycle();
+        let factors = column_factors(&self.link, sets.nth(expert).unwrap_or_default(), width);
+        let exact = tensor.rows(rows)?.values;
+        Ok(SHARES.map(|share| loss(&exact, kind, importance, &raised(&factors, share))))
+    }
+}
+
+/// What rounding these rows loses after their columns are multiplied by `factors`.
+fn loss(exact: &[f32], kind: Encoding, importance: &[f32], factors: &[f32]) -> Loss {
+    let width = factors.len();
+    let values: Vec<_> = exact.iter().zip(factors.iter().cycle()).map(|(x, s)| x * s).collect();
+    let scaled = |damping: f32| -> Vec<_> {
+        importance.iter().zip(factors).map(|(h, s)| (h + damping) / (s * s)).collect()
+    };
+    // Importance overrates its largest channels, so the error counts the others for more.
+    let (channels, damped) = (scaled(0.0), scaled(median(importance)));
+    let weights =
+        |channels| Some(Weights { channels, covariance: Covariance::Diagonal, factor: None });
+    let request =
+        Request { values: &values, width, weights: weights(&channels), effort: Effort::Default };
+    let mut bytes = vec![0; values.len() / width * kind.row_bytes(width)];
+    // Rows that overflow the type count as wholly lost.
+    let mut rounded = vec![0.0; values.len()];
+    if kind.encode(request, &mut bytes).is_ok() {
+        kind.decode(&bytes, width, &mut rounded);
+    }
+    let mut loss = Loss::of(&values, &rounded, width, weights(&damped));
+    loss.error +=
+        activation_block(kind).map_or(0.0, |block| input_noise(&values, &channels, block));
+    loss
+}
+
+/// The squared error from a runtime that rounds each `block` of inputs to 8 bits: step² / 12 times
+/// each weight's square. A block's peak is about its largest channel, or three typical ones.
+fn input_noise(values: &[f32], importance: &[f32], block: usize) -> f64 {
+    let variance = |importance: &[f32]| {
+        let largest = importance.iter().copied().reduce(f32::max).unwrap_or(0.0);
+        f64::from(largest + 8.0 * median(importance)) / (127.0 * 127.0 * 12.0)
+    };
+    let variances: Vec<_> = importance.chunks(block).map(variance).collect();
+    let squares = values.chunks(block).map(|block| block.iter().map(|x| x * x).sum::<f32>());
+    squares.zip(variances.iter().cycle()).map(|(sum, variance)| f64::from(sum) * variance).sum()
+}
