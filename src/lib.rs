@@ -19,6 +19,7 @@ mod arch;
 mod calibrate;
 mod error;
 mod exec;
+mod export;
 mod flow;
 mod format;
 mod model;

@@ -12,6 +12,7 @@ mod job;
 mod node;
 mod open_files;
 mod output;
+mod provenance;
 mod task;
 mod tile;
 
@@ -22,6 +23,7 @@ pub(crate) use job::{Job, Sink};
 pub(crate) use node::{Map, Node, Read, Tiles};
 pub(crate) use open_files::OpenFiles;
 pub(crate) use output::{Content, Listed, Output, Size};
+pub(crate) use provenance::Provenance;
 pub(crate) use task::{Floats, Measurement, Task, TaskContext, TaskResult, TaskSpec};
 pub(crate) use tile::Tile;
 

@@ -10,8 +10,10 @@ mod ranges;
 pub(crate) mod safetensors;
 #[cfg(unix)]
 mod sigbus;
+mod size;
 mod stamp;
 
 pub(crate) use input::{Extent, InputFile};
 pub(crate) use ranges::ByteRanges;
+pub(crate) use size::parse_size;
 pub(crate) use stamp::Stamp;

@@ -7,9 +7,10 @@ use std::sync::Arc;
 use super::targets::Overheads;
 use super::{Artifact, Plan, PlannedStage, ReleaseFiles, Setup, Source, only, paths};
 use crate::error::{Fault, Result};
+use crate::flow::Provenance;
 use crate::model::Model;
 use crate::recipe::{Graph, Instance};
-use crate::stage::{Aim, Binder, Input, Ladders, Provenance};
+use crate::stage::{Aim, Binder, Input, Ladders};
 
 /// What a bound stage passes to the stages that it feeds.
 #[derive(Default)]
@@ -117,10 +118,8 @@ impl<'a> Binding<'a> {
         let aim = aim.map(Arc::new).or_else(|| input.aim.clone());
         let loader = input.source.unwrap_or(self.bound.len());
         let provenance = input.provenance.then(
-            instance.kind,
-            &instance.keys,
-            &*instance.stage,
-            &inputs,
+            recorded_keys(instance),
+            inputs.iter().map(|input| (input.key.clone(), input.file.clone())),
             reference.map(|reference| reference.provenance.clone()),
             self.overheads.get(&label).copied(),
         );
@@ -172,6 +171,16 @@ impl<'a> Binding<'a> {
         let key = writes.iter().find(|(_, written)| Some(*written) == path).or(writes.first());
         self.graph.locate(instance, fault.at(key.map_or("", |(key, _)| key)))
     }
+}
+
+/// A stage's kind and keys. Output paths are left out, so that renaming a file changes no byte.
+fn recorded_keys(instance: &Instance) -> serde_json::Value {
+    let mut keys = instance.keys.clone();
+    keys.insert("kind".into(), instance.kind.into());
+    for (written, _) in instance.stage.writes() {
+        keys.remove(written.trim_start_matches('/'));
+    }
+    keys.into()
 }
 
 fn planned(index: usize, instance: &Instance, before: &Model, after: &Model) -> PlannedStage {

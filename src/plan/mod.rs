@@ -19,10 +19,10 @@ pub(crate) use paths::ReleaseFiles;
 pub(crate) use summary::PlanReport;
 
 use crate::error::{Fault, fault};
-use crate::flow::{Job, Listed, Node, Output, Size};
+use crate::flow::{Job, Listed, Node, Output, Provenance, Size};
 use crate::format::InputFile;
 use crate::recipe::Graph;
-use crate::stage::{Aim, Provenance, Texts};
+use crate::stage::{Aim, Texts};
 
 /// What the command line adds to a recipe.
 #[derive(Clone, Default)]

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::{Ladders, Provenance, Texts};
+use super::{Ladders, Texts};
 use crate::error::{Fault, Result};
-use crate::flow::{Job, Output};
+use crate::flow::{Job, Output, Provenance};
 use crate::format::InputFile;
 use crate::model::Model;
 

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use super::imatrix_weight::{describe, refuse_transformed};
 use super::text::Text;
-use super::{Binder, Edge, Provenance, Stage};
+use super::{Binder, Edge, Stage};
 use crate::calibrate::{Calibration, Measured};
 use crate::error::{Fault, Result, fault};
-use crate::flow::Output;
+use crate::flow::{Output, Provenance};
 use crate::format::InputFile;
 use crate::format::imatrix::{Measurements, to_gguf};
 use crate::model::Model;

@@ -1,4 +1,4 @@
-//! The kinds of stage. Each file holds one: its typed config, its check and its work.
+//! The kinds of stage. Each file holds one: its keys, its check and its binding.
 
 pub(crate) mod basis;
 mod binder;
@@ -10,10 +10,8 @@ mod imatrix_weight;
 mod load;
 mod matching;
 mod page;
-mod provenance;
 mod quantize;
 mod rotate;
-mod size;
 mod stats;
 mod text;
 
@@ -22,7 +20,6 @@ use serde::de::DeserializeOwned;
 
 pub(crate) use binder::{Aim, Binder, Input};
 pub(crate) use evaluate::Ladders;
-pub(crate) use provenance::Provenance;
 pub(crate) use text::Texts;
 
 use crate::error::{Fault, Result};
@@ -35,7 +32,7 @@ pub(crate) const KINDS: &[Kind] = &[
     Kind::step::<equalize::Equalize>("equalize"),
     Kind::step::<rotate::Rotate>("rotate"),
     Kind::step::<quantize::Quantize>("quantize"),
-    Kind::step::<encode::Encode>("encode"),
+    encode::KIND,
     Kind::step::<stats::Stats>("stats"),
     Kind::step::<evaluate::Evaluate>("evaluate"),
 ];

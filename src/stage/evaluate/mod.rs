@@ -8,9 +8,9 @@ use ladder::Rung;
 use scores::{Contender, Scores};
 
 use super::text::Text;
-use super::{Binder, Edge, Provenance, Stage};
+use super::{Binder, Edge, Stage};
 use crate::error::{Fault, Result, fault};
-use crate::flow::{Measurement, Output};
+use crate::flow::{Measurement, Output, Provenance};
 use crate::model::Model;
 use crate::runner::Network;
 

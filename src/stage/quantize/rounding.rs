@@ -6,10 +6,9 @@ use super::choice::Choice;
 use super::head;
 use crate::calibrate::Feedback;
 use crate::error::{Result, fault};
-use crate::flow::{Fact, Fold, Job, Map, Tile, finite, position};
+use crate::flow::{Fact, Fold, Job, Map, Provenance, Tile, finite, position};
 use crate::model::{Model, Rounding, Tensor};
 use crate::quant::{Effort, Encoding, Factor, Importance, Loss, Overflow, Request, Weights};
-use crate::stage::Provenance;
 use crate::tensor::Shape;
 
 /// The tensor in its chosen type.

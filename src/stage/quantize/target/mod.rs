@@ -14,9 +14,9 @@ use super::presets::demands_importance;
 use super::rounding::Rounder;
 use crate::error::{Fault, Result, fault};
 use crate::flow::Job;
+use crate::format::parse_size;
 use crate::model::{Model, Tensor};
 use crate::quant::{Encoding, GgmlType};
-use crate::stage::size::parse_size;
 use crate::stage::{Aim, Binder};
 
 /// IQ4_NL, Q5_0 and Q5_1 are larger than their peers, but a runtime rounds their inputs more finely.

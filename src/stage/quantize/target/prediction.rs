@@ -7,7 +7,7 @@ use rayon::prelude::*;
 use crate::arch::role::{Role, is_tied};
 use crate::calibrate::{Measured, Sensitivities, follow, undo};
 use crate::error::Result;
-use crate::flow::{Measurement, TaskResult, TaskSpec};
+use crate::flow::{Measurement, Provenance, TaskResult, TaskSpec};
 use crate::model::{Change, Model, Tensor};
 use crate::numeric::functions::{dot, peak};
 use crate::numeric::matrix::{Matrix, add_multiple};
@@ -15,7 +15,6 @@ use crate::numeric::simd::dispatch;
 use crate::numeric::vectors::Vectors;
 use crate::quant::{Encoding, Loss};
 use crate::runner::activation_block;
-use crate::stage::Provenance;
 use crate::stage::quantize::rounding::Rounder;
 
 /// A tensor, and the types that it may get.

@@ -1,74 +1,30 @@
-//! Writes safetensors, with the names and the layout that the source had.
+//! The model as its Hugging Face checkpoint holds it: the names, stacking and row order that `load`
+//! converted from. A source that is no checkpoint keeps its own.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
 use indexmap::IndexMap;
 
-use super::Encode;
 use super::write::{listed, require_finite, write_rows};
-use crate::error::{Result, fault};
-use crate::flow::{Content, Destination, Fact, Job, Listed, Node, Output, Sink, Size, Tile};
-use crate::format::safetensors::{self, Dtype, Header, TensorInfo};
-use crate::model::rotation::{self, Rotation};
+use crate::error::{Fault, Result, fault};
+use crate::flow::{Destination, Fact, Job, Listed, Node, Sink, Tile};
+use crate::format::safetensors::{self, Dtype, TensorInfo};
+use crate::model::rotation::Rotation;
 use crate::model::{Model, Tensor};
 use crate::quant::{Encoding, GgmlType, Loss};
 use crate::source::checkpoint::{self, Layout, Origin};
-use crate::stage::{Binder, Provenance};
 use crate::tensor::Shape;
 
-pub(super) fn bind(stage: &Encode, model: &Model, binder: &mut Binder<'_>) -> Result<()> {
-    let groups = groups(model, binder);
-    let mut metadata = metadata(model, &groups)?;
-    metadata.insert(Provenance::KEY.into(), binder.ancestors.text());
-    let header = Header::lay_out(metadata, groups.iter().flat_map(Group::entries));
-
-    let destination = Destination::default();
-    let (mut jobs, mut tensors, mut rest) = (Vec::new(), Vec::new(), &header.tensors[..]);
-    for group in &groups {
-        let entries = rest.split_off(..group.parts.len()).expect("each part has an entry");
-        jobs.extend(group.jobs(entries, &destination));
-        tensors.extend(group.listed(entries));
-    }
-    let content = Content::Model { size: Size::Exact(header.file_bytes() as u64), tensors };
-    let ancestors = binder.ancestors.clone();
-    let finish = Box::new(move |destination: &Destination| {
-        let mut header = header.clone();
-        header.metadata.insert(Provenance::KEY.into(), ancestors.text());
-        destination.write_at(0, &header.to_bytes())
-    });
-    let path = Some(stage.path.clone());
-    binder.outputs.push(Output { path, content, destination, jobs, finish });
-    Ok(())
-}
-
-fn metadata(model: &Model, groups: &[Group<'_>]) -> Result<BTreeMap<String, String>> {
-    let rotations = rotation::read(model)?;
-    if let Some(group) = groups.iter().find(|group| !group.can_state(&rotations)) {
-        let name = &group.parts[0].0;
-        return Err(fault!("`{name}` would not have one rotation along its last axis")
-            .at("/format")
-            .hint("load a GGUF of the model, whose layout is kept"));
-    }
-    let mut metadata = checkpoint::to_header(model, |name| {
-        let holds =
-            |group: &&Group<'_>| group.members.iter().any(|(tensor, _)| tensor.name == name);
-        groups.iter().filter(holds).flat_map(Group::entries).map(|(name, ..)| name).collect()
-    })?;
-    // transformers refuses a header that lacks it.
-    metadata.insert("format".into(), "pt".into());
-    Ok(metadata)
-}
-
-/// Tensors of the model, and the tensors of the file that they fill together. Either side has one,
-/// except that experts part ways and a stacked gate and up join.
-struct Group<'a> {
+/// Tensors of the model, and the checkpoint's tensors that they fill. That is one to one, except that
+/// stacked experts may fill one tensor each, and a gate and an up projection may share one.
+pub(super) struct Group<'a> {
     members: Vec<(&'a Tensor, Option<&'a Origin>)>,
-    parts: Vec<(String, Shape)>,
+    /// The checkpoint's names and shapes.
+    pub parts: Vec<(String, Shape)>,
 }
 
-fn groups<'a>(model: &'a Model, binder: &mut Binder<'_>) -> Vec<Group<'a>> {
+pub(super) fn groups<'a>(model: &'a Model, warnings: &mut Vec<Fault>) -> Vec<Group<'a>> {
     let mut groups = IndexMap::new();
     for tensor in &model.tensors {
         let origin = model.origins.get(&tensor.name);
@@ -85,10 +41,10 @@ fn groups<'a>(model: &'a Model, binder: &mut Binder<'_>) -> Vec<Group<'a>> {
                     fault!("the head is no longer tied, and is written as `lm_head.weight`");
                 let hint =
                     "set `tie_word_embeddings` to false in the config.json that goes with it";
-                binder.warnings.push(warning.hint(hint));
+                warnings.push(warning.hint(hint));
                 alone("lm_head.weight")
             }
-            // `load` worked it out from config.json, as transformers does.
+            // transformers computes such a tensor, a rope table for example, from config.json.
             (None, _) => continue,
         };
         let group =
@@ -99,8 +55,13 @@ fn groups<'a>(model: &'a Model, binder: &mut Binder<'_>) -> Vec<Group<'a>> {
 }
 
 impl Group<'_> {
-    /// A header gives each tensor of the file one rotation, of its rows.
-    fn can_state(&self, rotations: &[Rotation]) -> bool {
+    /// Whether the model's tensor of this name is in the group.
+    pub fn holds(&self, name: &str) -> bool {
+        self.members.iter().any(|(tensor, _)| tensor.name == name)
+    }
+
+    /// Whether each part has one rotation at most, along its last axis. A header can state no other.
+    pub fn can_state(&self, rotations: &[Rotation]) -> bool {
         let spec = |tensor: &Tensor| {
             let rotation = rotations.iter().find(|one| one.tensors.contains(&tensor.name));
             rotation.map(|rotation| &rotation.spec)
@@ -131,13 +92,14 @@ impl Group<'_> {
         (kind.unwrap_or(GgmlType::F32), dtype.unwrap_or(Dtype::F32))
     }
 
-    fn entries(&self) -> impl Iterator<Item = (String, Shape, Dtype)> {
+    /// The parts as a safetensors header lists them.
+    pub fn entries(&self) -> impl Iterator<Item = (String, Shape, Dtype)> {
         let (_, dtype) = self.kind();
         self.parts.iter().map(move |(name, shape)| (name.clone(), shape.clone(), dtype))
     }
 
-    /// The entries lie back to back.
-    fn jobs(&self, entries: &[TensorInfo], destination: &Destination) -> Vec<Job> {
+    /// Writes the parts as floats. `entries` places them, back to back.
+    pub fn jobs(&self, entries: &[TensorInfo], destination: &Destination) -> Vec<Job> {
         if let Some(origin) = self.untouched() {
             let copy = |(part, entry): (&checkpoint::Part, &TensorInfo)| {
                 write_rows(self.members[0].0, &part.node, destination, entry.offset as u64)
@@ -165,9 +127,9 @@ impl Group<'_> {
         self.members.iter().map(job).collect()
     }
 
-    fn listed(&self, entries: &[TensorInfo]) -> Vec<Listed> {
+    pub fn listed(&self, entries: &[TensorInfo]) -> Vec<Listed> {
         let roundings = self.members.iter().filter_map(|(tensor, _)| tensor.rounding.as_ref());
-        // All of it goes with the first entry, so that the file's total is right.
+        // The whole loss goes with the first entry, so that the file's total is right.
         let mut loss = roundings.map(|rounding| rounding.loss.clone()).reduce(sum);
         let encoding = Encoding::Ggml(self.kind().0);
         let list = |entry: &TensorInfo| Listed {

@@ -3,10 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock};
 
-use serde_json::{Map, Value};
+use serde_json::Value;
 use sha2::{Digest, Sha256};
 
-use super::{Input, Stage};
 use crate::format::InputFile;
 
 /// Tells builds of one version apart, as when working on pipe itself.
@@ -30,26 +29,19 @@ impl Provenance {
     /// The metadata key that holds [`text`](Self::text).
     pub const KEY: &str = "pipe.provenance";
 
-    /// These stages and one more.
+    /// These stages and one more. `inputs` pairs each file with the JSON pointer of its key.
     pub fn then(
         &self,
-        kind: &str,
-        keys: &Map<String, Value>,
-        stage: &dyn Stage,
-        inputs: &[Input],
+        keys: Value,
+        inputs: impl IntoIterator<Item = (String, Arc<InputFile>)>,
         reference: Option<Self>,
         overhead: Option<u64>,
     ) -> Self {
-        let mut keys = keys.clone();
-        keys.insert("kind".into(), kind.into());
-        for (written, _) in stage.writes() {
-            keys.remove(written.trim_start_matches('/'));
-        }
         let mut files = BTreeMap::<_, Vec<_>>::new();
-        for input in inputs {
-            files.entry(input.key.clone()).or_default().push(input.file.clone());
+        for (key, file) in inputs {
+            files.entry(key).or_default().push(file);
         }
-        let step = Arc::new(Step { keys: keys.into(), files, reference, overhead });
+        let step = Arc::new(Step { keys, files, reference, overhead });
         Self(self.0.iter().cloned().chain([step]).collect())
     }
 

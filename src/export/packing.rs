@@ -11,7 +11,7 @@ use crate::format::mnn::{Buffer, Census, Piece, Tally, pack};
 use crate::model::Tensor;
 use crate::quant::{Encoding, GgmlType, Grid};
 
-/// When IDST's sparse layout is used.
+/// When `mnn` and `idst` store only the weights that are not zero. The default is `"never"`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub(super) enum Sparse {
@@ -20,6 +20,11 @@ pub(super) enum Sparse {
     Never,
     /// Wherever it is smaller. Finding out takes one more pass.
     Auto,
+}
+
+pub(super) fn no_online_rotation() -> Fault {
+    fault!("the model has an online Hadamard rotation, which MNN cannot record")
+        .hint("use a fused rotation, which runs anywhere")
 }
 
 /// A tensor on its way into the file: on a grid, or else as it is.

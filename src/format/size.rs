@@ -15,7 +15,7 @@ const UNITS: [(&str, f64); 9] = [
 ];
 
 /// The bytes of a size such as `1.5GB`.
-pub(super) fn parse_size(text: &str) -> Result<usize> {
+pub(crate) fn parse_size(text: &str) -> Result<usize> {
     let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
     let unit = UNITS.iter().find(|(name, _)| name.eq_ignore_ascii_case(unit.trim()));
     match (number.trim().parse::<f64>(), unit) {

@@ -1,37 +1,49 @@
 //! Writes an MNN model: the source's graph, with new weights in its convolutions.
 
-use super::Encode;
-use super::packing::{self, Item};
+use super::packing::{self, Item, Sparse};
 use super::write::listed;
+use super::{Export, Exporter};
 use crate::error::{Result, fault};
 use crate::flow::{Content, Destination, Fact, Output};
 use crate::format::mnn::{Buffer, Data, Form, Image, Layout, Net};
 use crate::model::{Model, Tensor};
 use crate::quant::{Encoding, GgmlType};
-use crate::stage::Binder;
 
 /// Input that is copied unchanged is released after this many bytes.
 const COPY_BYTES: usize = 8 << 20;
 
-pub(super) fn bind(stage: &Encode, model: &Model, binder: &mut Binder<'_>) -> Result<()> {
-    let net = model.graph.clone().ok_or_else(|| {
-        fault!("`format = \"mnn\"` needs a graph, and the source is not an MNN model")
-            .hint("load a `.mnn` file, or write the weights alone with `format = \"idst\"`")
-    })?;
-    let (weights, constants) = model.tensors.split_at(net.convolutions.len());
-    let is_float = |kind| matches!(kind, GgmlType::F32 | GgmlType::F16);
-    let items = packing::items(weights, stage.sparse.unwrap_or_default(), is_float)?;
-    let dense = net.lay_out(&forms(&floats(&items), items.iter().map(|item| item.dense)))?;
-    let (graph, floats) = (net.clone(), floats(&items));
-    let layout = packing::buffers(&items).map(move |buffers| {
-        let layout = graph.lay_out(&forms(&floats, buffers.iter().copied()));
-        layout.expect("it is no larger than the dense layout")
-    });
+/// An MNN model, for a source that is one.
+#[derive(Debug, serde::Deserialize, schemars::JsonSchema)]
+pub(super) struct Mnn {
+    #[serde(default)]
+    sparse: Sparse,
+}
 
-    let files = Files { net: &net, items: &items, constants, dense, layout };
-    binder.outputs.extend(files.output(stage.path.clone(), false));
-    binder.outputs.extend(files.output(format!("{}.weight", stage.path), true));
-    Ok(())
+impl Exporter for Mnn {
+    fn check_online_rotation(&self) -> Result<()> {
+        Err(packing::no_online_rotation())
+    }
+
+    fn export(&self, model: &Model, export: &mut Export<'_>) -> Result<()> {
+        let net = model.graph.clone().ok_or_else(|| {
+            fault!("`format = \"mnn\"` needs a graph, and the source is not an MNN model")
+                .hint("load a `.mnn` file, or write the weights alone with `format = \"idst\"`")
+        })?;
+        let (weights, constants) = model.tensors.split_at(net.convolutions.len());
+        let is_float = |kind| matches!(kind, GgmlType::F32 | GgmlType::F16);
+        let items = packing::items(weights, self.sparse, is_float)?;
+        let dense = net.lay_out(&forms(&floats(&items), items.iter().map(|item| item.dense)))?;
+        let (graph, floats) = (net.clone(), floats(&items));
+        let layout = packing::buffers(&items).map(move |buffers| {
+            let layout = graph.lay_out(&forms(&floats, buffers.iter().copied()));
+            layout.expect("it is no larger than the dense layout")
+        });
+
+        let files = Files { net: &net, items: &items, constants, dense, layout };
+        export.outputs.extend(files.output(export.path.into(), false));
+        export.outputs.extend(files.output(format!("{}.weight", export.path), true));
+        Ok(())
+    }
 }
 
 /// The graph, and the weight file if the source has one.
@@ -68,7 +80,7 @@ impl Files<'_> {
     }
 }
 
-/// The form of each item, if it is not on a grid.
+/// The form that each item takes if it is not quantized.
 fn floats(items: &[Item<'_>]) -> Vec<Form> {
     let is_half = |item: &Item<'_>| item.tensor.node.encoding() == Encoding::Ggml(GgmlType::F16);
     items.iter().map(|item| if is_half(item) { Form::F16 } else { Form::F32 }).collect()

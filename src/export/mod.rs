@@ -1,0 +1,79 @@
+//! Output formats. Each is an [`Exporter`] in a file of its own, and a line in [`FORMATS`].
+//!
+//! An exporter takes the model's tensors as they are, under GGUF's names, or through [`checkpoint`]
+//! under the names and in the layout of the Hugging Face folder. It may add any number of files.
+
+mod checkpoint;
+pub(crate) mod gguf;
+mod idst;
+mod mnn;
+mod packing;
+mod safetensors;
+mod write;
+
+use schemars::{JsonSchema, Schema, SchemaGenerator};
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+use crate::error::{Fault, Result};
+use crate::flow::{Output, Provenance};
+use crate::model::Model;
+
+pub(crate) const FORMATS: &[Format] = &[
+    Format::of::<gguf::Gguf>("gguf"),
+    Format::of::<safetensors::Safetensors>("safetensors"),
+    Format::of::<mnn::Mnn>("mnn"),
+    Format::of::<idst::Idst>("idst"),
+];
+
+/// The keys of `encode` that belong to one format, parsed. The type's doc comment describes the
+/// format in the schema.
+pub(crate) trait Exporter: std::fmt::Debug + Send + Sync {
+    /// Finds the faults that need no model.
+    fn check(&self, _faults: &mut Vec<Fault>) {}
+
+    /// Fails if the format has no way to record an online Hadamard rotation.
+    fn check_online_rotation(&self) -> Result<()>;
+
+    /// Lays out the files, and builds the jobs that fill them. It reads no weights.
+    fn export(&self, model: &Model, export: &mut Export<'_>) -> Result<()>;
+}
+
+/// What the stage tells an exporter, and where the exporter leaves its results.
+pub(crate) struct Export<'a> {
+    /// Relative to `--out`.
+    pub path: &'a str,
+    /// The stages that made the model.
+    pub provenance: &'a Provenance,
+    pub outputs: &'a mut Vec<Output>,
+    /// Faults that do not stop the exporter from looking for more.
+    pub faults: &'a mut Vec<Fault>,
+    pub warnings: &'a mut Vec<Fault>,
+}
+
+type KeyError = serde_path_to_error::Error<serde_json::Error>;
+
+#[derive(Debug)]
+pub(crate) struct Format {
+    /// The value of `format` in a recipe.
+    pub name: &'static str,
+    pub schema: fn(&mut SchemaGenerator) -> Schema,
+    /// Ignores the keys that are not this format's.
+    pub parse: fn(&Value) -> Result<Box<dyn Exporter>, KeyError>,
+}
+
+impl Format {
+    const fn of<T: Exporter + DeserializeOwned + JsonSchema + 'static>(name: &'static str) -> Self {
+        Self {
+            name,
+            schema: T::json_schema,
+            parse: |keys| Ok(Box::new(serde_path_to_error::deserialize::<_, T>(keys)?)),
+        }
+    }
+
+    /// The schemas of its own keys, by name.
+    pub fn keys(&self, generator: &mut SchemaGenerator) -> Map<String, Value> {
+        let schema = (self.schema)(generator);
+        schema.get("properties").and_then(Value::as_object).cloned().unwrap_or_default()
+    }
+}

@@ -1,0 +1,62 @@
+//! Writes one safetensors file, with the names and the layout that the source had.
+
+use std::collections::BTreeMap;
+
+use super::checkpoint::{self, Group};
+use super::{Export, Exporter};
+use crate::error::{Result, fault};
+use crate::flow::{Content, Destination, Output, Provenance, Size};
+use crate::format::safetensors::Header;
+use crate::model::{Model, rotation};
+use crate::source::checkpoint::to_header;
+
+/// With the names and the row order of the source. Quantized tensors become F32.
+#[derive(Debug, serde::Deserialize, schemars::JsonSchema)]
+pub(super) struct Safetensors {}
+
+impl Exporter for Safetensors {
+    fn check_online_rotation(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn export(&self, model: &Model, export: &mut Export<'_>) -> Result<()> {
+        let groups = checkpoint::groups(model, export.warnings);
+        let mut metadata = metadata(model, &groups)?;
+        metadata.insert(Provenance::KEY.into(), export.provenance.text());
+        let header = Header::lay_out(metadata, groups.iter().flat_map(Group::entries));
+
+        let destination = Destination::default();
+        let (mut jobs, mut tensors, mut rest) = (Vec::new(), Vec::new(), &header.tensors[..]);
+        for group in &groups {
+            let entries = rest.split_off(..group.parts.len()).expect("each part has an entry");
+            jobs.extend(group.jobs(entries, &destination));
+            tensors.extend(group.listed(entries));
+        }
+        let content = Content::Model { size: Size::Exact(header.file_bytes() as u64), tensors };
+        let provenance = export.provenance.clone();
+        let finish = Box::new(move |destination: &Destination| {
+            let mut header = header.clone();
+            header.metadata.insert(Provenance::KEY.into(), provenance.text());
+            destination.write_at(0, &header.to_bytes())
+        });
+        let path = Some(export.path.into());
+        export.outputs.push(Output { path, content, destination, jobs, finish });
+        Ok(())
+    }
+}
+
+fn metadata(model: &Model, groups: &[Group<'_>]) -> Result<BTreeMap<String, String>> {
+    let rotations = rotation::read(model)?;
+    if let Some(group) = groups.iter().find(|group| !group.can_state(&rotations)) {
+        let name = &group.parts[0].0;
+        return Err(fault!("`{name}` would not have one rotation along its last axis")
+            .hint("load a GGUF of the model, whose layout is kept"));
+    }
+    let mut metadata = to_header(model, |name| {
+        let holders = groups.iter().filter(|group| group.holds(name));
+        holders.flat_map(Group::entries).map(|(name, ..)| name).collect()
+    })?;
+    // transformers refuses a header that lacks this key.
+    metadata.insert("format".into(), "pt".into());
+    Ok(metadata)
+}

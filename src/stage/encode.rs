@@ -1,0 +1,141 @@
+//! `encode`: hands the model to the exporter of its `format`.
+
+use std::collections::BTreeMap;
+use std::sync::LazyLock;
+
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde_json::{Value, json};
+
+use super::{Binder, Edge, Kind, Stage, unparsed};
+use crate::error::{Fault, Result, fault};
+use crate::export::{Export, Exporter, FORMATS, Format};
+use crate::model::Model;
+
+/// Its keys depend on [`FORMATS`], so its schema and its parser are not derived.
+pub(super) const KIND: Kind = Kind { name: "encode", takes_input: true, schema, parse };
+
+/// For each key that is not common to all formats, the formats that take it.
+static OWNERS: LazyLock<BTreeMap<String, Vec<&str>>> = LazyLock::new(|| {
+    let mut owners = BTreeMap::<_, Vec<_>>::new();
+    for format in FORMATS {
+        for (key, _) in format.keys(&mut SchemaGenerator::default()) {
+            owners.entry(key).or_default().push(format.name);
+        }
+    }
+    owners
+});
+
+/// Writes the model.
+#[derive(Debug, serde::Deserialize, JsonSchema)]
+struct CommonKeys {
+    #[schemars(schema_with = "format_names")]
+    format: String,
+    /// The file to write, relative to `--out`.
+    path: String,
+    #[serde(default)]
+    runtime: Runtime,
+}
+
+/// What may be asked of the program that runs the file.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+enum Runtime {
+    /// Nothing special.
+    #[default]
+    Any,
+    /// It applies the Hadamard transforms that the file records.
+    Hadamard,
+}
+
+#[derive(Debug)]
+struct Encode {
+    keys: CommonKeys,
+    exporter: Box<dyn Exporter>,
+    /// A fault for each key that belongs to other formats.
+    misplaced: Vec<Fault>,
+}
+
+fn format_names(generator: &mut SchemaGenerator) -> Schema {
+    let choice = |format: &Format| {
+        let description = (format.schema)(generator).remove("description");
+        json!({ "type": "string", "const": format.name, "description": description })
+    };
+    let choices: Vec<_> = FORMATS.iter().map(choice).collect();
+    json_schema!({ "description": "The kind of file.", "oneOf": choices })
+}
+
+/// The common keys, and those of every format.
+fn schema(generator: &mut SchemaGenerator) -> Schema {
+    let mut schema = CommonKeys::json_schema(generator).to_value();
+    for (key, value) in FORMATS.iter().flat_map(|format| format.keys(generator)) {
+        schema["properties"][key] = value;
+    }
+    schema["additionalProperties"] = false.into();
+    schema.try_into().expect("it is an object")
+}
+
+fn parse(table: Value) -> Result<Box<dyn Stage>> {
+    let keys: CommonKeys = serde_path_to_error::deserialize(&table).map_err(unparsed)?;
+    let format = FORMATS.iter().find(|format| format.name == keys.format);
+    let format = format.expect("the schema admits no other format");
+    // An empty table asks for nothing.
+    let given = table.as_object().into_iter().flatten().filter(|(_, value)| **value != json!({}));
+    let misplaced = given.filter_map(|(key, _)| misplaced(key, format)).collect();
+    let exporter = (format.parse)(&table).map_err(unparsed)?;
+    Ok(Box::new(Encode { keys, exporter, misplaced }))
+}
+
+fn misplaced(key: &str, format: &Format) -> Option<Fault> {
+    let owners = OWNERS.get(key).filter(|owners| !owners.contains(&format.name))?;
+    let owners = match owners.split_last()? {
+        (only, []) => format!("`format = \"{only}\"`"),
+        (last, others) => format!("the formats `{}` and `{last}`", others.join("`, `")),
+    };
+    Some(fault!("`{key}` applies only to {owners}").at(format!("/{key}")).hint("remove it"))
+}
+
+impl Stage for Encode {
+    fn check(&self, input: Edge, faults: &mut Vec<Fault>) -> Edge {
+        if input.rotated_online {
+            faults.extend(self.allow_online_rotation().err());
+        }
+        faults.extend(self.misplaced.iter().cloned());
+        self.exporter.check(faults);
+        input
+    }
+
+    fn bind(&self, input: &Model, binder: &mut Binder<'_>) -> Result<Model> {
+        if input.is_rotated_online() {
+            binder.faults.extend(self.allow_online_rotation().err());
+        }
+        let mut export = Export {
+            path: &self.keys.path,
+            provenance: &binder.ancestors,
+            outputs: &mut binder.outputs,
+            faults: &mut binder.faults,
+            warnings: &mut binder.warnings,
+        };
+        self.exporter.export(input, &mut export).map_err(|fault| fault.at("/format"))?;
+        Ok(input.clone())
+    }
+
+    fn writes(&self) -> Vec<(&'static str, &str)> {
+        vec![("/path", &self.keys.path)]
+    }
+}
+
+impl Encode {
+    fn allow_online_rotation(&self) -> Result<()> {
+        self.exporter.check_online_rotation().map_err(|fault| fault.at("/format"))?;
+        if self.keys.runtime == Runtime::Hadamard {
+            return Ok(());
+        }
+        let fault = fault!(
+            "the model has an online Hadamard rotation: a runtime that does not apply it, such as \
+             transformers or llama.cpp build 9222, loads the file and prints nonsense"
+        );
+        let hint = "say `runtime = \"hadamard\"` if yours applies it, or use a fused rotation, \
+                    which runs anywhere";
+        Err(fault.at("/runtime").hint(hint))
+    }
+}
