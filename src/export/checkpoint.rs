@@ -7,7 +7,8 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 
 use super::write::{listed, require_finite, write_rows};
-use crate::error::{Fault, Result, fault};
+use crate::arch::role::HEAD_NAMES;
+use crate::error::Result;
 use crate::flow::{Destination, Fact, Job, Listed, Node, Sink, Tile};
 use crate::format::safetensors::{self, Dtype, TensorInfo};
 use crate::model::rotation::Rotation;
@@ -15,6 +16,9 @@ use crate::model::{Model, Tensor};
 use crate::quant::{Encoding, GgmlType, Loss};
 use crate::source::checkpoint::{self, Layout, Origin};
 use crate::tensor::Shape;
+
+const HEAD: &str = HEAD_NAMES[0];
+const CHECKPOINT_HEAD: &str = HEAD_NAMES[1];
 
 /// Tensors of the model, and the checkpoint's tensors that they fill. That is one to one, except that
 /// stacked experts may fill one tensor each, and a gate and an up projection may share one.
@@ -24,7 +28,12 @@ pub(super) struct Group<'a> {
     pub parts: Vec<(String, Shape)>,
 }
 
-pub(super) fn groups<'a>(model: &'a Model, warnings: &mut Vec<Fault>) -> Vec<Group<'a>> {
+/// Whether a stage gave the model a head of its own, where the checkpoint's is its embedding.
+pub(super) fn is_untied(model: &Model) -> bool {
+    model.tensor(HEAD).is_some() && !model.origins.contains_key(HEAD)
+}
+
+pub(super) fn groups(model: &Model) -> Vec<Group<'_>> {
     let mut groups = IndexMap::new();
     for tensor in &model.tensors {
         let origin = model.origins.get(&tensor.name);
@@ -36,14 +45,7 @@ pub(super) fn groups<'a>(model: &'a Model, warnings: &mut Vec<Fault>) -> Vec<Gro
                 .map(|part| (part.name.clone(), part.node.shape().clone()))
                 .collect(),
             (None, name) if model.origins.is_empty() => alone(name),
-            (None, "output.weight") => {
-                let warning =
-                    fault!("the head is no longer tied, and is written as `lm_head.weight`");
-                let hint =
-                    "set `tie_word_embeddings` to false in the config.json that goes with it";
-                warnings.push(warning.hint(hint));
-                alone("lm_head.weight")
-            }
+            (None, HEAD) => alone(CHECKPOINT_HEAD),
             // transformers computes such a tensor, a rope table for example, from config.json.
             (None, _) => continue,
         };

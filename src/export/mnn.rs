@@ -2,7 +2,7 @@
 
 use super::packing::{self, Item, Sparse};
 use super::write::listed;
-use super::{Export, Exporter};
+use super::{Export, Exporter, unless_bare};
 use crate::error::{Result, fault};
 use crate::flow::{Content, Destination, Fact, Output};
 use crate::format::mnn::{Buffer, Data, Form, Image, Layout, Net};
@@ -29,6 +29,9 @@ impl Exporter for Mnn {
             fault!("`format = \"mnn\"` needs a graph, and the source is not an MNN model")
                 .hint("load a `.mnn` file, or write the weights alone with `format = \"idst\"`")
         })?;
+        if !export.bare {
+            check_standalone(&net)?;
+        }
         let (weights, constants) = model.tensors.split_at(net.convolutions.len());
         let is_float = |kind| matches!(kind, GgmlType::F32 | GgmlType::F16);
         let items = packing::items(weights, self.sparse, is_float)?;
@@ -44,6 +47,18 @@ impl Exporter for Mnn {
         export.outputs.extend(files.output(format!("{}.weight", export.path), true));
         Ok(())
     }
+}
+
+/// Every offset in the weight file changes, so no other file may record one.
+pub(crate) fn check_standalone(net: &Net) -> Result<()> {
+    if !net.has_tied_embedding {
+        return Ok(());
+    }
+    let fault = fault!(
+        "`tie_embeddings` in llm_config.json points into the weight file, so MNN's LLM engine \
+         would read other bytes of the new one as the embedding"
+    );
+    Err(unless_bare(fault, "export the model again with llmexport.py's `--seperate_embed`"))
 }
 
 /// The graph, and the weight file if the source has one.

@@ -4,9 +4,10 @@
 //! under the names and in the layout of the Hugging Face folder. It may add any number of files.
 
 mod checkpoint;
+pub(crate) mod config;
 pub(crate) mod gguf;
 mod idst;
-mod mnn;
+pub(crate) mod mnn;
 mod packing;
 mod safetensors;
 mod write;
@@ -43,12 +44,19 @@ pub(crate) trait Exporter: std::fmt::Debug + Send + Sync {
 pub(crate) struct Export<'a> {
     /// Relative to `--out`.
     pub path: &'a str,
+    /// Whether the recipe accepts tensors that no runtime loads as they are.
+    pub bare: bool,
     /// The stages that made the model.
     pub provenance: &'a Provenance,
     pub outputs: &'a mut Vec<Output>,
     /// Faults that do not stop the exporter from looking for more.
     pub faults: &'a mut Vec<Fault>,
     pub warnings: &'a mut Vec<Fault>,
+}
+
+/// Says how to mend a fault, and that `bare` accepts it.
+fn unless_bare(fault: Fault, mend: &str) -> Fault {
+    fault.hint(format!("{mend}. Or, to write the tensors all the same, say `bare = true`"))
 }
 
 type KeyError = serde_path_to_error::Error<serde_json::Error>;

@@ -1,9 +1,11 @@
-//! Writes one safetensors file, with the names and the layout that the source had.
+//! Writes one safetensors file, with the names and the layout that the source had. Where the
+//! source's config.json no longer describes the weights, a corrected one goes beside it.
 
 use std::collections::BTreeMap;
 
 use super::checkpoint::{self, Group};
-use super::{Export, Exporter};
+use super::write::text_file;
+use super::{Export, Exporter, config};
 use crate::error::{Result, fault};
 use crate::flow::{Content, Destination, Output, Provenance, Size};
 use crate::format::safetensors::Header;
@@ -20,7 +22,7 @@ impl Exporter for Safetensors {
     }
 
     fn export(&self, model: &Model, export: &mut Export<'_>) -> Result<()> {
-        let groups = checkpoint::groups(model, export.warnings);
+        let groups = checkpoint::groups(model);
         let mut metadata = metadata(model, &groups)?;
         metadata.insert(Provenance::KEY.into(), export.provenance.text());
         let header = Header::lay_out(metadata, groups.iter().flat_map(Group::entries));
@@ -41,6 +43,14 @@ impl Exporter for Safetensors {
         });
         let path = Some(export.path.into());
         export.outputs.push(Output { path, content, destination, jobs, finish });
+
+        if !export.bare
+            && let Some(config) = config::corrected(model)?
+        {
+            let folder = &export.path[..export.path.rfind('/').map_or(0, |slash| slash + 1)];
+            let text = format!("{:#}\n", serde_json::Value::Object(config));
+            export.outputs.push(text_file(format!("{folder}config.json"), text));
+        }
         Ok(())
     }
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::error::Result;
-use crate::flow::{Destination, Job, Listed, Node, Sink, Tile, finite};
+use crate::flow::{Content, Destination, Job, Listed, Node, Output, Sink, Size, Tile, finite};
 use crate::model::Tensor;
 use crate::numeric::simd::dispatch;
 use crate::quant::{Encoding, GgmlType};
@@ -27,7 +27,7 @@ pub(super) fn write_rows(
     Job::new(&tensor.name, vec![node.clone()], Arc::new(sink))
 }
 
-/// The tensor as it is on the edge. A format that renames or converts it overrides those fields.
+/// The tensor's line in the plan and the lock. A format that renames or converts it overrides those fields.
 pub(super) fn listed(tensor: &Tensor, offset: Option<u64>) -> Listed {
     Listed {
         name: tensor.name.clone(),
@@ -39,6 +39,12 @@ pub(super) fn listed(tensor: &Tensor, offset: Option<u64>) -> Listed {
         fell_back_from: tensor.rounding.as_ref().and_then(|rounding| rounding.fell_back_from),
         loss: tensor.rounding.as_ref().map(|rounding| rounding.loss.clone()),
     }
+}
+
+/// A file of the model that holds no tensor, such as its config.
+pub(super) fn text_file(path: String, text: String) -> Output {
+    let content = Content::Model { size: Size::Exact(text.len() as u64), tensors: Vec::new() };
+    Output { content, ..Output::report(Some(path), Vec::new(), move || Ok(text.clone().into())) }
 }
 
 struct WriteRows {

@@ -29,6 +29,8 @@ pub(crate) struct Model {
     pub differences: Vec<Difference>,
     /// How `load` made each tensor from a checkpoint, by GGUF name. Empty for other sources.
     pub origins: Arc<BTreeMap<String, checkpoint::Origin>>,
+    /// The config.json of a checkpoint, as it stands in the folder.
+    pub config: Option<Arc<serde_json::Map<String, serde_json::Value>>>,
     /// The MNN model that the tensors came from, and that they stay in the order of.
     pub graph: Option<Arc<Net>>,
     /// Where `equalize` left the strength for `quantize` to choose.

@@ -64,7 +64,7 @@ pub(crate) fn rebuild(
     settings: Settings,
     observer: &dyn Observer,
 ) -> Result<(), Vec<Fault>> {
-    let graph = crate::recipe::compile_resolved(&lock.recipe)?;
+    let graph = crate::recipe::compile_resolved(&lock.recipe_to_rebuild())?;
     let mut moved = lock.pins();
     for file in supplied {
         moved.extend(recognise(&lock, file, observer)?);

@@ -4,8 +4,10 @@ use std::path::Path;
 
 use super::printable;
 use crate::arch;
-use crate::error::Result;
+use crate::error::{Fault, Result};
+use crate::export;
 use crate::format::gguf;
+use crate::format::mnn::Net;
 use crate::model::{self, Model};
 use crate::quant::{Encoding, GgmlType};
 use crate::source::{self, Address};
@@ -34,8 +36,8 @@ pub(crate) fn recipe(source: &str) -> Result<String> {
         format!("[vars]\nmodel = {}\n", quoted(&pinned)),
         "[stages.model]\nkind = \"load\"\nsource = \"${model}\"\n".to_owned(),
     ];
-    if model.graph.is_some() {
-        sections.push(for_mnn(&name));
+    if let Some(net) = &model.graph {
+        sections.push(for_mnn(net, &name));
         return Ok(sections.join("\n"));
     }
     sections.extend(better_quality(model));
@@ -76,12 +78,36 @@ fn comment(text: &str) -> String {
     printable(text).lines().map(|line| format!("# {line}").trim_end().to_owned() + "\n").collect()
 }
 
-fn for_mnn(name: &str) -> String {
+fn for_mnn(net: &Net, name: &str) -> String {
+    let quantize = "[stages.quantized]\nkind = \"quantize\"\ninput = \"model\"\n\
+                    for_each = { bits = [4, 8] }\ntype = { bits = \"${bits}\", block = 64 }\n";
+    let stem = format!("{name}-${{bits}}bit");
+    let obstacles = Vec::from_iter(export::mnn::check_standalone(net).err());
+    format!("{quantize}\n{}", unless_refused(release("mnn", &stem), &obstacles, &stem))
+}
+
+fn release(format: &str, stem: &str) -> String {
     format!(
-        "[stages.quantized]\nkind = \"quantize\"\ninput = \"model\"\nfor_each = {{ bits = [4, 8] }}\n\
-         type = {{ bits = \"${{bits}}\", block = 64 }}\n\n\
-         [stages.release]\nkind = \"encode\"\ninput = \"quantized\"\nformat = \"mnn\"\n\
-         path = \"{name}-${{bits}}bit.mnn\"\n"
+        "[stages.release]\nkind = \"encode\"\ninput = \"quantized\"\nformat = \"{format}\"\n\
+         path = \"{stem}.{format}\"\n"
+    )
+}
+
+/// The `encode` stage. If it would be refused, it is commented out and a report takes its place.
+fn unless_refused(stage: String, obstacles: &[Fault], stem: &str) -> String {
+    if obstacles.is_empty() {
+        return stage;
+    }
+    let explained = |fault: &Fault| match &fault.hint {
+        Some(hint) => format!("- {fault}:\n  {hint}\n"),
+        None => format!("- {fault}\n"),
+    };
+    let reasons: String = obstacles.iter().map(explained).collect();
+    comment(&format!(
+        "No model can be written yet:\n{reasons}Settle that and uncomment the stage. Until then the \
+         recipe only measures the loss.\n\n{stage}"
+    )) + &format!(
+        "\n[stages.report]\nkind = \"stats\"\ninput = \"quantized\"\nhtml = \"{stem}.html\"\n"
     )
 }
 
@@ -146,6 +172,7 @@ fn quantize(model: &Model) -> (String, &'static str) {
 }
 
 fn encode(model: &Model, name: &str, variable: &str) -> String {
+    let stem = format!("{name}-${{{variable}}}");
     let too_long = model
         .tensors
         .iter()
@@ -154,16 +181,23 @@ fn encode(model: &Model, name: &str, variable: &str) -> String {
     let rotation = model::rotation::restate_for_gguf(model, &mut model.metadata.clone());
     if let Some(reason) = too_long.or(rotation.err().map(|fault| fault.message)) {
         let runtime = if model.is_rotated_online() { "runtime = \"hadamard\"\n" } else { "" };
-        return comment(&format!("{reason}."))
-            + &format!(
-                "[stages.release]\nkind = \"encode\"\ninput = \"quantized\"\nformat = \"safetensors\"\n\
-                 path = \"{name}-${{{variable}}}.safetensors\"\n{runtime}"
-            );
+        // Each checkpoint has a folder to itself, since a config.json may go with it.
+        let stem = if model.config.is_some() { format!("{stem}/model") } else { stem };
+        let stage = comment(&format!("{reason}.")) + &release("safetensors", &stem) + runtime;
+        return unless_refused(
+            stage,
+            &Vec::from_iter(export::config::corrected(model).err()),
+            &stem,
+        );
     }
-    let mut text = format!(
-        "[stages.release]\nkind = \"encode\"\ninput = \"quantized\"\nformat = \"gguf\"\n\
-         path = \"{name}-${{{variable}}}.gguf\"\n"
-    );
+    let mut text = release("gguf", &stem);
+    if let Err(fault) = export::gguf::check_model_keys(model, &model.metadata) {
+        text += &comment(&format!(
+            "Only the tensors are written, as {fault}.\nFor a model that runs, load the folder that \
+             holds its config.json."
+        ));
+        text += "bare = true\n";
+    }
     let mut keys: Vec<_> =
         model.unsettled.iter().map(|(key, _)| format!("\"{key}\" = \"...\"")).collect();
     if !model.metadata.contains_key("general.name") {
@@ -183,17 +217,8 @@ fn encode(model: &Model, name: &str, variable: &str) -> String {
         );
         text += "runtime = \"hadamard\"\n";
     }
-    if model.unsettled.is_empty() {
-        return text;
-    }
-    let reasons: Vec<_> = model.unsettled.iter().map(|(_, fault)| fault.message.as_str()).collect();
-    comment(&format!(
-        "No GGUF can be written yet: {}.\nFill in `metadata` and uncomment the stage. Until then \
-         the recipe only measures the loss.\n\n{text}",
-        reasons.join("; ")
-    )) + &format!(
-        "\n[stages.report]\nkind = \"stats\"\ninput = \"quantized\"\nhtml = \"{name}-${{{variable}}}.html\"\n"
-    )
+    let unsettled = model.unsettled.iter().map(|(_, fault)| fault.clone());
+    unless_refused(text, &Vec::from_iter(unsettled.chain(model.refusals())), &stem)
 }
 
 #[cfg(test)]

@@ -14,7 +14,7 @@ use crate::quant::Encoding;
 use crate::tensor::Shape;
 
 pub(super) fn open(folder: &mut Folder, name: &str, file: Arc<InputFile>) -> Result<Model> {
-    let net = Net::read(&file, || {
+    let mut net = Net::read(&file, || {
         let weights = format!("{name}.weight");
         if !folder.has(&weights) {
             let fault = fault!(
@@ -29,7 +29,21 @@ pub(super) fn open(folder: &mut Folder, name: &str, file: Arc<InputFile>) -> Res
     let weights = net.convolutions.iter().map(weights);
     let mut tensors: Vec<_> = weights.chain(net.constants.iter().map(constant)).collect();
     make_names_unique(&mut tensors);
+    net.has_tied_embedding = net.has_weight_file() && has_tied_embedding(folder, name, &tensors)?;
     Ok(Model { tensors, graph: Some(net.into()), ..Model::default() })
+}
+
+/// The engine's other graphs, such as visual.mnn, share the folder and its llm_config.json.
+fn has_tied_embedding(folder: &mut Folder, name: &str, tensors: &[Tensor]) -> Result<bool> {
+    let config: serde_json::Value = folder.json_if_present("llm_config.json")?.unwrap_or_default();
+    // Older exporters write a list. An offset of 0 means a file of the embedding's own.
+    let tied = &config["tie_embeddings"];
+    let offset = tied[0].as_u64().or(tied["weight_offset"].as_u64()).unwrap_or(0);
+    let starts_there = |tensor: &Tensor| {
+        let first_row = tensor.node.root().1.extents(0..1);
+        first_row.iter().any(|extent| extent.range.start as u64 == offset)
+    };
+    Ok(offset > 0 && (name == "llm.mnn" || tensors.iter().any(starts_there)))
 }
 
 fn weights(convolution: &Convolution) -> Tensor {

@@ -34,6 +34,10 @@ struct CommonKeys {
     path: String,
     #[serde(default)]
     runtime: Runtime,
+    /// Write the tensors although no runtime will load them as they are, such as a GGUF with no
+    /// model keys.
+    #[serde(default)]
+    bare: bool,
 }
 
 /// What may be asked of the program that runs the file.
@@ -110,6 +114,7 @@ impl Stage for Encode {
         }
         let mut export = Export {
             path: &self.keys.path,
+            bare: self.keys.bare,
             provenance: &binder.ancestors,
             outputs: &mut binder.outputs,
             faults: &mut binder.faults,

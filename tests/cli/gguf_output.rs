@@ -3,7 +3,7 @@
 use sha2::{Digest, Sha256};
 
 use crate::running::outputs;
-use crate::support::{Gguf, Llama, Project, Tensor, Value, chain, kind};
+use crate::support::{Checkpoint, Gguf, Llama, Project, Tensor, Value, chain, conversion, kind};
 
 fn converting(model: &Gguf, keys: &str) -> Project {
     let project = Project::with_model(model);
@@ -26,13 +26,13 @@ fn a_copy_keeps_every_key_and_tensor_and_adds_its_provenance() {
 }
 
 #[test]
-fn an_existing_key_keeps_its_type_and_a_new_one_gets_the_plainest() {
+fn an_existing_key_keeps_its_type_and_a_new_one_gets_llama_cpps_or_the_plainest() {
     let mut model = Llama::TINY.build();
     model.set("old.wide", Value::U64(1)).set("old.real", Value::F32(0.5));
     let project = converting(
         &model,
         "metadata = { 'old.wide' = 2, 'old.real' = 3, 'general.name' = 'Small', a = 4, b = 0.25, \
-         c = true, d = { i16 = -5 }, e = ['x', 'y'] }",
+         c = true, d = { i16 = -5 }, e = ['x', 'y'], 'llama.rope.scaling.factor' = 4 }",
     );
     project.run(&[]).succeeds();
     let metadata = project.gguf("dist/out.gguf").metadata;
@@ -40,6 +40,7 @@ fn an_existing_key_keeps_its_type_and_a_new_one_gets_the_plainest() {
         ("old.wide", Value::U64(2)),
         ("old.real", Value::F32(3.0)),
         ("general.name", "Small".into()),
+        ("llama.rope.scaling.factor", Value::F32(4.0)),
         ("a", Value::U32(4)),
         ("b", Value::F32(0.25)),
         ("c", Value::Bool(true)),
@@ -57,6 +58,10 @@ fn keys_that_cannot_be_set_so_are_refused() {
         ("'llama.block_count' = 'two'", "has it as a u32, and this is a string"),
         ("'llama.block_count' = 2.5", "has it as a u32, and this is an f32"),
         ("'llama.block_count' = { u64 = 2 }", "has it as a u32, and this is a u64"),
+        ("'llama.rope.freq_base' = '1e6'", "llama.cpp reads it as an f32, and this is a string"),
+        ("'llama.pooling_type' = { i32 = 1 }", "llama.cpp reads it as a u32, and this is an i32"),
+        ("'tokenizer.ggml.add_bos_token' = 1", "llama.cpp reads it as a boolean"),
+        ("'tokenizer.ggml.eos_token_id' = '<2>'", "llama.cpp reads it as a u32"),
         ("new = -1", "-1 does not fit in u32"),
         ("new = 1e300", "does not fit in f32"),
         ("'general.alignment' = 0", "alignment"),
@@ -107,10 +112,10 @@ fn nan_and_infinity_are_refused_even_in_a_copy() {
     {
         let mut values = [65504.0; 120];
         let tensors = vec![Tensor::new("w", &[3, 40], kind, &values)];
-        converting(&Gguf { tensors, ..Gguf::default() }, "").run(&[]).succeeds();
+        converting(&Gguf { tensors, ..Gguf::default() }, "bare = true").run(&[]).succeeds();
         values[2 * 40 + 39] = bad;
         let tensors = vec![Tensor::new("w", &[3, 40], kind, &values)];
-        let project = converting(&Gguf { tensors, ..Gguf::default() }, "");
+        let project = converting(&Gguf { tensors, ..Gguf::default() }, "bare = true");
         project.run(&[]).fails_with(&["tensor `w`", "row 2, column 39", &bad.to_string()]);
         assert_eq!(project.files("dist"), [""; 0]);
     }
@@ -131,4 +136,61 @@ fn a_rotated_file_is_written_only_for_a_runtime_that_applies_the_rotation() {
     }
     converting(&model, "").plan(&[]).fails_with(&["prints nonsense", "runtime = \"hadamard\""]);
     converting(&model, "runtime = 'hadamard'").run(&[]).succeeds();
+}
+
+#[test]
+fn a_key_that_would_break_the_model_needs_bare() {
+    let model = Llama::TINY.build();
+    for (setting, phrase) in [
+        ("'llama.block_count' = 3", "they do not fit this value"),
+        ("'llama.attention.head_count_kv' = 4", "they do not fit this value"),
+        ("'tokenizer.ggml.tokens' = ['a']", "they do not fit this value"),
+        ("'tokenizer.ggml.eos_token_id' = 64", "has 64 tokens"),
+        ("'tokenizer.ggml.pre' = 'lama-bpe'", "`llama-bpe` is the nearest"),
+        ("'llama.rope.scaling.type' = 'dynamic'", "knows no `dynamic`"),
+        ("'general.architecture' = 'mistral'", "no `mistral.block_count`"),
+        ("'general.architecture' = ''", "no `general.architecture`"),
+    ] {
+        let keys = format!("metadata = {{ {setting} }}");
+        converting(&model, &keys).is_refused(&[phrase, "`bare = true`"]);
+        converting(&model, &(keys + "\nbare = true")).plan(&[]).succeeds();
+    }
+    let harmless = "metadata = { 'llama.block_count' = 2, 'llama.context_length' = 64, \
+                    'tokenizer.ggml.eos_token_id' = 63, 'llama.rope.scaling.type' = 'yarn' }";
+    converting(&model, harmless).plan(&[]).succeeds();
+    let learned_positions = Checkpoint::gpt2().project();
+    learned_positions.recipe(conversion("hf") + "metadata = { 'gpt2.context_length' = 4 }");
+    learned_positions.is_refused(&["they do not fit this value"]);
+}
+
+#[test]
+fn only_a_file_that_says_what_model_it_holds_is_written_without_bare() {
+    for (keys, lacks) in [
+        (&[][..], Some("`general.architecture`")),
+        (&[("architecture", "llama")], Some("`llama.block_count`")),
+        (&[("architecture", "llama"), ("type", "adapter")], None),
+        (&[("architecture", "clip"), ("type", "mmproj")], None),
+        (&[("architecture", "controlvector")], None),
+        (&[("architecture", "flux")], None),
+    ] {
+        let mut model = Gguf { tensors: Llama::TINY.build().tensors, ..Gguf::default() };
+        for (key, value) in keys {
+            model.set(&format!("general.{key}"), *value);
+        }
+        match lacks {
+            Some(key) => converting(&model, "").is_refused(&[key, "config.json", "`bare = true`"]),
+            None => assert!(converting(&model, "").converted() == model),
+        }
+        assert!(converting(&model, "bare = true").converted() == model);
+    }
+}
+
+#[test]
+fn bare_changes_no_byte() {
+    let [plain, bare] = ["", "bare = true"].map(|keys| {
+        let project = converting(&Llama::TINY.build(), keys);
+        project.run(&[]).succeeds();
+        project.read("dist/out.gguf")
+    });
+    assert!(plain == bare);
 }

@@ -44,6 +44,17 @@ fn a_folder_names_its_outputs_and_its_name_stays_text() {
 fn a_file_without_model_keys_gets_types() {
     let recipe = start(&Checkpoint::llama().project(), "hf/model.safetensors");
     assert!(recipe.contains("type = \"${type}\"") && !recipe.contains("imatrix"), "{recipe}");
+    assert!(recipe.contains("\nbare = true\n") && recipe.contains("config.json"), "{recipe}");
+}
+
+#[test]
+fn a_setting_that_llama_cpp_ignores_is_left_for_the_user_to_accept() {
+    let mut checkpoint = Checkpoint::llama();
+    checkpoint.config["hidden_act"] = json!("relu");
+    let project = checkpoint.project();
+    let recipe = start(&project, "hf");
+    assert!(recipe.contains("accept = [\"hidden_act\"]"), "{recipe}");
+    assert_eq!((outputs(&project, ".gguf").len(), outputs(&project, ".html").len()), (0, 3));
 }
 
 #[test]

@@ -70,7 +70,7 @@ fn parts_of_different_splits_are_refused() {
 fn an_alignment_of_64_is_kept_and_one_of_0_is_refused() {
     let tensors = ["a", "b"].map(|name| Tensor::new(name, &[3, 7], kind::F32, &[0.5; 21]));
     let mut model = Gguf { tensors: tensors.into(), ..Gguf::default() };
-    model.set("general.alignment", Value::U32(64));
+    model.set("general.architecture", "test").set("general.alignment", Value::U32(64));
     // One of these headers pads differently to 32 and to 64.
     for name in ["", &"n".repeat(32)] {
         model.set("general.name", name);

@@ -1,6 +1,7 @@
 //! MNN models and IDST buffers. `tests/peers` runs them in the real runtime.
 
 use safetensors::SafeTensors;
+use serde_json::json;
 use sha2::{Digest, Sha256};
 
 use crate::support::{Gguf, Llama, Mnn, Outcome, Project, Random, chain, relative_error};
@@ -47,7 +48,7 @@ fn run(project: &Project, quantize: &str, encode: &str) -> Outcome {
 
 /// A model's tensors as F32.
 fn decoded(project: &Project, source: &str) -> Gguf {
-    let encode = "format = 'gguf'\npath = 'f32.gguf'";
+    let encode = "format = 'gguf'\npath = 'f32.gguf'\nbare = true";
     recipe(project, source, "type = 'F32'", encode).run(&["--out", "decoded"]).succeeds();
     Gguf { tensors: project.gguf("decoded/f32.gguf").tensors, ..Gguf::default() }
 }
@@ -177,8 +178,15 @@ fn what_mnn_cannot_hold_or_would_misread_is_refused_when_planning() {
         ("model.mnn", "type = { bits = 4, block = 24 }", MNN, "would misread blocks of 24"),
         ("model.mnn", "type = 'Q8_0'", MNN, "`square.weight`: MNN's low-memory mode would misread"),
         ("model.mnn", &format!("{GRID}\nfallback = 'error'"), MNN, "do not divide the rows of 19"),
+        ("model.mnn", "", gguf, "no runtime could load this GGUF"),
+        ("model.mnn", "", &format!("{MNN}\nsplit = '1GB'"), "only to `format = \"gguf\"`"),
         ("model.mnn", "type = { bits = 9 }", MNN, "bits"),
-        ("model.gguf", "", &format!("{gguf}\nsparse = 'auto'"), "`sparse` applies only"),
+        (
+            "model.gguf",
+            "",
+            &format!("{gguf}\nsparse = 'auto'"),
+            "only to the formats `mnn` and `idst`",
+        ),
     ] {
         recipe(&project, source, quantize, encode).plan(&[]).fails_with(&[cause]);
     }
@@ -301,4 +309,31 @@ fn the_starter_recipe_writes_mnn() {
     let expected = decoded(&project, "dist/model-4bit.mnn");
     run(&project, "type = { bits = 4, block = 64 }", MNN).succeeds();
     assert_eq!(decoded(&project, "dist/out.mnn").tensors, expected.tensors);
+}
+
+#[test]
+fn a_model_whose_embedding_the_llm_engine_reads_by_offset_is_refused() {
+    let model = model(true);
+    // The table follows the first convolution's weights and biases.
+    let table = 4 * (40 * 128 + 40);
+    for (name, tied, is_refused) in [
+        ("llm.mnn", json!([7, 9, 0, 4, 32]), true),
+        ("renamed.mnn", json!({ "weight_offset": table, "quant_bit": 16 }), true),
+        ("visual.mnn", json!([7, 9, 0, 4, 32]), false),
+        ("llm.mnn", json!([0, 9, 0, 4, 32]), false),
+        ("llm.mnn", json!(null), false),
+    ] {
+        let project = Project::new();
+        project.write(name, model.graph()).write(&format!("{name}.weight"), &model.weight_file);
+        project.write("llm_config.json", json!({ "tie_embeddings": tied }).to_string());
+        recipe(&project, name, GRID, MNN);
+        if is_refused {
+            project.is_refused(&["`tie_embeddings`", "--seperate_embed", "`bare = true`"]);
+            recipe(&project, name, GRID, &format!("{MNN}\nbare = true"));
+        }
+        project.plan(&[]).succeeds();
+        let starter = project.pipe(&["init", name]).succeeds().stdout;
+        assert_eq!(starter.contains("# [stages.release]"), is_refused, "{starter}");
+        project.recipe(starter).run(&[]).succeeds();
+    }
 }

@@ -54,7 +54,10 @@ fn a_type_rounds_every_matrix_and_nothing_else() {
 #[test]
 fn a_type_needs_no_model_keys() {
     let tensors = vec![Tensor::new("a.weight", &[2, 32], kind::F32, &[0.5; 64])];
-    let out = output(&project(&Gguf { tensors, ..Gguf::default() }, "type = 'Q4_0'"));
+    let project = Project::with_model(&Gguf { tensors, ..Gguf::default() });
+    let out = output(
+        project.recipe(chain(&[LOAD, ("quantize", "type = 'Q4_0'"), ENCODE]) + "bare = true"),
+    );
     assert_eq!(kinds(&out, ["a"]), [kind::Q4_0]);
 }
 

@@ -1,6 +1,7 @@
 //! Safetensors files on their own, in and out.
 
 use safetensors::{Dtype, SafeTensors};
+use serde_json::json;
 
 use crate::support::{
     Checkpoint, Llama, Project, Stored, Value, Weights, chain, conversion, from_safetensors, kind,
@@ -18,7 +19,7 @@ fn written(project: &Project, stages: &[(&str, &str)]) -> Weights {
 
 fn checkpoints() -> [Checkpoint; 4] {
     let mut llama = Checkpoint::llama();
-    llama.config["rope_scaling"] = serde_json::json!({ "rope_type": "llama3" });
+    llama.config["rope_scaling"] = json!({ "rope_type": "llama3" });
     llama.add("model.layers.0.self_attn.q_proj.bias", &[64]);
     [llama, Checkpoint::mixtral(false), Checkpoint::mixtral(true), Checkpoint::gpt2()]
 }
@@ -27,7 +28,9 @@ fn checkpoints() -> [Checkpoint; 4] {
 fn a_file_on_its_own_keeps_its_names_and_rows() {
     let checkpoint = Checkpoint::llama();
     let project = checkpoint.project();
-    project.recipe(conversion("hf/model.safetensors")).run(&[]).says(&["name the folder"]);
+    project.recipe(conversion("hf/model.safetensors"));
+    project.is_refused(&["no runtime could load", "config.json", "`bare = true`"]);
+    project.recipe(conversion("hf/model.safetensors") + "bare = true");
     let model = project.converted();
     assert_eq!(model.tensors.len(), checkpoint.weights.len());
     for (name, stored) in &checkpoint.weights {
@@ -54,8 +57,10 @@ fn scalars_empty_tensors_and_integers_pass_through() {
 #[test]
 fn a_checkpoint_comes_back_bit_for_bit() {
     for checkpoint in checkpoints() {
-        let weights = written(&checkpoint.project(), &[("load", "source = 'hf'"), ENCODE]);
+        let project = checkpoint.project();
+        let weights = written(&project, &[("load", "source = 'hf'"), ENCODE]);
         assert!(weights == checkpoint.weights, "{}", checkpoint.config);
+        assert!(!project.path("dist/config.json").exists());
     }
 }
 
@@ -124,8 +129,9 @@ fn the_marks_of_a_transform_survive_a_round_trip() {
 
     project.write("rotated.safetensors", file).recipe(conversion("rotated.safetensors"));
     project.is_refused(&["online Hadamard rotation"]);
-    let back =
-        project.recipe(conversion("rotated.safetensors") + "runtime = 'hadamard'").converted();
+    let back = project
+        .recipe(conversion("rotated.safetensors") + "runtime = 'hadamard'\nbare = true")
+        .converted();
     assert!(marks.iter().all(|(key, value)| back.metadata[*key] == *value), "{:?}", back.metadata);
 }
 
@@ -168,4 +174,63 @@ fn a_rotation_that_the_checkpoints_layout_hides_is_refused() {
             chain(&[("load", "source = 'hf'"), ("rotate", &rotate(pattern)), ("encode", &encode)]);
         checkpoint.project().recipe(recipe).is_refused(&["one rotation along its last axis"]);
     }
+}
+
+#[test]
+fn a_head_that_a_rotation_unties_comes_with_a_config_that_says_so() {
+    let mut checkpoint = Checkpoint::llama();
+    checkpoint.config["tie_word_embeddings"] = json!(true);
+    checkpoint.weights.remove("lm_head.weight");
+    let project = checkpoint.project();
+    let load = ("load", "source = 'hf'");
+    let rotate = ("rotate", "hadamard = [{ application.fused = 'residual', signs.seed = 1 }]");
+    let encode = ("encode", "format = 'safetensors'\npath = 'rotated/model.safetensors'");
+    project.recipe(chain(&[load, rotate, encode])).run(&[]).succeeds();
+    project.pipe(&["verify", "dist/recipe.lock", "--rebuild"]).succeeds();
+    checkpoint.config["tie_word_embeddings"] = json!(false);
+    assert_eq!(project.json("dist/rotated/config.json"), checkpoint.config);
+    let weights = project.read("dist/rotated/model.safetensors");
+    assert!(from_safetensors(&weights).contains_key("lm_head.weight"));
+
+    project
+        .recipe(chain(&[load, rotate, encode]) + "bare = true")
+        .run(&["--out", "bare"])
+        .succeeds();
+    assert_eq!(project.files("bare/rotated"), ["model.safetensors"]);
+    assert!(project.read("bare/rotated/model.safetensors") == weights);
+
+    project
+        .recipe(chain(&[load, rotate, ENCODE]))
+        .run(&["--out", "hf"])
+        .fails_with(&["would overwrite"]);
+}
+
+#[test]
+fn fp8_weights_come_out_as_floats_with_a_config_that_says_so() {
+    let (mut checkpoint, name) = (Checkpoint::llama(), "model.layers.0.mlp.up_proj.weight");
+    let plain = checkpoint.config.clone();
+    checkpoint.config["quantization_config"] = json!({ "quant_method": "fp8" });
+    let ones = Stored { dtype: Dtype::F8_E4M3, shape: vec![96, 64], data: vec![0x38; 96 * 64] };
+    checkpoint.weights.insert(name.into(), ones);
+    checkpoint.weights.insert(format!("{name}_scale_inv"), Stored::new(Dtype::F32, &[1], &[0.5]));
+    let project = checkpoint.project();
+    let weights = written(&project, &[("load", "source = 'hf'"), ENCODE]);
+    assert_eq!(weights[name], Stored::new(Dtype::F32, &[96, 64], &[0.5; 96 * 64]));
+    assert_eq!(project.json("dist/config.json"), plain);
+}
+
+#[test]
+fn a_checkpoint_is_not_written_without_the_tower_that_its_config_describes() {
+    let mut checkpoint = Checkpoint::llama();
+    checkpoint.config["vision_config"] = json!({ "hidden_size": 8 });
+    let (project, recipe) = (checkpoint.project(), chain(&[("load", "source = 'hf'"), ENCODE]));
+    project.recipe(&recipe).is_refused(&["`vision_config`", "`bare = true`"]);
+    project.recipe(recipe + "bare = true").run(&[]).succeeds();
+}
+
+#[test]
+fn an_online_rotation_needs_a_runtime_that_applies_it() {
+    let recipe =
+        chain(&[("load", "source = 'hf'"), ("rotate", &rotate("*.attn_q.weight")), ENCODE]);
+    Checkpoint::llama().project().recipe(recipe).is_refused(&["transformers", "prints nonsense"]);
 }

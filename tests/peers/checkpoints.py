@@ -128,10 +128,11 @@ def transformers_logits(model):
 
 
 def logits_of_weights(folder, source):
-    """transformers' logits for a folder's model.safetensors, with the config of its source."""
-    config = transformers.AutoConfig.from_pretrained(source, attn_implementation="eager")
-    config.tie_word_embeddings = "lm_head.weight" not in safetensors.torch.load_file(folder / "model.safetensors")
-    config.save_pretrained(folder)
+    """transformers' logits for a folder's model.safetensors, with the config beside it or else its source's."""
+    config = transformers.AutoConfig.from_pretrained(
+        folder if (folder / "config.json").exists() else source, attn_implementation="eager"
+    )
+    assert config.tie_word_embeddings != ("lm_head.weight" in safetensors.torch.load_file(folder / "model.safetensors"))
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
         folder, config=config, dtype=torch.float32, output_loading_info=True
     )

@@ -17,7 +17,7 @@ version = 1
 [stages]
 model = { kind = "load", source = "large.safetensors" }
 quantized = { kind = "quantize", input = "model", type = "Q4_0", effort = "fast" }
-release = { kind = "encode", input = "quantized", format = "gguf", path = "large.gguf" }
+release = { kind = "encode", input = "quantized", format = "gguf", path = "large.gguf", bare = true }
 """
 
 

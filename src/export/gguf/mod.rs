@@ -1,17 +1,19 @@
 //! Writes GGUF, in one file or in parts.
 
+mod loadable;
 mod setting;
 mod split;
 
 use std::collections::BTreeMap;
 
+pub(crate) use loadable::check_model_keys;
 use setting::Setting;
 
 use super::write::{listed, write_rows};
 use super::{Export, Exporter};
 use crate::error::{Fault, Result, fault, some_of};
 use crate::flow::{Content, Destination, Output, Provenance, Size};
-use crate::format::gguf::{Header, Metadata, Value};
+use crate::format::gguf::{Header, KnownKey, Metadata, Value};
 use crate::format::parse_size;
 use crate::model::{Model, Tensor, rotation};
 use crate::quant::{Encoding, GgmlType};
@@ -21,7 +23,7 @@ use crate::quant::{Encoding, GgmlType};
 pub(super) struct Gguf {
     /// The largest size of one GGUF file, such as "4GB". A larger model is written in parts.
     split: Option<String>,
-    /// GGUF keys to set. A key that the model already has keeps its type.
+    /// GGUF keys to set. A key keeps the type that the model has it in, or that llama.cpp reads it as.
     #[serde(default)]
     metadata: BTreeMap<String, Setting>,
 }
@@ -72,16 +74,37 @@ impl Gguf {
         let restated = rotation::restate_for_gguf(model, &mut metadata);
         export.faults.extend(restated.err().map(|fault| fault.at("/format")));
         for (key, setting) in &self.metadata {
-            match setting.value(metadata.get(key)) {
+            match self.value_of(key, setting, model, export.bare) {
                 Ok(value) => drop(metadata.insert(key.clone(), value)),
                 Err(fault) => export.faults.push(about_key(fault, key)),
             }
+        }
+        if !export.bare {
+            export
+                .faults
+                .extend(check_model_keys(model, &metadata).err().map(|it| it.at("/format")));
         }
         let unsettled = model.unsettled.iter().filter(|(key, _)| !self.metadata.contains_key(key));
         export.faults.extend(unsettled.map(|(_, fault)| fault.clone()));
         export.faults.extend(model.refusals());
         metadata.insert(Provenance::KEY.into(), Value::String(export.provenance.text()));
         metadata
+    }
+
+    fn value_of(&self, key: &str, setting: &Setting, model: &Model, bare: bool) -> Result<Value> {
+        let architecture = match self.metadata.get(loadable::ARCHITECTURE) {
+            Some(Setting::String(name)) => Some(name.as_str()),
+            _ => model.architecture_name(),
+        };
+        let known = KnownKey::new(key, architecture);
+        let value = match model.metadata.get(key) {
+            Some(own) => setting.value(Some(own), "the model has it")?,
+            None => setting.value(known.typed_value().as_ref(), "llama.cpp reads it")?,
+        };
+        if !bare {
+            loadable::check_setting(model, key, &known, &value)?;
+        }
+        Ok(value)
     }
 }
 

@@ -34,8 +34,8 @@ pub(super) enum Typed {
 }
 
 impl Setting {
-    /// The value for a key that holds `existing`, whose type it keeps.
-    pub fn value(&self, existing: Option<&Value>) -> Result<Value> {
+    /// The value in the type of `existing`. `why` begins the error that says it has another.
+    pub fn value(&self, existing: Option<&Value>, why: &str) -> Result<Value> {
         let value = match self {
             Self::Bool(flag) => Value::Bool(*flag),
             Self::Integer(number) => integer_like(existing, *number).value()?,
@@ -47,7 +47,7 @@ impl Setting {
         match existing {
             Some(existing) if !same_type(existing, &value) => {
                 let (held, given) = (type_name(existing), type_name(&value));
-                Err(fault!("the model has it as {held}, and this is {given}")
+                Err(fault!("{why} as {held}, and this is {given}")
                     .hint("a key keeps its type, because runtimes refuse any other"))
             }
             _ => Ok(value),

@@ -1,5 +1,6 @@
 //! GGUF: a header of typed keys and tensor descriptions, then aligned tensor data.
 
+mod known_keys;
 mod metadata;
 mod read;
 #[cfg(test)]
@@ -9,6 +10,7 @@ mod write;
 use std::collections::BTreeSet;
 use std::ops::Range;
 
+pub(crate) use known_keys::KnownKey;
 pub(crate) use metadata::{Array, Metadata, Value};
 
 use crate::error::{Result, fault};

@@ -20,6 +20,9 @@ pub(crate) struct Net {
     pub constants: Vec<Constant>,
     /// The convolutions whose weights stay as they are, each with the reason.
     pub passed_over: Vec<(String, &'static str)>,
+    /// Whether MNN's LLM engine reads a tied embedding from the weight file, at offsets that its
+    /// llm_config.json records.
+    pub has_tied_embedding: bool,
 }
 
 /// A constant F32 matrix, such as an embedding table.
@@ -45,12 +48,24 @@ impl Net {
             Some(end) => Some(long_enough(open_weights()?, end)?),
             None => None,
         };
-        let (convolutions, constants, passed_over) = Default::default();
+        let (convolutions, constants, passed_over, has_tied_embedding) = Default::default();
         let file = file.clone();
-        let mut net =
-            Self { file, weight_file, root, unknown, convolutions, constants, passed_over };
+        let mut net = Self {
+            file,
+            weight_file,
+            root,
+            unknown,
+            convolutions,
+            constants,
+            passed_over,
+            has_tied_embedding,
+        };
         net.find_tensors().map_err(about_file)?;
         Ok(net)
+    }
+
+    pub fn has_weight_file(&self) -> bool {
+        self.weight_file.is_some()
     }
 
     fn find_tensors(&mut self) -> Result<()> {

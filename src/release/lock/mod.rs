@@ -91,6 +91,18 @@ pub(super) fn inputs(plan: &Plan) -> Vec<LockedInput> {
 }
 
 impl Lock {
+    /// pipe 0.1 wrote every output as `bare = true` does now.
+    pub fn recipe_to_rebuild(&self) -> serde_json::Value {
+        let mut recipe = self.recipe.clone();
+        let stages = recipe.get_mut("stages").and_then(|stages| stages.as_object_mut());
+        for (_, stage) in stages.into_iter().flatten() {
+            if self.pipe.starts_with("0.1.") && stage["kind"] == "encode" {
+                stage["bare"] = true.into();
+            }
+        }
+        recipe
+    }
+
     /// `earlier` supplies the entries of the stages that `--only` left out.
     pub(super) fn new(plan: &Plan, mut outputs: Vec<LockedOutput>, earlier: Option<Self>) -> Self {
         let mut inputs = inputs(plan);

@@ -24,7 +24,8 @@ pub(super) const CONFIG: &str = "config.json";
 
 /// Opens a Hugging Face folder.
 pub(super) fn open(folder: &mut Folder) -> Result<Model> {
-    let mut config = Config::new(folder.json(CONFIG)?);
+    let stated: serde_json::Map<_, _> = folder.json(CONFIG)?;
+    let mut config = Config::new(stated.clone());
     let architecture = recognise(&config)?;
     let checkpoint = &architecture.checkpoint;
     config.fill_in(checkpoint.defaults);
@@ -37,6 +38,7 @@ pub(super) fn open(folder: &mut Folder) -> Result<Model> {
     keys::describe(folder, &config, &mut model)?;
     tokenizer::read(folder, &config, checkpoint, &mut model)?;
     header_keys::restore(&weights.metadata, &mut model);
+    model.config = Some(stated.into());
 
     for (key, fault) in config.unless_all_are(checkpoint.assumed) {
         model.differ(&key, fault);
