@@ -1,7 +1,8 @@
 //! Output formats. Each is an [`Exporter`] in a file of its own, and a line in [`FORMATS`].
 //!
 //! An exporter takes the model's tensors as they are, under GGUF's names, or through [`checkpoint`]
-//! under the names and in the layout of the Hugging Face folder. It may add any number of files.
+//! under the names and in the layout of the Hugging Face folder. It reads a quantized tile as
+//! [`Codes`](crate::quant::Codes), and may add any number of files.
 
 mod checkpoint;
 pub(crate) mod config;

@@ -9,7 +9,7 @@ use super::kernel::{
     self, Cursor, FromZero, Kernel, Levels, OneLevel, Packed, Signed, budgets, half_bits,
 };
 use super::types::Codec;
-use super::{Effort, GgmlType, Overflow, Request, unpack};
+use super::{Affine, Effort, GgmlType, GroupScale, Overflow, Request, unpack};
 use crate::numeric::simd::{U32s, dispatch};
 
 pub(super) const Q4_0: Codec = Codec {
@@ -34,13 +34,8 @@ pub(super) const Q8_0: Codec = Codec {
 };
 
 fn encode(kind: GgmlType, request: Request<'_>, bytes: &mut [u8]) -> Result<(), Overflow> {
-    let (bits, has_offset) = match kind {
-        GgmlType::Q4_0 => (4, false),
-        GgmlType::Q4_1 => (4, true),
-        GgmlType::Q5_0 => (5, false),
-        GgmlType::Q5_1 => (5, true),
-        _ => (8, false),
-    };
+    let Affine { bits, symmetric, .. } = affine(kind).expect("it is one of these types");
+    let (bits, has_offset) = (u32::from(bits), !symmetric);
     // Without importance ggml does not search, so a short search keeps up with it and still wins.
     let budgets = budgets(match (request.weights.is_some(), has_offset) {
         (true, false) => [[3, 0, 0], [8, 0, 0], [30, 1, 0]],
@@ -104,19 +99,55 @@ impl<L: Levels> Kernel for Legacy<L> {
     }
 }
 
+pub(super) fn affine(kind: GgmlType) -> Option<Affine> {
+    let (bits, symmetric) = match kind {
+        GgmlType::Q4_0 => (4, true),
+        GgmlType::Q4_1 => (4, false),
+        GgmlType::Q5_0 => (5, true),
+        GgmlType::Q5_1 => (5, false),
+        GgmlType::Q8_0 => (8, true),
+        _ => return None,
+    };
+    Some(Affine { bits, group: kind.block(), symmetric })
+}
+
+/// Calls `visit` with each block's scale and its unsigned codes.
+pub(super) fn for_each_block(
+    kind: GgmlType,
+    bytes: &[u8],
+    mut visit: impl FnMut(GroupScale, &[u8]),
+) {
+    let Affine { bits, symmetric, .. } = affine(kind).expect("it is one of these types");
+    dispatch!(simd => for block in bytes.chunks_exact(kind.block_bytes()) {
+        let offset = if symmetric { 0.0 } else { unpack::half_at(block, 2) };
+        let codes = match bits {
+            8 => std::array::from_fn(|index| block[2 + index] ^ 0x80),
+            _ => codes_of(simd, block, bits.into()),
+        };
+        visit(GroupScale { offset, scale: unpack::half_at(block, 0) }, &codes);
+    })
+}
+
+/// The codes of a block of 4 or 5 bits.
+#[inline(always)]
+fn codes_of<S: Simd>(simd: S, block: &[u8], bits: u32) -> [u8; 32] {
+    let mut codes = [0; 32];
+    unpack::fields(simd, &block[block.len() - 16..], &mut codes, 0, 4);
+    if bits == 5 {
+        let fifth_bits: u32 = bytemuck::pod_read_unaligned(&block[block.len() - 20..][..4]);
+        for (index, code) in codes.iter_mut().enumerate() {
+            *code |= u8::from(fifth_bits & 1 << index != 0) << 4;
+        }
+    }
+    codes
+}
+
 fn decode<const BYTES: usize, const BITS: u32, const OFFSET: bool>(
     bytes: &[u8],
     values: &mut [f32],
 ) {
     dispatch!(simd => unpack::blocks::<BYTES, 32>(bytes, values, #[inline(always)] |block, values| {
-        let mut codes = [0; 32];
-        unpack::fields(simd, &block[BYTES - 16..], &mut codes, 0, 4);
-        if BITS == 5 {
-            let fifth_bits: u32 = bytemuck::pod_read_unaligned(&block[BYTES - 20..][..4]);
-            for (index, code) in codes.iter_mut().enumerate() {
-                *code |= u8::from(fifth_bits & 1 << index != 0) << 4;
-            }
-        }
+        let codes = codes_of(simd, block, BITS);
         if OFFSET {
             unpack::shifted(simd, &codes, unpack::half_at(block, 0), unpack::half_at(block, 2), values);
         } else {

@@ -1,5 +1,6 @@
 //! Block types: their layouts, decoding, and the search that encodes them.
 
+mod codes;
 mod encoding;
 mod factor;
 mod float;
@@ -19,10 +20,11 @@ mod types;
 mod unpack;
 mod vector;
 
+pub(crate) use codes::{Affine, Codes, GroupScale};
 pub(crate) use encoding::{Effort, Encoding, Overflow, Request};
 pub(crate) use factor::Factor;
 pub(crate) use float::all_below;
-pub(crate) use grid::{Grid, GroupScale, Scales};
+pub(crate) use grid::{Grid, Scales};
 pub(crate) use importance::{Covariance, Importance, Weights};
 pub(crate) use loss::Loss;
 pub(crate) use source_only::e4m3;

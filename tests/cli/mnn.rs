@@ -206,7 +206,7 @@ fn an_online_rotation_is_refused_whatever_the_runtime() {
 fn ready_made_codes_pass_into_the_idst_container_unchanged() {
     let project = Project::with_model(&Llama { width: 64, ffn_width: 96, ..Llama::TINY }.build());
     let name = "blk.0.ffn_down.weight";
-    for (kind, bits) in [("Q8_0", 8), ("Q4_0", 4), ("Q4_1", 4)] {
+    for (kind, bits) in [("Q8_0", 8), ("Q5_0", 5), ("Q5_1", 5), ("Q4_0", 4), ("Q4_1", 4)] {
         let (quantize, gguf) = (format!("type = '{kind}'"), "format = 'gguf'\npath = 'out.gguf'");
         recipe(&project, "model.gguf", &quantize, gguf).run(&["--out", "ready"]).succeeds();
         recipe(&project, "ready/out.gguf", "", IDST).run(&[]).succeeds();
@@ -214,11 +214,12 @@ fn ready_made_codes_pass_into_the_idst_container_unchanged() {
         let file = SafeTensors::deserialize(&bytes).unwrap();
         let part = |suffix| file.tensor(&format!("{name}.{suffix}")).unwrap().data();
         let alpha: Vec<f32> = bytemuck::pod_collect_to_vec(part("alpha"));
-        let packed = part("buffer")[6 + (1 << bits)..].iter();
-        let codes = packed
-            .flat_map(|&byte| if bits == 8 { vec![byte] } else { vec![byte >> 4, byte & 15] });
+        let packed = &part("buffer")[6 + (1 << bits)..];
+        let bit = |at: usize| packed[at / 8] >> (7 - at % 8) & 1;
+        let codes =
+            (0..64 * 96).map(|at| (0..bits).fold(0, |code, it| code << 1 | bit(at * bits + it)));
         let values = codes.map(f32::from).enumerate().map(|(index, code)| match kind {
-            "Q4_1" => alpha[index / 32 * 2] + code * alpha[index / 32 * 2 + 1],
+            "Q4_1" | "Q5_1" => alpha[index / 32 * 2] + code * alpha[index / 32 * 2 + 1],
             _ => (code - (1 << (bits - 1)) as f32) * alpha[index / 32],
         });
         assert_eq!(Vec::from_iter(values), source.tensor(name).values(), "{kind}");

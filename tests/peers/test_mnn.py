@@ -121,7 +121,7 @@ def test_the_runtime_runs_every_combination(model, run_recipe, source):
     branches = {label(s): (grid(*s[:4]), s[4]) for s in settings}
     branches |= {"copy": (None, "never"), "halves": ("type = 'F16'", "never")}
     ready = "type = 'F32'\nrules = [{{ match = '{{pointwise,pruned}}.weight', type = '{}' }}]"
-    branches |= {kind.lower(): (ready.format(kind), "auto") for kind in ["Q8_0", "Q4_0", "Q4_1"]}
+    branches |= {kind.lower(): (ready.format(kind), "auto") for kind in ["Q8_0", "Q5_0", "Q5_1", "Q4_0", "Q4_1"]}
     dist = run_recipe(recipe(model.folder / f"{source}.mnn", branches))
     assert (dist / "copy.mnn.weight").exists() == (source == "external")
     for name, layer in layers(dist / "8-false-32-f16-auto.mnn").items():

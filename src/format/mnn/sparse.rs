@@ -8,7 +8,7 @@ use std::ops::RangeInclusive;
 
 use super::bits::{Piece, pack};
 use super::idst::Buffer;
-use crate::quant::{Grid, GroupScale};
+use crate::quant::{Codes, Grid, GroupScale};
 
 const STEP_BITS: RangeInclusive<u8> = 2..=8;
 
@@ -19,15 +19,15 @@ pub(crate) struct Sparse {
 }
 
 /// The level that MNN fills an asymmetric group with, for a table of `bits`. It may be off the grid.
-pub(super) fn background_level(GroupScale { least, scale }: GroupScale, bits: u8) -> i32 {
-    let steps = if scale > Grid::DEAD_SCALE { (-least / scale).round() as i32 } else { 0 };
+pub(super) fn background_level(GroupScale { offset, scale }: GroupScale, bits: u8) -> i32 {
+    let steps = if scale > Grid::DEAD_SCALE { (-offset / scale).round() as i32 } else { 0 };
     steps.saturating_sub(1 << (bits - 1))
 }
 
-/// Each code of some rows of a tile, and whether it differs from the background.
-fn marked(buffer: &Buffer, rows: &[u8]) -> impl Iterator<Item = (u8, bool)> {
+/// Each code of some rows, and whether it differs from the background.
+fn marked(buffer: &Buffer, rows: &Codes) -> impl Iterator<Item = (u8, bool)> {
     let grid = buffer.grid;
-    grid.groups(rows, buffer.width).flat_map(move |(scale, codes)| {
+    rows.groups().flat_map(move |(scale, codes)| {
         let level = if grid.symmetric { 0 } else { background_level(scale, grid.bits) };
         let background = (!grid.is_binary()).then_some(level + (1 << (grid.bits - 1)));
         codes.iter().map(move |&code| (code, Some(code.into()) != background))
@@ -67,7 +67,7 @@ impl Mark {
 pub(crate) struct Tally(Option<(usize, Mark)>);
 
 impl Tally {
-    pub fn of(buffer: &Buffer, first_row: usize, rows: &[u8]) -> Self {
+    pub fn of(buffer: &Buffer, first_row: usize, rows: &Codes) -> Self {
         let mut tally = None;
         (first_row * buffer.width..).zip(marked(buffer, rows)).for_each(
             |(position, (_, differs))| match &mut tally {
@@ -121,7 +121,7 @@ impl Census {
     }
 
     /// The steps and codes of rows that start where tally `run` starts, placed in the buffer.
-    pub fn pieces(&self, layout: Sparse, run: usize, first_row: usize, rows: &[u8]) -> [Piece; 2] {
+    pub fn pieces(&self, layout: Sparse, run: usize, first_row: usize, rows: &Codes) -> [Piece; 2] {
         let buffer = Buffer { sparse: Some(layout), ..self.dense };
         let (mark, start, bits) = (self.marks[run], first_row * buffer.width, layout.step_bits);
         let fillers = mark.fillers(start, bits);

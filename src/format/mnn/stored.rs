@@ -26,7 +26,7 @@ pub(crate) struct StoredGrid {
     scales: Extent,
     /// The grid as far as the scales in the file go.
     scale_layout: Grid,
-    /// How many steps the grid's lowest level lies above the file's least value, and a factor for all.
+    /// How many steps the grid's lowest level lies above the file's offset, and a factor for all.
     adjustment: (f32, f32),
     /// Sorted.
     table: Vec<i8>,
@@ -120,10 +120,10 @@ impl StoredGrid {
         self.scale_layout.scale(self.scales.bytes(), position / self.group)
     }
 
-    fn adjusted(&self, GroupScale { least, scale }: GroupScale) -> GroupScale {
+    fn adjusted(&self, GroupScale { offset, scale }: GroupScale) -> GroupScale {
         let (steps, factor) = self.adjustment;
-        let least = if steps == 0.0 { least } else { least + steps * scale };
-        GroupScale { least: least * factor, scale: scale * factor }
+        let offset = if steps == 0.0 { offset } else { offset + steps * scale };
+        GroupScale { offset: offset * factor, scale: scale * factor }
     }
 
     fn levels(&self, span: Range<usize>) -> Result<Vec<i8>> {
@@ -238,7 +238,7 @@ fn group_length(scale_bytes: usize, layout: Grid, weights: usize) -> Result<usiz
     Ok(weights / (scale_bytes / each))
 }
 
-/// A file's least value belongs to the level `aMin`, where 0 means −128 and any positive one 0.
+/// A file's offset belongs to the level `aMin`, where 0 means −128 and any positive one 0.
 fn adjustment(description: &Description, grid: Grid) -> (f32, f32) {
     let anchor = if description.a_min == 0 { -128 } else { description.a_min.min(0) };
     let steps = if grid.symmetric { 0.0 } else { f32::from(grid.levels()[0]) - anchor as f32 };

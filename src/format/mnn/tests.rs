@@ -10,7 +10,7 @@ use super::*;
 use crate::error::Result;
 use crate::format::{Extent, InputFile};
 use crate::numeric::random::Random;
-use crate::quant::{Grid, GroupScale, Scales};
+use crate::quant::{Codes, Encoding, Grid, GroupScale, Scales};
 use crate::tensor::Shape;
 
 /// Rows in the grid's tile form.
@@ -25,8 +25,8 @@ impl Matrix {
         let (mut rows, mut scales) = (Vec::new(), scales.iter());
         for codes in codes.chunks(width) {
             let mut row = vec![0; grid.scale_bytes(width)];
-            for (group, &(least, scale)) in (0..width / grid.group(width)).zip(&mut scales) {
-                grid.set_scale(&mut row, group, GroupScale { least, scale });
+            for (group, &(offset, scale)) in (0..width / grid.group(width)).zip(&mut scales) {
+                grid.set_scale(&mut row, group, GroupScale { offset, scale });
             }
             rows.extend(row.iter().chain(codes));
         }
@@ -34,14 +34,14 @@ impl Matrix {
         Self { dense: Buffer::dense(grid, &shape).unwrap(), rows }
     }
 
-    fn runs(&self, rows: usize) -> impl Iterator<Item = (usize, &[u8])> {
-        (0..)
-            .step_by(rows)
-            .zip(self.rows.chunks(rows * self.dense.grid.row_bytes(self.dense.width)))
+    fn runs(&self, rows: usize) -> impl Iterator<Item = (usize, Codes)> {
+        let Buffer { grid, width, .. } = self.dense;
+        let runs = self.rows.chunks(rows * grid.row_bytes(width));
+        (0..).step_by(rows).zip(runs.map(move |run| Encoding::Grid(grid).codes(run, width)))
     }
 
     fn census(&self, run: usize) -> Census {
-        let tallies = self.runs(run).map(|(first, rows)| Tally::of(&self.dense, first, rows));
+        let tallies = self.runs(run).map(|(first, rows)| Tally::of(&self.dense, first, &rows));
         Census::new(self.dense, &tallies.collect::<Vec<_>>())
     }
 
@@ -51,13 +51,10 @@ impl Matrix {
         let buffer = if sparse { census.sparse() } else { self.dense };
         let mut pieces = Vec::from(buffer.frame());
         for (first, rows) in self.runs(run) {
-            let codes: Vec<_> =
-                grid.rows(rows, width).flat_map(|(_, codes)| codes.to_vec()).collect();
             match buffer.sparse {
-                Some(layout) => pieces.extend(census.pieces(layout, first / run, first, rows)),
-                None => {
-                    pieces.push(pack(&codes, grid.bits, first * width).after(buffer.codes_offset()))
-                }
+                Some(layout) => pieces.extend(census.pieces(layout, first / run, first, &rows)),
+                None => pieces
+                    .push(pack(&rows.codes, grid.bits, first * width).after(buffer.codes_offset())),
             }
         }
         let mut bytes = vec![0; buffer.bytes()];
@@ -201,7 +198,8 @@ proptest! {
         prop_assert_eq!(&bytes, &matrix.encode(sparse, matrix.dense.rows).1);
         let stored = matrix.parse(&buffer.description(), &bytes).unwrap();
         prop_assert_eq!(stored.grid, buffer.grid);
-        for (first, rows) in matrix.runs(run) {
+        let runs = matrix.rows.chunks(run * buffer.grid.row_bytes(buffer.width));
+        for (first, rows) in (0..).step_by(run).zip(runs) {
             prop_assert_eq!(stored.rows(first..buffer.rows.min(first + run)).unwrap(), rows);
         }
     }

@@ -1,9 +1,8 @@
-//! MNN's grid: groups of weights with a scale each, and perhaps a least value.
+//! MNN's grid: groups of weights with a scale each, and perhaps an offset.
 //!
 //! In a tile, a row is its groups' scales as MNN stores them, then one code a byte, counted from the
 //! lowest level. Only files pack the codes.
 
-mod ready;
 mod search;
 #[cfg(test)]
 mod tests;
@@ -12,6 +11,7 @@ use std::fmt;
 
 use half::f16;
 
+use super::{Affine, GroupScale};
 use crate::numeric::simd::dispatch;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -22,7 +22,7 @@ pub(crate) struct Grid {
     pub block: Option<usize>,
     /// The weights of one input channel in a row: a convolution kernel's area, or 1.
     pub area: usize,
-    /// A value is level · scale. Otherwise it is least + code · scale.
+    /// A value is level · scale. Otherwise it is offset + code · scale.
     pub symmetric: bool,
     pub scales: Scales,
 }
@@ -75,13 +75,6 @@ impl Scales {
     }
 }
 
-/// One group's numbers. `least` is 0 on a symmetric grid.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct GroupScale {
-    pub least: f32,
-    pub scale: f32,
-}
-
 impl Grid {
     /// MNN treats a scale up to this as zero.
     pub const DEAD_SCALE: f32 = 1e-6;
@@ -102,7 +95,11 @@ impl Grid {
         self.block.map_or(width, |block| block.saturating_mul(self.area))
     }
 
-    /// The signed level that each code stands for. One symmetric bit has no use for a zero.
+    pub fn affine(self, width: usize) -> Affine {
+        Affine { bits: self.bits, group: self.group(width), symmetric: self.symmetric }
+    }
+
+    /// IDST's table: the signed level of each code. One symmetric bit is −1 or +1.
     pub fn levels(self) -> Vec<i8> {
         let half = 1i16 << (self.bits - 1);
         if self.is_binary() {
@@ -116,7 +113,7 @@ impl Grid {
         self.symmetric && self.bits == 1
     }
 
-    /// The scales of a row.
+    /// The bytes of a row's scales and offsets.
     pub fn scale_bytes(self, width: usize) -> usize {
         let groups = width.checked_div(self.group(width)).unwrap_or(0);
         groups * (2 - usize::from(self.symmetric)) * self.scales.bytes()
@@ -126,7 +123,7 @@ impl Grid {
         self.scale_bytes(width) + width
     }
 
-    /// The scales and the codes, once packed.
+    /// The bytes of the scales and the packed codes.
     pub fn packed_bytes(self, rows: usize, width: usize) -> usize {
         rows * self.scale_bytes(width) + (rows * width * usize::from(self.bits)).div_ceil(8)
     }
@@ -149,8 +146,8 @@ impl Grid {
     pub fn scale(self, scales: &[u8], group: usize) -> GroupScale {
         let get = |index| self.scales.get(scales, index);
         match self.symmetric {
-            true => GroupScale { least: 0.0, scale: get(group) },
-            false => GroupScale { least: get(2 * group), scale: get(2 * group + 1) },
+            true => GroupScale { offset: 0.0, scale: get(group) },
+            false => GroupScale { offset: get(2 * group), scale: get(2 * group + 1) },
         }
     }
 
@@ -159,21 +156,17 @@ impl Grid {
         if self.symmetric {
             self.scales.set(scales, group, to.scale);
         } else {
-            self.scales.set(scales, 2 * group, to.least);
+            self.scales.set(scales, 2 * group, to.offset);
             self.scales.set(scales, 2 * group + 1, to.scale);
         }
     }
 
     pub fn decode(self, bytes: &[u8], width: usize, values: &mut [f32]) {
-        let (stride, lowest) = match (self.symmetric, self.bits) {
-            (true, 1) => (2, -1),
-            (true, bits) => (1, -(1 << (bits - 1))),
-            (false, _) => (1, 0),
-        };
+        let affine = self.affine(width);
         let groups = self.groups(bytes, width).zip(values.chunks_mut(self.group(width).max(1)));
-        dispatch!(simd => for ((GroupScale { least, scale }, codes), values) in groups {
+        dispatch!(simd => for ((GroupScale { offset, scale }, codes), values) in groups {
             for (value, &code) in values.iter_mut().zip(codes) {
-                *value = least + (i32::from(code) * stride + lowest) as f32 * scale;
+                *value = offset + affine.level(code) as f32 * scale;
             }
         })
     }

@@ -49,9 +49,9 @@ impl Grid {
                 let chosen = self.round(simd, &mut cursor, effort, &mut codes);
                 for (lane, row) in bytes.chunks_exact_mut(row_bytes).enumerate() {
                     let (scales, row) = row.split_at_mut(row_bytes - width);
-                    let (least, scale) =
+                    let (offset, scale) =
                         (chosen.offset.as_array()[lane], chosen.scale.as_array()[lane]);
-                    self.set_scale(scales, index, GroupScale { least, scale });
+                    self.set_scale(scales, index, GroupScale { offset, scale });
                     for (byte, codes) in row[index * group..].iter_mut().zip(&codes) {
                         *byte = codes.as_array()[lane] as u8;
                     }

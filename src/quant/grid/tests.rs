@@ -3,7 +3,7 @@
 use super::*;
 use crate::numeric::random::Random;
 use crate::numeric::simd::same_at_every_level;
-use crate::quant::{Covariance, Effort, GgmlType, Loss, Overflow, Request, Weights};
+use crate::quant::{Covariance, Effort, Loss, Overflow, Request, Weights};
 
 const EFFORTS: [Effort; 3] = [Effort::Fast, Effort::Default, Effort::Max];
 
@@ -132,18 +132,5 @@ fn a_value_that_no_scale_reaches_is_refused_and_any_other_is_kept() {
             (found[0] / largest + 1.0).abs() < 0.01 && (found[1] / largest - 1.0).abs() < 0.01,
             "{grid} {effort:?}: {found:?}"
         );
-    }
-}
-
-#[test]
-fn ready_made_codes_keep_their_values() {
-    let values = Random::new(3).normals(3 * 64);
-    for kind in [GgmlType::Q8_0, GgmlType::Q4_0, GgmlType::Q4_1] {
-        let (mut blocks, grid) = (vec![0; kind.bytes(values.len())], Grid::holding(kind).unwrap());
-        kind.encode(request(&values, 64, Effort::Default), &mut blocks).unwrap();
-        let (mut expected, mut found) = (values.clone(), values.clone());
-        kind.decode(&blocks, &mut expected);
-        grid.decode(&grid.adopt(kind, &blocks, 64), 64, &mut found);
-        assert_eq!(found, expected, "{kind}");
     }
 }

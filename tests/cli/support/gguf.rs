@@ -131,12 +131,15 @@ impl Tensor {
         Self { name: name.into(), shape: shape.into(), kind, data }
     }
 
-    /// Decodes F32, F16, BF16, Q8_0, Q4_0 or Q4_1.
+    /// Decodes F32, F16, BF16, Q8_0, Q5_0, Q5_1, Q4_0 or Q4_1.
     pub fn values(&self) -> Vec<f32> {
         let half = |bytes: &[u8]| f16::from_le_bytes([bytes[0], bytes[1]]).to_f32();
+        // In Q5, the four bytes before the nibbles hold the fifth bits.
         let nibbles = |bytes: &[u8], scale: f32, least: f32| -> Vec<f32> {
-            let codes = [0, 4].map(|shift| bytes.iter().map(move |byte| byte >> shift & 15));
-            codes.into_iter().flatten().map(|code| f32::from(code) * scale + least).collect()
+            let (fifths, bytes) = bytes.split_at(bytes.len() - 16);
+            let fifth = |at: usize| fifths.get(at / 8).map_or(0, |byte| byte >> (at % 8) & 1);
+            let code = |at: usize| bytes[at % 16] >> (at / 16 * 4) & 15 | fifth(at) << 4;
+            (0..32).map(|at| f32::from(code(at)) * scale + least).collect()
         };
         let decode = |block: &[u8]| match self.kind {
             kind::F32 => vec![f32::from_le_bytes(block.try_into().unwrap())],
@@ -144,7 +147,8 @@ impl Tensor {
             kind::BF16 => vec![bf16::from_le_bytes([block[0], block[1]]).to_f32()],
             kind::Q8_0 => block[2..].iter().map(|&q| f32::from(q as i8) * half(block)).collect(),
             kind::Q4_0 => nibbles(&block[2..], half(block), -8.0 * half(block)),
-            kind::Q4_1 => nibbles(&block[4..], half(block), half(&block[2..])),
+            kind::Q5_0 => nibbles(&block[2..], half(block), -16.0 * half(block)),
+            kind::Q4_1 | kind::Q5_1 => nibbles(&block[4..], half(block), half(&block[2..])),
             other => panic!("the tests cannot decode type {other}"),
         };
         let block = if matches!(self.kind, kind::F32 | kind::F16 | kind::BF16) { 1 } else { 32 };
