@@ -66,18 +66,18 @@ pub(crate) fn has_many_registers<S: fearless_simd::Simd>(_: S) -> bool {
     size_of::<S::f32s>() == size_of::<[f32; LANES]>()
 }
 
-/// The instruction sets that this processor has, best first.
-fn available() -> Vec<(&'static str, Level)> {
+/// The instruction sets that pipe is compiled for, best first, each if this processor has it.
+fn compiled() -> Vec<(&'static str, Option<Level>)> {
     let best = Level::new();
     #[cfg(target_arch = "x86_64")]
-    let found = [
-        best.as_avx512().map(|token| ("avx512", Level::Avx512(token))),
-        best.as_avx2().map(|token| ("avx2", Level::Avx2(token))),
-        Some(("baseline", Level::Sse2(baseline()))),
+    let levels = [
+        ("avx512", best.as_avx512().map(Level::Avx512)),
+        ("avx2", best.as_avx2().map(Level::Avx2)),
+        ("baseline", Some(Level::Sse2(baseline()))),
     ];
     #[cfg(not(target_arch = "x86_64"))]
-    let found = [Some((if cfg!(target_arch = "aarch64") { "neon" } else { "baseline" }, best))];
-    found.into_iter().flatten().collect()
+    let levels = [(if cfg!(target_arch = "aarch64") { "neon" } else { "baseline" }, Some(best))];
+    levels.into()
 }
 
 static CHOSEN: LazyLock<Result<(&'static str, Level)>> = LazyLock::new(|| {
@@ -91,7 +91,8 @@ static CHOSEN: LazyLock<Result<(&'static str, Level)>> = LazyLock::new(|| {
             return Err(fault.hint("use baseline, avx2, avx512 or neon, or unset it"));
         }
     };
-    let levels = available();
+    let levels: Vec<_> =
+        compiled().into_iter().filter_map(|(name, it)| Some((name, it?))).collect();
     Ok(*levels.iter().find(|(name, _)| allowed.contains(name)).unwrap_or(&levels[levels.len() - 1]))
 });
 
@@ -110,10 +111,24 @@ pub(crate) fn level() -> Level {
 }
 
 /// Runs `work` on this thread once for each instruction set, and asserts that the results agree.
+/// It reports those that the processor lacks as skipped.
 #[cfg(test)]
 pub(crate) fn same_at_every_level<T: PartialEq>(mut work: impl FnMut() -> T) -> T {
-    let expected = work();
-    for (name, level) in available() {
+    use std::io::Write;
+
+    thread_local!(static IS_FIRST_CALL: Cell<bool> = const { Cell::new(true) });
+    let (expected, is_first_call) = (work(), IS_FIRST_CALL.replace(false));
+    for (name, level) in compiled() {
+        let Some(level) = level else {
+            if is_first_call {
+                // The harness would hide `eprintln!` in a test that passes.
+                let test = std::thread::current().name().unwrap_or_default().to_owned();
+                let notice =
+                    format!("test {test} with {name} ... SKIPPED: not on this processor\n");
+                std::io::stderr().write_all(notice.as_bytes()).unwrap();
+            }
+            continue;
+        };
         FORCED.set(Some(level));
         let found = work();
         FORCED.set(None);

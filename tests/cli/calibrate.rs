@@ -1,5 +1,6 @@
 //! `calibrate`, and what other stages make of its measurements.
 
+use crate::support::simd::threads_and_instruction_sets;
 use crate::support::{Llama, Outcome, Project, Value, chain};
 
 const LOAD: (&str, &str) = ("load", "source = 'model.gguf'");
@@ -189,7 +190,7 @@ fn stats_finds_the_outlier_channel_of_an_input() {
 /// A change to these bytes must raise the crate's version, and then renew the hashes.
 #[test]
 fn every_measurement_has_its_stored_hash_for_any_threads_and_instructions() {
-    for (simd, threads) in [("avx512", "1"), ("avx2", "3"), ("baseline", "2")] {
+    for (threads, simd) in threads_and_instruction_sets() {
         let project = Project::with_text(&Llama { layers: 1, tied: true, ..Llama::READER }.build());
         project.write(
             "experts.gguf",

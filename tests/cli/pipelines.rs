@@ -1,5 +1,6 @@
 //! The recipes in `pipelines/`, and the bytes that each type must give on every machine.
 
+use crate::support::simd::instruction_sets;
 use crate::support::{Checkpoint, Llama, Mnn, Outcome, Project, Random, imatrix_for};
 
 const PIPELINES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/pipelines");
@@ -36,7 +37,7 @@ fn the_sized_recipe_runs_on_another_model() {
 
 /// A search that changes these bytes must raise the crate's version, and then renew the hashes.
 fn gives_at_every_level(project: &Project, sums: &str) {
-    for simd in ["avx512", "avx2", "baseline"] {
+    for simd in instruction_sets() {
         let arguments = ["run", "recipe.toml", "--out", simd];
         Outcome::of(project.command().env("PIPE_SIMD", simd).args(arguments)).succeeds();
         let found = String::from_utf8(project.read(&format!("{simd}/recipe.SHA256SUMS"))).unwrap();

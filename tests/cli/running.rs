@@ -4,6 +4,7 @@ use std::process::{Command, Stdio};
 
 use serde_json::{Value, json};
 
+use crate::support::simd::threads_and_instruction_sets;
 use crate::support::{Llama, Outcome, Project, chain};
 
 /// Three presets of one model: `Q4_K_M.gguf`, `Q5_K_M.gguf` and `Q8_0.gguf`.
@@ -69,11 +70,14 @@ fn a_rung_of_a_ladder_has_the_bytes_that_it_has_alone() {
 fn threads_and_instruction_sets_change_no_byte_of_the_lock() {
     let project = ladder_project();
     project.run(&["--threads", "1"]).succeeds();
-    for (threads, simd) in [("2", "baseline"), ("7", "avx2")] {
-        let arguments = ["run", "recipe.toml", "--json", "--threads", threads, "--out", simd];
+    for (threads, simd) in threads_and_instruction_sets() {
+        let arguments = ["run", "recipe.toml", "--json", "--threads", threads, "--out", threads];
         let run = Outcome::of(project.command().env("PIPE_SIMD", simd).args(arguments)).succeeds();
         assert_eq!(run.json()["threads"].to_string(), threads);
-        assert_eq!(project.json(&format!("{simd}/recipe.lock")), project.json("dist/recipe.lock"));
+        assert_eq!(
+            project.json(&format!("{threads}/recipe.lock")),
+            project.json("dist/recipe.lock")
+        );
     }
     Outcome::of(project.command().env("PIPE_SIMD", "sse9").args(["run", "recipe.toml"]))
         .fails_with(&["PIPE_SIMD", "sse9"]);

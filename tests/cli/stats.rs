@@ -1,5 +1,6 @@
 //! The `stats` stage.
 
+use crate::support::simd::threads_and_instruction_sets;
 use crate::support::{Llama, Outcome, Project, chain, imatrix_for, relative_error};
 
 const LOAD: (&str, &str) = ("load", "source = 'model.gguf'");
@@ -43,10 +44,10 @@ fn reports_are_the_same_for_any_threads_and_instruction_set() {
     let project = project();
     let stats = ("stats", "json = 's.json'\nhtml = 's.html'\nreference = 'load'");
     project.recipe(chain(&[LOAD, WEIGHT, ("quantize", "type = 'Q4_0'"), stats]));
-    let reports = [("1", "baseline"), ("5", "avx2"), ("2", "avx512")].map(|(threads, simd)| {
-        let arguments = ["run", "recipe.toml", "--threads", threads, "--out", simd];
+    let reports = threads_and_instruction_sets().map(|(threads, simd)| {
+        let arguments = ["run", "recipe.toml", "--threads", threads, "--out", threads];
         Outcome::of(project.command().env("PIPE_SIMD", simd).args(arguments)).succeeds();
-        ["s.json", "s.html"].map(|file| project.read(&format!("{simd}/{file}")))
+        ["s.json", "s.html"].map(|file| project.read(&format!("{threads}/{file}")))
     });
     assert!(reports[0] == reports[1] && reports[0] == reports[2]);
 }

@@ -1,5 +1,6 @@
 //! `equalize` and `rotate`: what they write, what they gain and what they refuse.
 
+use crate::support::simd::threads_and_instruction_sets;
 use crate::support::{Gguf, Llama, Project, Value, chain, imatrix_for, kind, relative_error};
 
 const LOAD: (&str, &str) = ("load", "source = 'model.gguf'");
@@ -200,7 +201,7 @@ fn a_rotated_model_has_the_same_bytes_for_any_threads_and_instructions() {
             .success();
         project.read("dist/out.gguf")
     };
-    let [first, second, third] = [("1", "avx512"), ("3", "avx2"), ("2", "baseline")].map(run);
+    let [first, second, third] = threads_and_instruction_sets().map(run);
     assert!(first == second && first == third);
 }
 

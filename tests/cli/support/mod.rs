@@ -9,6 +9,7 @@ mod llama;
 mod mnn;
 mod project;
 mod random;
+pub mod simd;
 
 pub use checkpoint::{Checkpoint, Stored, Weights, conversion, from_safetensors, to_safetensors};
 pub use gguf::{Gguf, Tensor, Value, kind};
