@@ -22,6 +22,7 @@ mod exec;
 mod export;
 mod flow;
 mod format;
+mod measure;
 mod model;
 mod numeric;
 mod plan;

@@ -1,8 +1,10 @@
-//! What the commands print: tables and JSON.
+//! Text for people to read: tables for a terminal, pages for a browser, and a starter recipe.
 
 pub(crate) mod inspect;
 mod mix;
+pub(crate) mod page;
 pub(crate) mod starter;
+pub(crate) mod stats;
 
 use comfy_table::{CellAlignment, Table};
 
@@ -10,7 +12,7 @@ pub(crate) use mix::{Mix, size};
 
 use crate::flow::Listed;
 
-/// Columns without rules. Those whose heading starts with `>` are numbers, and align right.
+/// A table without borders. Columns whose heading starts with `>` are numbers, and align right.
 pub(crate) fn columns(headings: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
     let mut table = Table::new();
     table.load_style(comfy_table::presets::NOTHING);
@@ -25,7 +27,7 @@ pub(crate) fn columns(headings: &[&str], rows: impl IntoIterator<Item = Vec<Stri
     table.trim_fmt()
 }
 
-/// Names come from files, and must not steer the terminal.
+/// Escapes control characters, so that a name from a file cannot steer the terminal.
 pub(crate) fn printable(text: &str) -> String {
     let shown = |character: char| match character {
         '\n' => "\n".into(),

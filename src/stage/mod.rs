@@ -9,7 +9,6 @@ mod evaluate;
 mod imatrix_weight;
 mod load;
 mod matching;
-mod page;
 mod quantize;
 mod rotate;
 mod stats;

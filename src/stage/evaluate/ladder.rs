@@ -9,8 +9,8 @@ use plotters::prelude::*;
 use super::scores::Scores;
 use crate::flow::{Measurement, Output};
 use crate::model::Model;
-use crate::stage::page;
-use crate::stage::page::plot::{Axis, DATA, PARTS, chart, extent, svg};
+use crate::report::page;
+use crate::report::page::plot::{Axis, DATA, PARTS, chart, extent, svg};
 
 /// The least divergence that the plot tells from 0.
 const FLOOR: f64 = 1e-6;

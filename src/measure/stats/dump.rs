@@ -8,7 +8,7 @@ use crate::flow::{Content, Destination, Job, Output, Sink, Tile};
 use crate::format::safetensors::{Dtype, Header};
 use crate::model::Tensor;
 
-pub(super) fn output(path: &str, tensors: &[&Tensor]) -> Output {
+pub(crate) fn output(path: &str, tensors: &[&Tensor]) -> Output {
     let listed = tensors.iter().map(|it| (it.name.clone(), it.shape().clone(), Dtype::F32));
     let header = Header::lay_out(Default::default(), listed);
     let destination = Destination::default();

@@ -3,11 +3,11 @@
 use comfy_table::{CellAlignment, ColumnConstraint, Table, Width, presets};
 
 use super::columns;
-use super::measures::Measures;
+use crate::measure::stats::Measures;
 
 const WIDTH: u16 = 100;
 
-pub(super) fn render(tensors: &[&Measures]) -> String {
+pub(crate) fn render(tensors: &[&Measures]) -> String {
     let columns = columns::known_of(tensors);
     let mut tensors = tensors.to_vec();
     tensors.sort_by(|a, b| a.worst_first(b));
@@ -32,4 +32,29 @@ pub(super) fn render(tensors: &[&Measures]) -> String {
     let room = Width::Fixed(WIDTH.saturating_sub(others));
     table.set_constraints([ColumnConstraint::UpperBoundary(room)]);
     table.trim_fmt() + "\n"
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::flow::Node;
+    use crate::measure::stats::Big;
+    use crate::model::Tensor;
+    use crate::tensor::Shape;
+
+    #[test]
+    fn the_table_fits_a_terminal_and_sends_it_no_escape() {
+        let odd = format!("\x1b[2J{}", "long.".repeat(30));
+        let tensors = [("t", vec![1.0, 2.0]), (&odd, vec![1e-30, f32::NAN, 3e-31, 0.0])];
+        let facts = tensors.map(|(name, values)| {
+            let shape = Shape::new(vec![values.len() / 2, 2]).unwrap();
+            let tensor = Tensor::new(name, Node::constant(shape, values));
+            let fact = Measures::of(&tensor, Big::default(), None, None);
+            fact.needs().iter().for_each(|job| job.run_alone().unwrap());
+            fact
+        });
+        let text = render(&[facts[0].get(), facts[1].get()]);
+        assert!(text.lines().all(|line| line.chars().count() <= 100), "{text}");
+        assert!(text.lines().nth(1).unwrap().starts_with(r"\u{1b}[2Jlong."), "{text}");
+    }
 }

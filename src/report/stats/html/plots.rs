@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use plotters::prelude::*;
 
-use crate::stage::page::plot::{Axis, DATA, PARTS, chart, extent, svg};
+use crate::report::page::plot::{Axis, DATA, PARTS, chart, extent, svg};
 
 /// The bias of f32's exponent.
 pub(super) const BIAS: i32 = 127;

@@ -14,10 +14,10 @@ use crate::model::Tensor;
 use crate::runner::{Use, Watcher};
 
 /// By the tensors' places in the calibration.
-pub(super) type Activations = Measurement<BTreeMap<usize, Values>>;
+pub(crate) type Activations = Measurement<BTreeMap<usize, Values>>;
 
 /// Runs the calibration's text again, for those of the tensors that it measured.
-pub(super) fn task(tensors: &[&Tensor], big: Big) -> Option<Activations> {
+pub(crate) fn task(tensors: &[&Tensor], big: Big) -> Option<Activations> {
     let calibration =
         tensors.iter().find_map(|tensor| tensor.measured.as_ref())?.calibration.clone();
     let rule = match big {

@@ -5,7 +5,7 @@ use proptest::test_runner::RngSeed;
 
 use super::measures::Measures;
 use super::moments::Summary;
-use super::{Big, difference, table};
+use super::{Big, difference};
 use crate::flow::{Fact, Node};
 use crate::model::Tensor;
 use crate::numeric::simd::same_at_every_level;
@@ -196,14 +196,4 @@ fn errors_skip_damaged_pairs_and_follow_importance() {
     assert_eq!((error.rmse, error.max), (Some(0.125f64.sqrt()), Some(0.5)));
     assert_eq!((error.relative, error.snr_db), (Some(0.1), Some(20.0)));
     assert_eq!(error.weighted_relative, Some((0.125f64 / 26.0).sqrt()));
-}
-
-#[test]
-fn the_table_fits_a_terminal_and_sends_it_no_escape() {
-    let mut odd = tensor(2, &[1e-30, f32::NAN, 3e-31, 0.0]);
-    odd.name = format!("\x1b[2J{}", "long.".repeat(30));
-    let facts = [measure(2, &[1.0, 2.0]), run(Measures::of(&odd, Big::default(), None, None))];
-    let text = table::render(&[facts[0].get(), facts[1].get()]);
-    assert!(text.lines().all(|line| line.chars().count() <= 100), "{text}");
-    assert!(text.lines().nth(1).unwrap().starts_with(r"\u{1b}[2Jlong."), "{text}");
 }

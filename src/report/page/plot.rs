@@ -6,18 +6,18 @@ use plotters::coord::Shift;
 use plotters::coord::types::RangedCoordi32;
 use plotters::prelude::*;
 
-pub(in crate::stage) type Drawn<T = ()> = Result<T, DrawingAreaErrorKind<std::io::Error>>;
-pub(in crate::stage) type Area<'a> = DrawingArea<SVGBackend<'a>, Shift>;
-pub(in crate::stage) type Chart<'a, 'b> =
+pub(crate) type Drawn<T = ()> = Result<T, DrawingAreaErrorKind<std::io::Error>>;
+pub(crate) type Area<'a> = DrawingArea<SVGBackend<'a>, Shift>;
+pub(crate) type Chart<'a, 'b> =
     ChartContext<'a, SVGBackend<'b>, Cartesian2d<RangedCoordi32, RangedCoordi32>>;
 
 /// Stands for the style sheet's colour for data.
-pub(in crate::stage) const DATA: RGBColor = BLUE;
+pub(crate) const DATA: RGBColor = BLUE;
 
 /// Logarithms are plotted in these parts of a unit. Integers place a point alike on any machine.
-pub(in crate::stage) const PARTS: i32 = 100;
+pub(crate) const PARTS: i32 = 100;
 
-pub(in crate::stage) fn svg(size: (u32, u32), draw: impl FnOnce(&Area<'_>) -> Drawn) -> String {
+pub(crate) fn svg(size: (u32, u32), draw: impl FnOnce(&Area<'_>) -> Drawn) -> String {
     let mut text = String::new();
     let area = SVGBackend::with_string(&mut text, size).into_drawing_area();
     draw(&area).and_then(|()| area.present()).expect("writing to a string does not fail");
@@ -25,17 +25,13 @@ pub(in crate::stage) fn svg(size: (u32, u32), draw: impl FnOnce(&Area<'_>) -> Dr
     text
 }
 
-pub(in crate::stage) struct Axis<'a> {
+pub(crate) struct Axis<'a> {
     pub title: &'static str,
     pub range: Range<i32>,
     pub label: &'a dyn Fn(&i32) -> String,
 }
 
-pub(in crate::stage) fn chart<'a, 'b>(
-    area: &'a Area<'b>,
-    x: Axis<'_>,
-    y: Axis<'_>,
-) -> Drawn<Chart<'a, 'b>> {
+pub(crate) fn chart<'a, 'b>(area: &'a Area<'b>, x: Axis<'_>, y: Axis<'_>) -> Drawn<Chart<'a, 'b>> {
     let mut builder = ChartBuilder::on(area);
     builder.margin(8).margin_right(16).x_label_area_size(40).y_label_area_size(52);
     let mut chart = builder.build_cartesian_2d(x.range, y.range)?;
@@ -54,7 +50,7 @@ pub(in crate::stage) fn chart<'a, 'b>(
     Ok(chart)
 }
 
-pub(in crate::stage) fn extent(points: &[(i32, i32)]) -> (Range<i32>, Range<i32>) {
+pub(crate) fn extent(points: &[(i32, i32)]) -> (Range<i32>, Range<i32>) {
     let along = |pick: fn(&(i32, i32)) -> i32| {
         let least = points.iter().map(pick).min().unwrap_or(0);
         least..points.iter().map(pick).fold(least + 1, i32::max)

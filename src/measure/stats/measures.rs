@@ -12,7 +12,7 @@ use crate::model::Tensor;
 use crate::tensor::Shape;
 
 #[derive(Debug, PartialEq, serde::Serialize)]
-pub(super) struct Measures {
+pub(crate) struct Measures {
     pub name: String,
     pub shape: Shape,
     pub r#type: String,
@@ -28,7 +28,7 @@ pub(super) struct Measures {
 
 /// The measures of rows of numbers.
 #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
-pub(super) struct Values {
+pub(crate) struct Values {
     pub non_finite: u64,
     pub zeros: u64,
     pub frobenius: f64,
@@ -42,7 +42,7 @@ pub(super) struct Values {
 }
 
 #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
-pub(super) struct Exponent {
+pub(crate) struct Exponent {
     pub histogram: Vec<u64>,
     pub subnormals: u64,
     pub min: Option<usize>,
@@ -51,14 +51,14 @@ pub(super) struct Exponent {
 }
 
 #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
-pub(super) struct Outliers {
+pub(crate) struct Outliers {
     pub threshold: Option<f64>,
     pub rows: Vec<usize>,
     pub columns: Vec<usize>,
 }
 
 #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
-pub(super) struct Groups {
+pub(crate) struct Groups {
     pub min: Summary,
     pub max: Summary,
     pub range: Summary,
@@ -66,7 +66,7 @@ pub(super) struct Groups {
 }
 
 impl Values {
-    pub fn of(tally: &Tally, count: u64, big: Big) -> Self {
+    pub(super) fn of(tally: &Tally, count: u64, big: Big) -> Self {
         let zeros = tally.value.count - tally.magnitude.count;
         Self {
             non_finite: count - tally.value.count,

@@ -1,6 +1,6 @@
 //! The numbers that the terminal table and the page's table show of each tensor.
 
-use super::measures::Measures;
+use crate::measure::stats::Measures;
 
 pub(super) struct Column {
     pub title: &'static str,

@@ -33,19 +33,19 @@ const SUMMARISED: &[(&str, Measure)] = &[
 ];
 
 /// The big columns of a tensor, or those of its inputs.
-pub(super) type Side = fn(&Measures) -> &[usize];
-pub(super) const WEIGHTS: Side = |it| &it.big.columns;
-pub(super) const INPUTS: Side = |it| it.activations.as_ref().map_or(&[], |it| &it.big.columns);
+pub(crate) type Side = fn(&Measures) -> &[usize];
+pub(crate) const WEIGHTS: Side = |it| &it.big.columns;
+pub(crate) const INPUTS: Side = |it| it.activations.as_ref().map_or(&[], |it| &it.big.columns);
 
 /// Tensors whose names differ only in the layer number.
-pub(super) struct Role<'a> {
+pub(crate) struct Role<'a> {
     /// With `*` for the number.
     pub name: String,
     pub layers: BTreeMap<usize, &'a Measures>,
 }
 
 #[derive(serde::Serialize)]
-pub(super) struct AcrossLayers {
+pub(crate) struct AcrossLayers {
     name: String,
     layers: usize,
     #[serde(flatten)]
@@ -54,7 +54,7 @@ pub(super) struct AcrossLayers {
 }
 
 /// In the order of the model. A tensor outside the layers has no role.
-pub(super) fn roles<'a>(tensors: &[&'a Measures]) -> Vec<Role<'a>> {
+pub(crate) fn roles<'a>(tensors: &[&'a Measures]) -> Vec<Role<'a>> {
     let mut roles = IndexMap::<String, BTreeMap<usize, &Measures>>::new();
     for &tensor in tensors {
         let mut parts: Vec<_> = tensor.name.split('.').collect();

@@ -9,10 +9,8 @@ use indicatif::{DecimalBytes, HumanCount};
 use minijinja::{Value, context};
 
 use super::columns::{self, Column};
-use super::measures::Measures;
-use super::tally::EXPONENTS;
-use super::{Big, layers};
-use crate::stage::page;
+use crate::measure::stats::{Big, EXPONENTS, Measures, layers};
+use crate::report::page;
 
 /// The rows that show until more are asked for, which keeps a large model's page quick.
 const FIRST_ROWS: usize = 300;
@@ -21,14 +19,14 @@ const FIRST_ROWS: usize = 300;
 const COMPARED: [Column; 3] = [columns::KURTOSIS, columns::PEAK, columns::BIG_COLUMNS];
 
 /// What was measured, and how.
-pub(super) struct Subject {
+pub(crate) struct Subject {
     pub model: Option<String>,
     pub reference: Option<String>,
     pub big: Big,
 }
 
 /// `before` holds the measures of each tensor's counterpart in the reference.
-pub(super) fn render(
+pub(crate) fn render(
     subject: &Subject,
     tensors: &[&Measures],
     before: &[Option<&Measures>],
@@ -45,28 +43,28 @@ pub(super) fn render(
     let rows = rows.into_iter().map(|(tensor, before)| row(tensor, *before, &columns, &bins));
     let titles = columns.iter().map(|it| context! { title => it.title, meaning => it.meaning });
     let values = context! {
-           model => subject.model.as_deref(),
-           reference => subject.reference.as_deref(),
-           big => match subject.big {
-               Big::Magnitude(magnitude) => magnitude.to_string(),
-               Big::Relative { sigma } => format!("{sigma} times its tensor's root mean square"),
-           },
-           parameters => HumanCount(values as u64).to_string(),
-           size => DecimalBytes(bytes as u64).to_string(),
-           bits => overview::bits_per_weight(bytes, values),
-           damaged => sum(|it| usize::from(it.non_finite > 0)),
-           heat_maps => overview::heat_maps(tensors, &roles),
-           types => overview::sizes_by_type(tensors),
-           outliers => overview::outlier_columns(&roles, layers::WEIGHTS),
-    input_outliers => overview::outlier_columns(&roles, layers::INPUTS),
-           changes => overview::before_and_after(tensors, before),
-           histogram => Value::from_safe_string(plots::histogram(&exponents, &bins)),
-           exponents => [bins.start, bins.end].map(|bin| bin as i32 - plots::BIAS).to_vec(),
-           columns => titles.collect::<Vec<_>>(),
-           rows => rows.collect::<Vec<_>>(),
-           first_rows => FIRST_ROWS,
-           script => Value::from_safe_string(include_str!("page.js").into()),
-       };
+        model => subject.model.as_deref(),
+        reference => subject.reference.as_deref(),
+        big => match subject.big {
+            Big::Magnitude(magnitude) => magnitude.to_string(),
+            Big::Relative { sigma } => format!("{sigma} times its tensor's root mean square"),
+        },
+        parameters => HumanCount(values as u64).to_string(),
+        size => DecimalBytes(bytes as u64).to_string(),
+        bits => overview::bits_per_weight(bytes, values),
+        damaged => sum(|it| usize::from(it.non_finite > 0)),
+        heat_maps => overview::heat_maps(tensors, &roles),
+        types => overview::sizes_by_type(tensors),
+        outliers => overview::outlier_columns(&roles, layers::WEIGHTS),
+        input_outliers => overview::outlier_columns(&roles, layers::INPUTS),
+        changes => overview::before_and_after(tensors, before),
+        histogram => Value::from_safe_string(plots::histogram(&exponents, &bins)),
+        exponents => [bins.start, bins.end].map(|bin| bin as i32 - plots::BIAS).to_vec(),
+        columns => titles.collect::<Vec<_>>(),
+        rows => rows.collect::<Vec<_>>(),
+        first_rows => FIRST_ROWS,
+        script => Value::from_safe_string(include_str!("page.js").into()),
+    };
     let title = format!("{}: tensor statistics", subject.model.as_deref().unwrap_or("Model"));
     page::render(&title, include_str!("page.html"), values)
 }

@@ -13,7 +13,7 @@ use crate::numeric::simd::{F32s, LANES, dispatch};
 use crate::tensor::Shape;
 
 /// The values of f32's biased exponent.
-pub(super) const EXPONENTS: usize = 256;
+pub(crate) const EXPONENTS: usize = 256;
 
 pub(super) struct Tallying {
     pub shape: Shape,

@@ -15,7 +15,7 @@ use crate::quant::{Importance, Loss, all_below};
 use crate::tensor::Shape;
 
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
-pub(super) struct Error {
+pub(crate) struct Error {
     pub rmse: Option<f64>,
     pub max: Option<f64>,
     pub relative: Option<f64>,
@@ -24,14 +24,14 @@ pub(super) struct Error {
 }
 
 /// What `quantize` lost, if it rounded the tensor.
-pub(super) fn of_rounding(tensor: &Tensor) -> Option<Fact<Error>> {
+pub(crate) fn of_rounding(tensor: &Tensor) -> Option<Fact<Error>> {
     let exact = tensor.rounding.as_ref()?.exact.clone();
     Some(compare(tensor, vec![exact, tensor.node.clone()], &tensor.importance))
 }
 
 /// The error in the reference's basis. Importance belongs to a basis, so when only the tensor has
 /// any, the weighted error is taken in the tensor's.
-pub(super) fn against(tensor: &Tensor, reference: &Tensor) -> Fact<Error> {
+pub(crate) fn against(tensor: &Tensor, reference: &Tensor) -> Fact<Error> {
     let mut nodes = vec![reference.node.clone(), in_basis_of(tensor, reference)];
     if reference.importance.is_some() || tensor.importance.is_none() {
         return compare(tensor, nodes, &reference.importance);

@@ -2,7 +2,7 @@
 
 /// Population moments. What is undefined is absent.
 #[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
-pub(super) struct Summary {
+pub(crate) struct Summary {
     pub count: u64,
     pub min: Option<f64>,
     pub max: Option<f64>,

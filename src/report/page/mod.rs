@@ -1,10 +1,10 @@
 //! What the reports for a browser share. Each is one file that asks for nothing else.
 
-pub(super) mod plot;
+pub(crate) mod plot;
 
 use minijinja::{Environment, Value, context};
 
-pub(super) fn render(title: &str, template: &str, values: Value) -> String {
+pub(crate) fn render(title: &str, template: &str, values: Value) -> String {
     // The name turns escaping on.
     let fill = |template, values| {
         Environment::new()

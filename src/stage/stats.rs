@@ -1,30 +1,17 @@
 //! `stats`: measures tensors, on a pass that reads them anyway.
 
-mod activations;
-mod columns;
-mod difference;
-mod dump;
-mod group;
-mod html;
-mod layers;
-mod measures;
-mod moments;
-mod reference;
-mod table;
-mod tally;
-#[cfg(test)]
-mod tests;
-
 use std::sync::Arc;
 
-use measures::Measures;
-use moments::Moments;
-
+use super::basis::TRANSFORMS;
 use super::matching::{Match, Matcher};
 use super::{Binder, Edge, Stage};
-use crate::error::{Fault, Result};
+use crate::error::{Fault, Result, fault};
 use crate::flow::{Fact, Output};
-use crate::model::{Model, Tensor};
+use crate::measure::stats::{Big, Measures, activations, counterparts, difference, dump};
+use crate::model::{Model, Tensor, rotation};
+use crate::report::stats::{html, json, report, table};
+
+const REFERENCE: &str = "/reference";
 
 /// Measures tensors. With neither `json` nor `html`, it prints a table.
 #[derive(Debug, serde::Deserialize, schemars::JsonSchema)]
@@ -44,33 +31,6 @@ pub(super) struct Stats {
     dump: Option<String>,
 }
 
-/// What makes a value an outlier. The default is `{ sigma = 6 }`.
-#[derive(Clone, Copy, Debug, serde::Deserialize, schemars::JsonSchema)]
-#[serde(untagged, deny_unknown_fields)]
-enum Big {
-    Magnitude(#[schemars(extend("exclusiveMinimum" = 0))] f64),
-    Relative {
-        /// A multiple of the tensor's root mean square.
-        #[schemars(extend("exclusiveMinimum" = 0))]
-        sigma: f64,
-    },
-}
-
-impl Default for Big {
-    fn default() -> Self {
-        Self::Relative { sigma: 6.0 }
-    }
-}
-
-impl Big {
-    fn threshold(self, values: &Moments) -> Option<f64> {
-        match self {
-            Self::Magnitude(magnitude) => Some(magnitude),
-            Self::Relative { sigma } => Some(sigma * values.root_mean_square()?),
-        }
-    }
-}
-
 impl Stage for Stats {
     fn check(&self, input: Edge, faults: &mut Vec<Fault>) -> Edge {
         faults.extend(self.matcher().err());
@@ -79,8 +39,7 @@ impl Stage for Stats {
 
     fn bind(&self, input: &Model, binder: &mut Binder<'_>) -> Result<Model> {
         let tensors = self.matched(input)?;
-        let references = reference::counterparts(input, &tensors, binder)
-            .map_err(|fault| fault.at("/reference"))?;
+        let references = references(input, &tensors, binder)?;
         let activations = activations::task(&tensors, self.big);
         let measure = |(tensor, reference): (&&Tensor, &Option<&Tensor>)| {
             let error = match self.reference {
@@ -153,25 +112,26 @@ impl Stats {
     }
 }
 
-fn report(
-    path: &Option<String>,
-    measures: &Arc<[Fact<Measures>]>,
-    render: impl Fn(&[&Measures]) -> String + Send + Sync + 'static,
-) -> Output {
-    let measures = measures.clone();
-    Output::report(path.clone(), measures.iter().flat_map(Fact::needs).collect(), move || {
-        Ok(render(&measures.iter().map(Fact::get).collect::<Vec<_>>()).into())
-    })
+/// A transform that is part of a loaded file cannot be undone.
+fn was_loaded_transformed(model: &Model) -> bool {
+    model.metadata.keys().any(|key| key == TRANSFORMS || rotation::is_key(key))
+        && model.tensors.iter().all(|tensor| tensor.changes.is_empty())
 }
 
-fn json(tensors: &[&Measures]) -> String {
-    #[derive(serde::Serialize)]
-    struct Document<'a> {
-        version: u32,
-        tensors: &'a [&'a Measures],
-        across_layers: Vec<layers::AcrossLayers>,
+fn references<'a>(
+    model: &Model,
+    tensors: &[&Tensor],
+    binder: &mut Binder<'a>,
+) -> Result<Vec<Option<&'a Tensor>>> {
+    let Some(reference) = binder.reference else { return Ok(vec![None; tensors.len()]) };
+    let (found, unmatched) =
+        counterparts(tensors, reference).map_err(|fault| fault.at(REFERENCE))?;
+    binder.warnings.extend(unmatched.map(|warning| warning.at(REFERENCE)));
+    if was_loaded_transformed(model) != was_loaded_transformed(reference) {
+        let warning =
+            fault!("one side was loaded already transformed, so errors include the transform")
+                .hint("measure it in the recipe that transforms it, where that can be undone");
+        binder.warnings.push(warning.at(REFERENCE));
     }
-    let across_layers = layers::roles(tensors).iter().map(layers::Role::across_layers).collect();
-    let document = Document { version: 1, tensors, across_layers };
-    serde_json::to_string(&document).expect("its keys are text or integers") + "\n"
+    Ok(found)
 }

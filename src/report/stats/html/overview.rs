@@ -7,9 +7,9 @@ use indicatif::DecimalBytes;
 use minijinja::{Value, context};
 
 use super::plots;
-use crate::stage::stats::columns::{self, Column};
-use crate::stage::stats::layers::{Role, Side};
-use crate::stage::stats::measures::Measures;
+use crate::measure::stats::Measures;
+use crate::measure::stats::layers::{Role, Side};
+use crate::report::stats::columns::{self, Column};
 
 /// More would be no overview. The table has every tensor.
 const MOST_HEAT_ROWS: usize = 32;

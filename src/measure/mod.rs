@@ -1,0 +1,3 @@
+//! Measures a model: its tensors' statistics, and how far its predictions are from another's.
+
+pub(crate) mod stats;
