@@ -146,7 +146,7 @@ impl Group<'_> {
     }
 }
 
-/// A tensor with the values that its checkpoint would hold.
+/// The tensor with `load`'s edits to its values undone, such as the 1 added to Gemma's norms.
 fn values((tensor, origin): (&Tensor, Option<&Origin>)) -> Node {
     origin.map_or_else(|| tensor.node.clone(), |origin| origin.unedited(&tensor.node))
 }

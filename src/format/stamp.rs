@@ -19,7 +19,7 @@ impl Stamp {
     #[cfg_attr(unix, allow(unused_variables))]
     pub fn new(path: &Path, metadata: &Metadata) -> Self {
         let modified = metadata.modified().ok().and_then(|at| at.duration_since(UNIX_EPOCH).ok());
-        // Unlike the time of modification, that of the last change cannot be set back.
+        // Unlike mtime, ctime cannot be set back.
         #[cfg(unix)]
         let which = {
             use std::os::unix::fs::MetadataExt;

@@ -1,5 +1,5 @@
-//! Factors a covariance for error feedback. Both steps halve their rows until little is left, so
-//! that nearly all the work is in matrix products.
+//! The LDL (Cholesky) factorization of a Hessian, for error feedback as in GPTQ. Both steps recurse
+//! on halves of the rows, so that nearly all the work is in matrix products.
 
 use std::ops::Range;
 
@@ -24,7 +24,7 @@ pub(crate) fn factor(mut covariance: Matrix, least: f32) -> (Vec<f32>, Matrix) {
     (pivots, inverse)
 }
 
-/// Turns `rows` into those of L, from the last up. The later rows have been taken off them.
+/// Turns `rows` into those of L, from the last up. The later rows' terms are already subtracted.
 fn eliminate(matrix: &mut Matrix, pivots: &mut [f32], rows: Range<usize>) {
     let width = matrix.width;
     if rows.len() <= FEWEST_ROWS {
@@ -56,7 +56,7 @@ fn eliminate(matrix: &mut Matrix, pivots: &mut [f32], rows: Range<usize>) {
     eliminate(matrix, pivots, rows.start..middle);
 }
 
-/// Finishes `rows` of the inverse. The earlier rows have been taken off them.
+/// Finishes `rows` of the inverse. The earlier rows' terms are already subtracted.
 fn invert(lower: &Matrix, inverse: &mut Matrix, rows: Range<usize>) {
     let width = lower.width;
     if rows.len() <= FEWEST_ROWS {

@@ -1,13 +1,13 @@
-//! Functions of runs of f32, to be inlined into vector code.
+//! Functions of slices of f32. They are inlined into SIMD code.
 
 use fearless_simd::prelude::*;
 
 use super::simd::{F32s, LANES};
 
-/// Adding this rounds a small number to an integer, which the sum's low bits then hold.
+/// Adding this constant rounds a small float to an integer, which is then in the sum's low bits.
 pub(crate) const ROUNDER: f32 = 12_582_912.0;
 
-/// eˣ to within 3e-7, for x held to ±87. Unlike libm's, a loop of it runs on vectors.
+/// eˣ to within 3e-7, with x clamped to ±87. Unlike libm's `expf`, it vectorizes.
 #[inline(always)]
 pub(crate) fn exp(x: f32) -> f32 {
     const LN_2: (f32, f32) = (0.693_359_4, -2.121_944_4e-4);
@@ -28,7 +28,7 @@ pub(crate) fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + exp(-x))
 }
 
-/// cap·tanh(x / cap).
+/// Logit soft-capping: cap·tanh(x / cap).
 #[inline(always)]
 pub(crate) fn soft_capped(x: f32, cap: f32) -> f32 {
     cap * (2.0 * sigmoid(2.0 * x / cap) - 1.0)
@@ -65,7 +65,7 @@ pub(crate) fn peak<S: Simd>(simd: S, values: &[f32]) -> f32 {
     rest.iter().fold(peaks.reduce_max(), |peak, value| peak.max(value.abs()))
 }
 
-/// Turns scores into probabilities, and gives the logarithm of the sum of their exponentials.
+/// Turns logits into probabilities, and returns their log-sum-exp.
 #[inline(always)]
 pub(crate) fn softmax<S: Simd>(simd: S, scores: &mut [f32]) -> f32 {
     let (whole, rest) = scores.as_chunks();

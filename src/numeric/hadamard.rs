@@ -9,7 +9,7 @@ pub(crate) fn transform(values: &mut [f32], block: usize) {
     transform_strided(values, block, 1);
 }
 
-/// The same over runs of `block` rows of `width` values: each column is transformed.
+/// Transforms each column, over runs of `block` rows of `width` values.
 pub(crate) fn transform_strided(values: &mut [f32], block: usize, width: usize) {
     let norm = 1.0 / (block as f32).sqrt();
     dispatch!(simd => for run in values.chunks_exact_mut(block * width) {
@@ -33,7 +33,7 @@ pub(crate) fn transform_strided(values: &mut [f32], block: usize, width: usize) 
     })
 }
 
-/// Four rounds of sums and differences of neighbours leave the lanes in their natural order.
+/// Four butterfly stages on adjacent lanes leave the lanes in their natural order.
 #[inline(always)]
 fn within_lanes<S: Simd>(lanes: F32s<S>) -> F32s<S> {
     let (mut low, mut high) = lanes.split();

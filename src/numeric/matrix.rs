@@ -6,10 +6,10 @@ use fearless_simd::prelude::*;
 
 use super::simd::{F32s, LANES, dispatch, has_many_registers};
 
-/// A product's terms are summed this many at a time, from a strip that fits the first cache.
+/// A product's inner axis is summed in blocks of this length, so that a block fits the L1 cache.
 const DEPTH: usize = 128;
 
-/// Rows, back to back.
+/// A row-major matrix.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Matrix {
     pub width: usize,
@@ -109,7 +109,7 @@ impl<'a> View<'a> {
     }
 }
 
-/// Cuts a range into parts of this length, and a shorter last one.
+/// Splits a range into parts of this length. The last may be shorter.
 pub(crate) fn stretches(range: Range<usize>, length: usize) -> impl Iterator<Item = Range<usize>> {
     range.clone().step_by(length).map(move |first| first..range.end.min(first + length))
 }
@@ -180,7 +180,7 @@ fn by_strips<S: Simd, const VECTORS: usize>(
     }
 }
 
-/// Adds as many lanes as there are values.
+/// Adds the first lanes to the values, which may be fewer than 16.
 #[inline(always)]
 pub(super) fn add_lanes<S: Simd>(values: &mut [f32], lanes: F32s<S>) {
     match values.first_chunk_mut() {

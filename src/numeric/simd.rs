@@ -60,7 +60,7 @@ pub(crate) fn baseline() -> fearless_simd::Fallback {
     fearless_simd::Fallback::new()
 }
 
-/// Whether 16 vectors of sums stay in registers.
+/// Whether a register holds all 16 lanes, as in AVX-512. Then 16 accumulators stay in registers.
 #[inline(always)]
 pub(crate) fn has_many_registers<S: fearless_simd::Simd>(_: S) -> bool {
     size_of::<S::f32s>() == size_of::<[f32; LANES]>()

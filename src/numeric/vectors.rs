@@ -12,10 +12,10 @@ use super::simd::{F32s, LANES, dispatch, has_many_registers};
 
 const RUN: usize = 256;
 
-/// Under √2³¹, even when every value has been rounded up.
+/// The L2 norm that a run is scaled to. It stays under √2³¹ even if every value is rounded up.
 const LENGTH: f32 = 46_300.0;
 
-/// The squares of smaller values would be lost, and with them the length.
+/// The squares of smaller values would underflow, and the norm with them.
 const NEGLIGIBLE: f32 = 1e-18;
 
 /// Two values of each of 16 vectors.
@@ -27,7 +27,7 @@ struct Line([i32; LANES]);
 pub(crate) struct Vectors {
     count: usize,
     length: usize,
-    /// By panel, then by run.
+    /// Indexed by panel, then by run of 256 values.
     lines: Vec<Line>,
     scales: Vec<[f32; LANES]>,
 }
@@ -60,7 +60,7 @@ impl Vectors {
         Self { count, length, lines, scales }
     }
 
-    /// What [`of`](Self::of) loses of these rows.
+    /// The rounding error that [`of`](Self::of) makes in these rows.
     pub fn of_remainder(rows: View<'_>) -> Self {
         let mut remainder = rows.to_matrix();
         dispatch!(simd => for run in remainder.each_row_mut().flat_map(|row| row.chunks_mut(RUN)) {
@@ -149,7 +149,7 @@ fn four_by_panels<S: Simd, const PANELS: usize>(
     sums
 }
 
-/// A run as pairs of a value from each of its halves, and their unit.
+/// Quantizes a run. Returns pairs of one value from each of its halves, and their scale.
 #[inline(always)]
 fn rounded<S: Simd>(simd: S, values: &[f32]) -> ([i32; RUN / 2], f32) {
     let (mut pairs, length) = ([0; RUN / 2], dot(simd, values, values).sqrt());

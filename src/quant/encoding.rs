@@ -53,7 +53,7 @@ impl Encoding {
         }
     }
 
-    /// The bytes in a tile of a row whose width the block divides.
+    /// The bytes that a row takes in a tile. The block must divide its width.
     pub fn row_bytes(self, width: usize) -> usize {
         match self {
             Self::Ggml(kind) => kind.bytes(width),

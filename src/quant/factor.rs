@@ -1,4 +1,4 @@
-//! A measured covariance, in the form that error feedback reads.
+//! The Cholesky factor of a measured Hessian, in the form that error feedback reads (GPTQ).
 
 use crate::numeric::cholesky;
 use crate::numeric::matrix::Matrix;
@@ -24,7 +24,7 @@ impl<'a> Factor<'a> {
         width * (1 + Self::NEAR) + width * (width - 1) / 2
     }
 
-    /// The numbers for a covariance that has been damped.
+    /// Factors a Hessian that has been damped, and lays the result out as above.
     pub fn numbers(covariance: Matrix) -> Vec<f32> {
         let width = covariance.width;
         let least = (0..width).map(|at| covariance.row(at)[at]).fold(f32::MAX, f32::min) * 1e-4;
@@ -42,7 +42,8 @@ impl<'a> Factor<'a> {
         numbers
     }
 
-    /// What a squared error costs in each column, once the later ones have made up for it.
+    /// The weight of a squared error in each column, after the later columns have compensated for
+    /// it.
     pub(super) fn costs(self) -> &'a [f32] {
         &self.numbers[..self.width]
     }

@@ -20,7 +20,7 @@ pub(super) const BF16: Codec = Codec { decode: decode_bf16, encode: Some(encode_
 
 const _: () = assert!(cfg!(target_endian = "little"), "model files are little-endian");
 
-/// Mapped bytes may be unaligned, so halves pass through a buffer of this many.
+/// Mapped bytes may be unaligned, so 16-bit floats are copied through a buffer of this length.
 const BATCH: usize = 512;
 
 fn decode_f16(bytes: &[u8], values: &mut [f32]) {

@@ -21,7 +21,7 @@ pub(super) const NVFP4: Codec = Codec {
     encode: Some(|request, bytes| kernel::encode(&Fp4::Nv, request, bytes)),
 };
 
-/// Doubled, to be whole numbers. Scales are halved to match.
+/// E2M1's values, doubled to be integers as in ggml's `kvalues_mxfp4`. Scales are halved to match.
 const LEVELS: [f32; 16] = [0., 1., 2., 3., 4., 6., 8., 12., 0., -1., -2., -3., -4., -6., -8., -12.];
 
 /// Below this, E4M3 counts in steps of [`E4M3_STEP`].
@@ -84,7 +84,8 @@ impl Fp4 {
         }
     }
 
-    /// Distances from the natural byte, most promising first.
+    /// The scale bytes to try, as distances from the one that fits the largest value, most
+    /// promising first.
     fn moves(self, effort: Effort) -> &'static [i32] {
         match self {
             Self::Mx => &[0, 1, -1, -2][..[2, 3, 4][effort as usize]],
@@ -149,7 +150,7 @@ impl Kernel for Fp4 {
 
     fn limit(&self) -> f32 {
         match self {
-            // Room for feedback to move a value without overflowing.
+            // This leaves room for error feedback to move a value without overflowing.
             Self::Mx => 1e33,
             // Half a step above 6 times the largest E4M3.
             Self::Nv => 7.0 * 448.0,

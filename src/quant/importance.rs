@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::Factor;
 use crate::tensor::Shape;
 
-/// The second moments of a tensor's inputs.
+/// E[x²] of a tensor's input channels, as in an importance matrix.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Importance {
     /// One positive value per column of each expert. Each expert's mean is 1.
@@ -29,7 +29,7 @@ pub(crate) enum Covariance {
 pub(crate) struct Weights<'a> {
     pub channels: &'a [f32],
     pub covariance: Covariance,
-    /// A measured covariance, which then steers the rounding instead.
+    /// The factored Hessian, if it was measured. Error feedback then uses it instead.
     pub factor: Option<Factor<'a>>,
 }
 
@@ -67,8 +67,8 @@ impl Importance {
         Self { channels, mean: self.mean, covariance: Covariance::Diagonal }
     }
 
-    /// Cuts `rows` of a tensor where its experts meet, and gives each part its weights. The ranges
-    /// index the values of those rows.
+    /// Splits `rows` of a tensor by expert, and gives each part its importance. The ranges index
+    /// the values of those rows.
     pub fn parts<'a>(
         importance: Option<&'a Self>,
         shape: &Shape,

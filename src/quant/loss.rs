@@ -1,4 +1,4 @@
-//! What rounding cost.
+//! The quantization error of a tensor.
 
 use std::ops::AddAssign;
 

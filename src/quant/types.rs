@@ -6,9 +6,9 @@ use super::{Overflow, Request, float, fp4, source_only, ternary, vector};
 
 type Encoder = fn(Request<'_>, &mut [u8]) -> Result<(), Overflow>;
 
-/// What a family's file supplies for a type.
+/// A type's decoder and encoder.
 pub(super) struct Codec {
-    /// Whole blocks to values.
+    /// Dequantizes whole blocks.
     pub decode: fn(&[u8], &mut [f32]),
     /// Absent for types that can only be a source.
     pub encode: Option<Encoder>,
@@ -41,7 +41,7 @@ macro_rules! ggml_types {
                 match self { $(Self::$name => $bytes,)* }
             }
 
-            /// What stands in for it in rows that its block does not divide.
+            /// The type to use instead for rows that its block does not divide.
             pub const fn fallback(self) -> Self {
                 match self { $(Self::$name => Self::$fallback,)* }
             }

@@ -32,7 +32,7 @@ pub(super) fn fields<S: Simd>(simd: S, bytes: &[u8], codes: &mut [u8], shift: u3
             codes[field as usize * bytes.len()..][..bytes.len()].as_chunks_mut();
         let (bytes, last_bytes) = bytes.as_chunks();
         for (codes, bytes) in codes.iter_mut().zip(bytes) {
-            // Shifted as words, because vectors have no shift of single bytes.
+            // The shift is on 32-bit words, because x86 has no vector shift of single bytes.
             let words = u8x16::load_array_ref(simd, bytes).bitcast::<u32x4<S>>();
             let field = (words >> (field * bits) & (u32::from(mask) * 0x0101_0101)) << shift;
             (u8x16::load_array_ref(simd, codes) | field.bitcast::<u8x16<S>>()).store_array(codes);

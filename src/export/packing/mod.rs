@@ -125,7 +125,8 @@ impl<'a> Item<'a> {
     }
 }
 
-/// The runtime's normal mode reads any groups, which hides the mistake until the model is deployed.
+/// Refuses groups that MNN's low-memory mode misreads. Its normal mode reads any, which would hide
+/// the mistake until the model is deployed.
 fn check_groups(grid: Grid, tensor: &Tensor) -> Result<()> {
     let (width, area) = (tensor.shape().width(), tensor.kernel_area);
     let group = grid.group(width);

@@ -35,7 +35,7 @@ pub(crate) struct TensorInfo {
     pub name: String,
     pub shape: Shape,
     pub kind: GgmlType,
-    /// From the file's start.
+    /// The data's offset from the file's start, not from the data section as in the header.
     pub offset: usize,
 }
 

@@ -11,11 +11,11 @@ use crate::format::cursor::Cursor;
 use crate::quant::GgmlType;
 use crate::tensor::Shape;
 
-// Several times what any real model needs, and low enough to bound a parsed header's memory.
+// These limits are several times what any real model needs, and bound a parsed header's memory.
 const MOST_HEADER_BYTES: usize = 128 << 20;
 const MOST_KEYS: usize = 1 << 16;
 const MOST_TENSORS: usize = 1 << 18;
-/// Strings and arrays inside arrays, over the whole header.
+/// The limit on strings and arrays inside arrays, over the whole header.
 const MOST_ITEMS: usize = 1 << 22;
 const MOST_NESTING: usize = 8;
 

@@ -13,7 +13,7 @@ use crate::error::{Fault, Result, fault};
 
 pub(crate) struct Imatrix {
     pub layout: Layout,
-    /// As recorded, so perhaps whole paths.
+    /// The calibration files' names as recorded, which may be whole paths.
     pub datasets: Vec<String>,
     pub chunk_count: Option<usize>,
     pub chunk_size: Option<usize>,
@@ -27,16 +27,17 @@ pub(crate) enum Layout {
     Gguf,
     /// llama.cpp's `.dat`. It counts chunks where the others count tokens.
     Legacy,
-    /// Like the legacy one, with its two counts swapped, means for sums and no trailer.
+    /// HExState's: the legacy layout with its two counts swapped, means in place of sums, and no
+    /// trailer.
     Hexstate,
 }
 
 /// One weight's statistics. They stay in the mapped file, and are finite and not negative.
 pub(crate) struct Entry {
     values: Extent,
-    /// What turns a stored value into a sum.
+    /// A stored value times this is a sum of x².
     factor: f64,
-    /// The samples behind each of as many equal parts: one per expert, or one for all.
+    /// The number of samples for each expert, or a single number for all.
     pub counts: Vec<f64>,
 }
 
@@ -72,7 +73,7 @@ impl Entry {
         floats(&self.values).map(|value| f64::from(value) * self.factor).zip(counts)
     }
 
-    /// The parts, that is the experts, for which it holds no data.
+    /// The experts for which the entry holds no data.
     pub fn unseen(&self) -> Vec<usize> {
         let part = self.channels() / self.counts.len();
         let mut seen = vec![false; self.counts.len()];
@@ -82,7 +83,7 @@ impl Entry {
         (0..seen.len()).filter(|&expert| !seen[expert]).collect()
     }
 
-    /// Stops counting its values against this process's memory.
+    /// Drops the mapped pages of its values from this process's resident memory.
     pub fn release(&self) {
         self.values.release();
     }

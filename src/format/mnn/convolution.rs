@@ -27,7 +27,7 @@ pub(crate) struct Convolution {
     pub external: bool,
     pub(super) bias: Option<Extent>,
     pub(super) common: Table,
-    /// The slot of its table.
+    /// The position in the file of the offset that points to its table.
     pub(super) slot: usize,
 }
 
@@ -46,7 +46,8 @@ struct Parts {
 }
 
 impl Convolution {
-    /// The inner error says why a sound op's weights cannot be replaced.
+    /// The outer error means a corrupt op. The inner one says why a valid op's weights cannot be
+    /// replaced.
     pub(super) fn read(
         name: &str,
         op: &Table,

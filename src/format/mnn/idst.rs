@@ -70,7 +70,7 @@ impl Buffer {
         }
     }
 
-    /// Everything but the steps and the codes.
+    /// The buffer's header and its table of levels: all but the steps and the codes.
     pub fn frame(&self) -> [Piece; 2] {
         let levels = self.grid.levels();
         // A count of 256 is stored as 0.

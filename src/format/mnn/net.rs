@@ -130,7 +130,7 @@ fn constant(op: String, blob: &Table, weight_file: Option<&Arc<InputFile>>) -> O
     })
 }
 
-/// Its `external` refers to a file of its own, which is not ours to touch.
+/// Whether the op has an `externalPath`: a weight file of its own, which pipe leaves alone.
 pub(super) fn has_own_file(table: &Table) -> bool {
     table.name == "Op" && table.data(op::EXTERNAL_PATH).is_some()
 }

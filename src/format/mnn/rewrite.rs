@@ -83,7 +83,7 @@ struct Editor<'a> {
     pinned: bool,
     /// The new offsets of the old ranges that are still in use.
     moved: BTreeMap<(usize, usize), usize>,
-    /// The edits again, by their positions in the old graph.
+    /// The same edits by their positions in the old graph, for when they must be appended to it.
     new_tables: BTreeMap<usize, Field>,
     new_offsets: Vec<(usize, usize)>,
 }

@@ -38,16 +38,16 @@ fn longest_step(bits: u8) -> usize {
     (1 << bits) - 1
 }
 
-/// The scan just after a code that differs from the background, or at its start.
+/// The encoder's state at the start, or just after a code that differs from the background.
 #[derive(Clone, Copy, Default)]
 struct Mark {
     position: usize,
-    /// The entries so far, by the bits of a step.
+    /// The number of entries so far, for each width of a step in bits.
     entries: [usize; *STEP_BITS.end() as usize + 1],
 }
 
 impl Mark {
-    /// The fillers between the mark and `position`.
+    /// The number of filler entries between the mark and `position`.
     fn fillers(&self, position: usize, bits: u8) -> usize {
         (position - self.position).saturating_sub(1) / longest_step(bits)
     }
@@ -82,7 +82,7 @@ impl Tally {
 
 pub(crate) struct Census {
     dense: Buffer,
-    /// Before each tallied run of rows, and after the last.
+    /// The state before each tallied run of rows, and after the last.
     marks: Vec<Mark>,
 }
 
@@ -113,7 +113,8 @@ impl Census {
         layouts.min_by_key(Buffer::bytes).unwrap_or(self.dense)
     }
 
-    /// Sparse if that is strictly shorter and has an entry, without which MNN cannot load it.
+    /// The sparse buffer if it is strictly shorter, or else the dense one. MNN cannot load a sparse
+    /// buffer with no entry.
     pub fn best(&self) -> Buffer {
         let sparse = self.sparse();
         let has_entries = sparse.sparse.is_some_and(|sparse| sparse.entries > 0);

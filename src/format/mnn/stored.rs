@@ -24,11 +24,12 @@ pub(crate) struct StoredGrid {
     /// The weights that share a scale in the file.
     group: usize,
     scales: Extent,
-    /// The grid as far as the scales in the file go.
+    /// The grid that describes the file's own scale array.
     scale_layout: Grid,
-    /// How many steps the grid's lowest level lies above the file's offset, and a factor for all.
+    /// Converts the file's scales to the grid's: the levels to shift the offset by, and
+    /// `quantScale`.
     adjustment: (f32, f32),
-    /// Sorted.
+    /// The buffer's levels, sorted as MNN's decoder sorts them.
     table: Vec<i8>,
     indexes: Extent,
     steps: Option<Steps>,
@@ -214,7 +215,8 @@ fn index_bits(table: &[i8]) -> u8 {
     table.len().next_power_of_two().ilog2().max(1) as u8
 }
 
-/// With one scale for each row. A sparse buffer's background may be a level that its table lacks.
+/// The grid with the fewest bits that holds the table, and one scale for each row. A sparse
+/// buffer's background may be a level that its table lacks.
 fn smallest_grid(description: &Description, table: &[i8], sparse: bool) -> Result<Grid> {
     let scales = match description.scale_storage {
         0 => Scales::F32,

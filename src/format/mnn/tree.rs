@@ -11,15 +11,15 @@ use crate::format::{Extent, InputFile};
 
 /// The limit of FlatBuffers' own verifier, which MNN runs.
 const MOST_DEPTH: usize = 64;
-/// Tables, vectors and texts. It bounds the tree's memory.
+/// The limit on tables, vectors and strings together. It bounds the tree's memory.
 const MOST_OBJECTS: usize = 1 << 20;
 
 #[derive(Clone)]
 pub(super) struct Table {
     pub name: &'static str,
-    /// Those that are present, with their ids.
+    /// The fields that are present, with their ids.
     pub fields: Vec<(usize, Field)>,
-    /// Where the offset that leads to it lies in the source.
+    /// The position in the source of the offset that points to this table.
     pub slot: usize,
     /// Whether the schema describes all that it holds, however deep.
     pub known: bool,
@@ -29,12 +29,12 @@ pub(super) struct Table {
 pub(super) enum Field {
     Byte(u8),
     Word([u8; 4]),
-    /// With the bytes of one item.
+    /// A vector of scalars: the size of one item, and the data.
     Vector(usize, Data),
     Text(Extent),
     External(Extent),
     Table(Table),
-    /// Of texts or tables.
+    /// A vector of strings or tables.
     List(Vec<Field>),
 }
 
@@ -155,7 +155,7 @@ impl Parser<'_> {
 
     /// The ids and positions of the fields that the table at `position` has.
     fn slots(&self, position: usize) -> Result<Vec<(usize, usize)>> {
-        /// Far more than any table has, and few enough to look through a million times.
+        /// This is far more fields than any table has, and few enough to scan for a million tables.
         const MOST_FIELDS: usize = 256;
         let vtable = position.checked_add_signed(-(self.number::<i32>(position)? as isize));
         let vtable = vtable.ok_or_else(|| self.outside())?;

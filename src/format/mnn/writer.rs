@@ -12,7 +12,7 @@ const LONGEST_SMALL: usize = 1024;
 pub(crate) enum Data {
     Bytes(Vec<u8>),
     Copy(Extent),
-    /// Room for what someone else writes.
+    /// Space for weights or scales, which the exporter's jobs write.
     Hole {
         id: usize,
         bytes: usize,
@@ -115,7 +115,7 @@ impl Writer {
     fn table(&mut self, slot: usize, table: &Table) {
         let size = |field: &Field| if matches!(field, Field::Byte(_)) { 1 } else { 4 };
         let ids = table.fields.iter().map(|(id, _)| id + 1).max().unwrap_or(0);
-        // Its own size, the table's size, then each field's offset.
+        // A vtable holds its own size, the table's size, and then each field's offset.
         let mut vtable = vec![0; 2 + ids];
         (vtable[0], vtable[1]) = (2 * vtable.len() as u16, 4);
         for bytes in [4, 1] {
@@ -134,7 +134,7 @@ impl Writer {
         }
     }
 
-    /// Tables with the same fields share one.
+    /// The vtables so far. Tables with the same fields share one.
     fn vtable(&mut self, vtable: &[u16]) -> usize {
         *self.vtables.entry(vtable.into()).or_insert_with(|| {
             let start = self.structure.len().next_multiple_of(2);
@@ -150,7 +150,7 @@ fn vector_start(end: usize, item: usize) -> usize {
     (end + 4).next_multiple_of(item.max(4)) - 4
 }
 
-/// An image too large for this is refused before it is written.
+/// Offsets have 32 bits. A file too large for them is refused before it is written.
 fn word(number: usize) -> [u8; 4] {
     (number as u32).to_le_bytes()
 }

@@ -23,7 +23,7 @@ pub(crate) struct Error {
     pub weighted_relative: Option<f64>,
 }
 
-/// What `quantize` lost, if it rounded the tensor.
+/// The quantization error, if `quantize` rounded the tensor.
 pub(crate) fn of_rounding(tensor: &Tensor) -> Option<Fact<Error>> {
     let exact = tensor.rounding.as_ref()?.exact.clone();
     Some(compare(tensor, vec![exact, tensor.node.clone()], &tensor.importance))
@@ -108,7 +108,8 @@ impl Fold for Comparing {
     }
 }
 
-/// Gives `work` the values with zeros where either is not finite, and the number of sound pairs.
+/// Calls `work` with both values zeroed where either is not finite, and with the number of finite
+/// pairs.
 fn with_finite<T>(
     exact: &[f32],
     found: &[f32],

@@ -15,7 +15,7 @@ pub(super) const GROUP: usize = 128;
 /// The steps of an 8-bit grid.
 const STEPS: f64 = 255.0;
 
-/// Lanes of f64.
+/// The lanes in a vector of f64.
 const WIDE: usize = LANES / 2;
 
 pub(super) struct Group {
@@ -74,7 +74,7 @@ pub(super) fn measure<S: Simd>(
 struct Extremes {
     min: f64,
     max: f64,
-    /// Of the magnitudes that are not zero.
+    /// The least magnitude that is not zero.
     least: f64,
     greatest: f64,
     zeros: usize,

@@ -32,14 +32,14 @@ const SUMMARISED: &[(&str, Measure)] = &[
     ("relative_error", Measures::relative_error),
 ];
 
-/// The big columns of a tensor, or those of its inputs.
+/// Picks the outlier columns of a tensor's weights, or of its input activations.
 pub(crate) type Side = fn(&Measures) -> &[usize];
 pub(crate) const WEIGHTS: Side = |it| &it.big.columns;
 pub(crate) const INPUTS: Side = |it| it.activations.as_ref().map_or(&[], |it| &it.big.columns);
 
 /// Tensors whose names differ only in the layer number.
 pub(crate) struct Role<'a> {
-    /// With `*` for the number.
+    /// The name with `*` for the layer number.
     pub name: String,
     pub layers: BTreeMap<usize, &'a Measures>,
 }
@@ -53,7 +53,7 @@ pub(crate) struct AcrossLayers {
     big_columns: BTreeMap<usize, usize>,
 }
 
-/// In the order of the model. A tensor outside the layers has no role.
+/// Groups the tensors by role, in the model's order. A tensor outside the layers is left out.
 pub(crate) fn roles<'a>(tensors: &[&'a Measures]) -> Vec<Role<'a>> {
     let mut roles = IndexMap::<String, BTreeMap<usize, &Measures>>::new();
     for &tensor in tensors {

@@ -21,12 +21,12 @@ pub(crate) struct Measures {
     pub values: Values,
     pub importance: Option<Summary>,
     pub error: Option<Error>,
-    /// Of its inputs, after `calibrate`.
+    /// The same measures of its input activations, after `calibrate`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub activations: Option<Values>,
 }
 
-/// The measures of rows of numbers.
+/// The statistics of a matrix of weights or of activations.
 #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Values {
     pub non_finite: u64,
@@ -95,7 +95,7 @@ impl Values {
         finite(self.frobenius / (self.value.count as f64).sqrt())
     }
 
-    /// The greatest magnitude, in root mean squares.
+    /// max|x| / RMS.
     pub fn peak(&self) -> Option<f64> {
         finite(self.magnitude.max? / self.root_mean_square()?)
     }
@@ -148,12 +148,13 @@ impl Measures {
         self.error?.weighted_relative
     }
 
-    /// The error that matters most of those that are known.
+    /// The weighted error if it is known, or else the plain one.
     pub fn loss(&self) -> Option<f64> {
         self.weighted_error().or(self.relative_error())
     }
 
-    /// Damage first, then loss, then heavy tails. Vectors are rarely quantized, so matrices lead.
+    /// Orders by the count of NaN and infinity, then by error, then by kurtosis. Vectors are rarely
+    /// quantized, so matrices come before them.
     pub fn worst_first(&self, other: &Self) -> Ordering {
         let badness = |it: &Self| {
             (it.non_finite, it.loss().unwrap_or(0.0), it.is_matrix(), it.value.kurtosis)

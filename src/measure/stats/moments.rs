@@ -34,7 +34,7 @@ impl Moments {
         self.add(1, x, x, [d, d * d, d * d * d, (d * d) * (d * d)]);
     }
 
-    /// Keeps the centre where it is, which is quick, and accurate for a few thousand parts.
+    /// Merges without moving the centre. That is quick, and accurate for a few thousand parts.
     #[inline(always)]
     pub fn absorb(&mut self, other: &Self) {
         match (self.count, other.count) {
@@ -44,7 +44,7 @@ impl Moments {
         }
     }
 
-    /// Moves the centre to the mean, which stays accurate however many parts follow.
+    /// Merges and moves the centre to the mean, which stays accurate for any number of parts.
     pub fn merge(&mut self, other: &Self) {
         self.absorb(other);
         if self.count > 0 {

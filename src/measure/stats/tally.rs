@@ -34,7 +34,8 @@ pub(super) struct Tally {
     pub exponents: Vec<u64>,
     pub big_rows: Vec<usize>,
     pub big_columns: Vec<usize>,
-    /// The greatest magnitudes, until the last row settles what is big.
+    /// Each row's and column's greatest magnitude. They are kept because the outlier threshold is
+    /// known only after the last row.
     row_peaks: Vec<f32>,
     column_peaks: Vec<f32>,
 }
@@ -54,7 +55,7 @@ impl Fold for Tallying {
     }
 }
 
-/// Zero is never big, even where all is zero and so is the threshold.
+/// The indices of the peaks that reach the threshold. Zero never does, even in a tensor of zeros.
 fn reaching(peaks: Vec<f32>, threshold: f64) -> Vec<usize> {
     (0..peaks.len()).filter(|&at| peaks[at] > 0.0 && f64::from(peaks[at]) >= threshold).collect()
 }
@@ -174,8 +175,8 @@ fn raise_peaks<S: Simd>(simd: S, peaks: &mut [f32], values: &[f32]) -> bool {
     all_finite.all_true() && last_values.iter().all(|value| value.is_finite())
 }
 
-/// Counts of the sign and exponent. Neighbours go to different tables, since most share a bin and
-/// an increment would wait for the one before it.
+/// Counts of the sign and exponent bits. Consecutive values go to different tables, since most
+/// share a bin and an increment would wait for the one before it.
 struct Histogram([[u64; 2 * EXPONENTS]; 4]);
 
 impl Histogram {

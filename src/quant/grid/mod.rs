@@ -81,7 +81,7 @@ impl Grid {
     /// MNN's low-memory kernels take input channels this many at a time.
     pub const BLOCK_MULTIPLE: usize = 16;
 
-    /// The grid with groups of this many weights in rows of `width`.
+    /// The same grid with groups of `group` weights, in rows of `width`.
     pub fn with_group(self, group: usize, width: usize, area: usize) -> Self {
         match group {
             _ if group == width => Self { block: None, area: 1, ..self },

@@ -102,7 +102,7 @@ impl Grid {
         chosen
     }
 
-    /// The converter's arithmetic, step for step, so that the bytes are the same.
+    /// Follows the arithmetic of MNN's converter step for step, so that the bytes are the same.
     #[inline(always)]
     fn min_max<S: Simd>(
         self,

@@ -22,7 +22,8 @@ pub(crate) const fn budgets(table: [[usize; 3]; 3]) -> Budgets {
     [budget(table[0]), budget(table[1]), budget(table[2])]
 }
 
-/// Feedback moves the values that the fit saw, so only a trial tells a grid's worth.
+/// Error feedback moves the values after the fit, so only a trial rounding gives a grid's true
+/// error.
 const FEEDBACK: Budgets = budgets([[3, 0, 0], [8, 1, 4], [24, 1, 16]]);
 
 impl Budget {
@@ -41,8 +42,9 @@ impl Budget {
         }
     }
 
-    /// Spends more where errors cost more. The error left falls as 1 / trials, so trials go as the
-    /// root of the weight. All lanes share the weights, so none waits for another.
+    /// Gives more trials to more important columns. The remaining error falls as 1 / trials, so
+    /// trials grow as the square root of the importance. All lanes share the importance, so none
+    /// waits for another.
     #[inline(always)]
     pub fn for_heaviness(self, heaviness: f32) -> Self {
         let share = heaviness.sqrt().clamp(0.7, 8.0);

@@ -9,7 +9,7 @@ use super::splat;
 use crate::numeric::simd::{F32s, vectorize};
 use crate::quant::{Covariance, Factor, Weights};
 
-/// A lighter column would be lost in the sums of its block.
+/// The floor on importance. A column with less would vanish in the f32 sums of its block.
 const LEAST_WEIGHT: f32 = 1e-12;
 
 enum Feed<'a, S: Simd> {
@@ -56,8 +56,8 @@ impl<'a, S: Simd> Cursor<'a, S> {
             }
             _ => Feed::Nothing,
         };
-        // The mean root, squared. A few columns can make up all of the plain mean, and a fit then
-        // serves those so well that the rest hold the error.
+        // Typical importance is the squared mean of the square roots. A few columns can dominate
+        // the plain mean, and a fit serves those so well that the error lies in the rest.
         let root = weights.iter().map(|weight| weight.sqrt()).sum::<f32>() / width as f32;
         let mut window = block.max(rotation.unwrap_or(1));
         while window < 128 && width.is_multiple_of(2 * window) {
@@ -114,8 +114,8 @@ impl<'a, S: Simd> Cursor<'a, S> {
         )
     }
 
-    /// Rounds the next `count` columns for good. `round` gets an offset into them, `STEP` values and
-    /// their weights, notes the codes, and returns what those decode to.
+    /// Commits the rounding of the next `count` columns. `round` gets an offset into them, `STEP`
+    /// values and their weights, records the codes, and returns what those decode to.
     #[inline(always)]
     pub fn round<const STEP: usize>(
         &mut self,

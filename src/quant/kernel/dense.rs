@@ -6,12 +6,12 @@ use super::splat;
 use crate::numeric::simd::{F32s, vectorize};
 use crate::quant::Factor;
 
-/// The columns that gather their shifts together, so that no sum waits for itself.
+/// This many columns accumulate their updates together, which hides the latency of each sum.
 const TOGETHER: usize = 8;
 
 pub(super) struct Dense<'a, S: Simd> {
     factor: Factor<'a>,
-    /// Of each rounded column, from the value that feedback had moved it to.
+    /// Each rounded column's error, measured from the value that feedback had moved it to.
     errors: Vec<F32s<S>>,
 }
 
@@ -20,7 +20,7 @@ impl<'a, S: Simd> Dense<'a, S> {
         Self { factor, errors: vec![splat(simd, 0.0); factor.costs().len()] }
     }
 
-    /// Moves the columns from `first` on for the errors of all before them.
+    /// Updates the columns from `first` on to compensate for the errors of all before them.
     #[inline(never)]
     pub fn catch_up(&self, simd: S, first: usize, values: &mut [F32s<S>]) {
         let errors = &self.errors[..first];
@@ -56,7 +56,8 @@ impl<'a, S: Simd> Dense<'a, S> {
         for at in 0..COUNT {
             let (error, gains) = (errors[at], self.factor.gains_from(column + at));
             self.errors[column + at] = error;
-            // Columns that were rounded together did not move for each other, so their errors do.
+            // Columns that were rounded together could not compensate for each other, so their
+            // errors are updated instead.
             let (within, beyond) = gains.split_at(COUNT - 1 - at);
             for (other, gain) in errors[at + 1..].iter_mut().zip(within) {
                 *other += error * *gain;

@@ -10,7 +10,8 @@ use crate::numeric::simd::{F32s, vectorize};
 #[derive(Clone, Copy)]
 pub(crate) struct Fit<S: Simd> {
     pub grid: Grid<S>,
-    /// Where the weight lies: an offset makes up for a changed scale best at this level.
+    /// The importance-weighted mean level. An offset best compensates for a changed scale at this
+    /// level.
     pub mean_level: F32s<S>,
 }
 
@@ -23,7 +24,7 @@ fn range<S: Simd>(values: &[F32s<S>]) -> (F32s<S>, F32s<S>) {
     (least + 0.0, greatest + 0.0)
 }
 
-/// Far below any weight. A sum that starts here can be divided by.
+/// This is far below any importance, and keeps a sum from being zero when it is a divisor.
 const NEGLIGIBLE: f32 = 1e-24;
 
 /// A start (side, past) puts the value of greatest magnitude `past` the lowest level, if `side` is
@@ -58,7 +59,7 @@ pub(super) fn scale<S: Simd>(
                 (xl, ll) = (weighted.mul_add_precise(*x, xl), weighted.mul_add_precise(level, ll));
             }
             let scale = xl / ll;
-            // The error is Σwx² less this.
+            // The weighted squared error is Σwx² minus this.
             let gain = scale * xl;
             best_scale = gain.simd_gt(best_gain).select(scale, best_scale);
             best_gain = best_gain.max(gain);
@@ -138,7 +139,8 @@ pub(super) fn scale_and_offset<S: Simd>(
                 }
                 None => (reciprocal(best.scale), best.mean_level),
             };
-            // Levels count from near their mean, or one heavy column would swamp the sums.
+            // Levels are centred near their mean, or one important column would cost the sums their
+            // precision.
             let origin = mean_level + ROUNDER - ROUNDER;
             let shift = mean_level - origin - mean * inverse;
             let (low, high) = (-origin + ROUNDER, -origin + (top + ROUNDER));
@@ -179,7 +181,7 @@ pub(super) fn scale_and_offset<S: Simd>(
 
 struct Best<S: Simd> {
     scale: F32s<S>,
-    /// The error is the values' weighted variance less this.
+    /// The error is the values' weighted variance minus this.
     gain: F32s<S>,
     mean_level: F32s<S>,
     /// The weighted sum of the levels' squared distances from their mean.

@@ -13,7 +13,7 @@ pub(crate) fn splat<S: Simd>(simd: S, value: f32) -> F32s<S> {
     F32s::splat(simd, value)
 }
 
-/// 1 / x, or 0 where x is too small to be anyone's scale.
+/// 1 / x, or 0 where x is too small to be a usable scale.
 #[inline(always)]
 pub(crate) fn reciprocal<S: Simd>(x: F32s<S>) -> F32s<S> {
     x.abs().simd_gt(1e-20).select(splat(x.simd, 1.0) / x, splat(x.simd, 0.0))
@@ -25,8 +25,8 @@ pub(crate) fn nearest_integer<S: Simd>(x: F32s<S>, low: f32, high: f32) -> F32s<
     clamp_rounded(x + ROUNDER, splat(x.simd, low + ROUNDER), splat(x.simd, high + ROUNDER))
 }
 
-/// Takes [`ROUNDER`] off again, within bounds that have it too. Comparing the bits as integers
-/// leaves the multipliers free.
+/// Clamps a value and subtracts [`ROUNDER`], which the value and the bounds include. Comparing the
+/// bits as integers leaves the floating-point units free.
 #[inline(always)]
 pub(super) fn clamp_rounded<S: Simd>(x: F32s<S>, low: F32s<S>, high: F32s<S>) -> F32s<S> {
     let clamped =

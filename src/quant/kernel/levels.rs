@@ -8,7 +8,7 @@ use super::lanes::{ROUNDER, clamp_rounded};
 use super::{Bias, Cursor, fit, nearest_integer, reciprocal, splat, starts, to_code};
 use crate::numeric::simd::{F32s, U32s, vectorize};
 
-/// A value is level · scale + offset.
+/// A sub-block's scale and offset, called its grid. A value is level · scale + offset.
 #[derive(Clone, Copy)]
 pub(crate) struct Grid<S: Simd> {
     pub scale: F32s<S>,

@@ -8,7 +8,7 @@ const CAPACITY: usize = 512;
 
 /// Collects several short blocks, since copying each by itself would be slow.
 pub(crate) struct Packed {
-    /// The slack spares `put` a bounds check.
+    /// The extra bytes at the end save `put` a bounds check.
     lanes: [[u8; CAPACITY + 4]; LANES],
     /// Where the current block starts.
     filled: usize,

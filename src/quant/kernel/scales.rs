@@ -1,4 +1,5 @@
-//! From fitted grids to scales that a block can store, and the codes that go with them.
+//! Quantizes fitted scales and offsets to those that a block can store, and finds the codes for
+//! them.
 
 use std::ops::Range;
 
@@ -51,7 +52,7 @@ fn fit<S: Simd>(
     (budget, levels.fit(simd, values, weights, budget.starts, budget.refits))
 }
 
-/// The cheapest of the grids offered so far, in each lane.
+/// The grid with the least error so far, in each lane.
 struct Cheapest<S: Simd> {
     grid: Grid<S>,
     cost: F32s<S>,
@@ -78,7 +79,7 @@ pub(crate) struct OneLevel<L> {
     pub budgets: Budgets,
 }
 
-/// The magnitude up to which a scale, or an offset, of one f16 reaches.
+/// The largest magnitude that one f16 scale, or offset, can represent.
 fn reach<L: Levels>(levels: L) -> f32 {
     LARGEST_HALF * if L::HAS_OFFSET { 1.0 } else { levels.ends().1 }
 }
@@ -122,7 +123,8 @@ impl<L: Levels> OneLevel<L> {
     }
 }
 
-/// A block of 256 whose sub-blocks store their grids as small multiples of the block's f16 units.
+/// A K-quant super-block of 256. Its sub-blocks store their scales and offsets as small multiples
+/// of two f16 units, ggml's `d` and `dmin`.
 pub(crate) struct TwoLevel<L> {
     pub levels: L,
     pub sub_block: usize,
@@ -134,7 +136,7 @@ pub(crate) struct TwoLevel<L> {
 pub(crate) struct SuperBlock<S: Simd> {
     /// The offset's unit is never above 0.
     pub units: Grid<S>,
-    /// Whole numbers, for each sub-block.
+    /// Each sub-block's integer multiples of the units.
     pub multiples: [Grid<S>; 16],
     pub codes: [U32s<S>; 256],
 }
@@ -165,7 +167,7 @@ impl<L: Levels> TwoLevel<L> {
 
             let mut fits = [(budget, Fit { grid: block.units, mean_level: splat(simd, 0.0) }); 16];
             let fits = &mut fits[..256 / self.sub_block];
-            // With feedback these fits only size the units.
+            // With error feedback, these fits serve only to choose the units.
             let first_budget = if cursor.has_feedback() { Budget::LEAST } else { budget };
             for (slot, first) in fits.iter_mut().zip((0..).step_by(self.sub_block)) {
                 *slot = fit(simd, self.levels, cursor, first..first + self.sub_block, first_budget);
@@ -214,8 +216,8 @@ impl<L: Levels> TwoLevel<L> {
         Grid { scale: unit(scale * share), offset: unit(offset * share) }
     }
 
-    /// The heaviest sub-block, if it has the dominant share. There is none with feedback, which
-    /// refits each sub-block after the units are fixed.
+    /// The most important sub-block, if it has the dominant share. There is none with error
+    /// feedback, which refits each sub-block after the units are fixed.
     #[inline(always)]
     fn dominant<S: Simd>(&self, cursor: &Cursor<'_, S>) -> Option<usize> {
         if cursor.has_feedback() {

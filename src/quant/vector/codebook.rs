@@ -45,7 +45,7 @@ const DIGITS: u32 = 16;
 /// A coordinate's cost saturates at this many squared steps between levels, at a typical weight.
 const SATURATION: f32 = 16.0;
 
-/// A column lighter than this share of the typical one would round to no cost at all.
+/// A column with less than this share of the typical importance would round to no cost at all.
 const LEAST_SHARE: f32 = 1.0 / 256.0;
 
 const fn level_count(size: usize) -> usize {
@@ -142,7 +142,7 @@ impl Codebook {
         let count = level_count(SIZE);
         let (step, most) =
             (self.levels[1] - self.levels[0], ((1 << (32 - DIGITS)) / SIZE - 1) as f32);
-        // Unlike the mean, this is not swamped by one heavy column.
+        // Unlike the mean, this is not dominated by one important column.
         let typical_root = weights.iter().map(|weight| weight.sqrt()).sum::<f32>() / SIZE as f32;
         let (per_typical, per_square) =
             (1.0 / (typical_root * typical_root), most / (SATURATION * step * step));

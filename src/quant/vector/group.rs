@@ -7,7 +7,7 @@ use super::{GROUP, Signs, Vector};
 use crate::numeric::simd::{F32s, U32s, vectorize};
 use crate::quant::kernel::{reciprocal, splat};
 
-/// The grid of a sub-block.
+/// A sub-block's scale and shift.
 #[derive(Clone, Copy)]
 pub(super) struct Setting<S: Simd> {
     pub scale: F32s<S>,
@@ -18,7 +18,7 @@ pub(super) struct Setting<S: Simd> {
 pub(super) struct Group<S: Simd> {
     /// The values before scaling.
     pub levels: [F32s<S>; GROUP],
-    /// Of one entry, or of two.
+    /// The digits of one codebook entry of 8 values, or of two of 4.
     pub digits: [U32s<S>; 2],
     /// A bit for each negative value, or one for a negative shift.
     pub signs: U32s<S>,

@@ -1,4 +1,5 @@
-//! The scales that a block can store, and what a trial's entries would cost at each.
+//! The scales that a block can store (a ladder: the odd multiples of its f16 `d`), and the error
+//! that a trial's codebook entries would have at each.
 
 use fearless_simd::prelude::*;
 
@@ -43,7 +44,7 @@ impl<S: Simd> Sums<S> {
 
 pub(super) struct Trial<S: Simd> {
     pub sums: Sums<S>,
-    /// The setting that suits its entries best.
+    /// The scale and shift with the least error for the trial's entries.
     pub fitted: Setting<S>,
 }
 
@@ -77,7 +78,7 @@ impl<S: Simd> Trials<S> {
     }
 }
 
-/// The cheapest setting offered so far, in each lane.
+/// The setting with the least error so far, in each lane.
 pub(super) struct Cheapest<S: Simd> {
     pub setting: Setting<S>,
     pub cost: F32s<S>,

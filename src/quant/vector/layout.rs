@@ -45,13 +45,13 @@ impl Field {
 }
 
 pub(super) struct Layout {
-    /// The four nibbles of the f16 unit.
+    /// The four nibbles of the block's f16 scale, ggml's `d`.
     pub unit: Field,
-    /// For each sub-block m, its scale being 2m + 1 units.
+    /// Each sub-block's m. Its scale is (2m + 1)·d.
     pub multiples: Field,
     /// The low bits of each entry's number, and the rest.
     pub entries: [Field; 2],
-    /// What [`Signs`] says.
+    /// The sign or shift bits, as [`Signs`] describes them.
     pub signs: Field,
 }
 

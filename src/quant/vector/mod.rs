@@ -22,14 +22,14 @@ const BLOCK: usize = 256;
 /// The values that share a byte of signs.
 const GROUP: usize = 8;
 
-/// How far the IQ1 types move their levels, up or down.
+/// How far the IQ1 types shift their levels, up or down: ggml's `IQ1S_DELTA`.
 const SHIFT: f32 = 0.125;
 
 struct Vector {
     kind: GgmlType,
     book: &'static Codebook,
     sub_block: usize,
-    /// What the stored unit is multiplied by.
+    /// The constant that ggml multiplies the stored `d` by.
     unit_factor: f32,
     signs: Signs,
     layout: Layout,

@@ -18,24 +18,26 @@ use crate::quant::kernel::{
 use crate::quant::{Effort, GgmlType};
 
 pub(super) struct Tuning {
-    /// √(Σx⁴ / Σx²) over the best scale, as found on real weights.
+    /// The ratio of √(Σx⁴ / Σx²) to the best scale, as measured on real weights.
     pub size: f32,
-    /// Between the scales of the default trials, as a share of the estimate.
+    /// The spacing of the default trials' scales, as a share of the estimate.
     pub spacing: f32,
-    /// For fast, default and max.
+    /// One value for each effort: fast, default and max.
     pub trials: [usize; 3],
 }
 
-/// The tops of the ladders that are tried, over the largest scale that a sub-block asks for.
+/// The largest storable scales to try, as multiples of the largest scale that a sub-block needs.
 const TOPS: [f32; 8] = [1.1, 1.07, 1.04, 1.01, 0.98, 0.95, 0.92, 0.89];
 
-/// The top of the ladder over the largest estimate, when there are no trials to go by.
+/// The largest storable scale as a multiple of the largest estimate, for when there are no trials.
 const HEADROOM: f32 = 1.12;
 
-/// A block or sub-block this much heavier than is typical is rare, and holds much of its row's error.
+/// A block or sub-block with this many times the typical importance is rare, and holds much of its
+/// row's error.
 const HEAVY: f32 = 16.0;
 
-/// Multiples of the estimate. One heavy value sets the estimate, yet it may suit any level.
+/// More scales to try, as multiples of the estimate. One important value sets the estimate, yet any
+/// level may suit that value.
 const WIDE: [f32; 18] = [
     0.66, 0.74, 0.82, 0.9, 1.0, 1.12, 1.22, 1.35, 1.5, 1.7, 1.9, 2.15, 2.5, 3.0, 3.6, 4.5, 6.5,
     10.0,
@@ -63,7 +65,8 @@ impl Kernel for Vector {
         out: &mut Packed,
     ) {
         let (table, writer) = (&mut [U32s::splat(simd, 0); 256], &mut Writer::new(simd));
-        // With feedback a trial speaks only for its own scale, so one more is worth its time.
+        // With error feedback a trial is valid only for its own scale, so one more is worth its
+        // time.
         let count = self.tuning.trials[effort as usize] + usize::from(cursor.has_feedback());
         let mut whole = (Sums::new(simd), splat(simd, 0.0));
         let size = self.size_of_levels(cursor.peek(BLOCK).0);
@@ -250,7 +253,8 @@ impl Vector {
         best.setting
     }
 
-    /// Rounds sub-block `index` for good, and adds to the block's sums and its weighted sum of x².
+    /// Commits the rounding of sub-block `index`, and adds to the block's sums and its weighted sum
+    /// of x².
     #[inline(always)]
     fn round_sub_block<S: Simd>(
         &self,

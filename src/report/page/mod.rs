@@ -1,11 +1,11 @@
-//! What the reports for a browser share. Each is one file that asks for nothing else.
+//! The frame of every HTML report. A report is one file that loads nothing else.
 
 pub(crate) mod plot;
 
 use minijinja::{Environment, Value, context};
 
 pub(crate) fn render(title: &str, template: &str, values: Value) -> String {
-    // The name turns escaping on.
+    // The `.html` name turns minijinja's escaping on.
     let fill = |template, values| {
         Environment::new()
             .render_named_str("page.html", template, values)

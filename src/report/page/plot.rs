@@ -11,10 +11,11 @@ pub(crate) type Area<'a> = DrawingArea<SVGBackend<'a>, Shift>;
 pub(crate) type Chart<'a, 'b> =
     ChartContext<'a, SVGBackend<'b>, Cartesian2d<RangedCoordi32, RangedCoordi32>>;
 
-/// Stands for the style sheet's colour for data.
+/// A placeholder colour, which the style sheet replaces with its colour for data.
 pub(crate) const DATA: RGBColor = BLUE;
 
-/// Logarithms are plotted in these parts of a unit. Integers place a point alike on any machine.
+/// Logarithms are plotted as integers, in this many steps per unit, so that a point lands alike on
+/// every machine.
 pub(crate) const PARTS: i32 = 100;
 
 pub(crate) fn svg(size: (u32, u32), draw: impl FnOnce(&Area<'_>) -> Drawn) -> String {

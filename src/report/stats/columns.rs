@@ -65,7 +65,7 @@ const INPUT_PEAK: Column = Column {
     show: number,
 };
 
-/// The columns in which some tensor has a value.
+/// The table's columns for which some tensor has a value.
 pub(super) fn known_of(tensors: &[&Measures]) -> Vec<&'static Column> {
     let all =
         [&NON_FINITE, &WEIGHTED_ERROR, &ERROR, &KURTOSIS, &PEAK, &BIG_COLUMNS, &RMS, &INPUT_PEAK];

@@ -69,7 +69,8 @@ pub(crate) fn render(
     page::render(&title, include_str!("page.html"), values)
 }
 
-/// One range for every histogram, so that they can be compared. Zeros are no part of it.
+/// The range of exponents that every histogram shows, so that they can be compared. It leaves out
+/// zeros.
 fn used_bins(exponents: &[u64]) -> Range<usize> {
     let used = || (1..EXPONENTS).filter(|&bin| exponents[bin] > 0);
     let one = plots::BIAS as usize;

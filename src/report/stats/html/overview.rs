@@ -11,13 +11,13 @@ use crate::measure::stats::Measures;
 use crate::measure::stats::layers::{Role, Side};
 use crate::report::stats::columns::{self, Column};
 
-/// More would be no overview. The table has every tensor.
+/// These limits keep the overview readable. The table has every tensor.
 const MOST_HEAT_ROWS: usize = 32;
 const MOST_OUTLIER_PLOTS: usize = 6;
 const MOST_PLOTTED_COLUMNS: usize = 48;
 const MOST_NAMED_COLUMNS: usize = 4;
 
-/// A layer by role grid for each measure of loss that is known, or else for the tails.
+/// A heat map of layers by roles for each error that is known, or else for kurtosis.
 pub(super) fn heat_maps(tensors: &[&Measures], roles: &[Role<'_>]) -> Vec<Value> {
     let errors = [&columns::WEIGHTED_ERROR, &columns::ERROR];
     let mut shown: Vec<_> = errors.into_iter().filter(|it| it.is_known_of(tensors)).collect();
@@ -70,7 +70,7 @@ pub(super) fn bits_per_weight(bytes: usize, values: usize) -> String {
     format!("{:.2}", 8.0 * bytes as f64 / values.max(1) as f64)
 }
 
-/// Largest first.
+/// The bytes in each type, largest first.
 pub(super) fn sizes_by_type(tensors: &[&Measures]) -> Vec<Value> {
     let mut types = BTreeMap::<&str, (usize, usize, usize)>::new();
     for tensor in tensors {
@@ -94,7 +94,7 @@ pub(super) fn sizes_by_type(tensors: &[&Measures]) -> Vec<Value> {
     types.into_iter().map(row).collect()
 }
 
-/// The roles whose big columns recur most, each with the columns that do.
+/// Plots the roles whose outlier columns recur in the most layers.
 pub(super) fn outlier_columns(roles: &[Role<'_>], side: Side) -> Vec<Value> {
     let matrices = roles.iter().filter(|role| role.layers.values().any(|it| it.is_matrix()));
     let ranked = matrices.filter_map(|role| {
