@@ -1,12 +1,15 @@
 //! The config.json that describes float weights written from a checkpoint.
 
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use super::{checkpoint, unless_bare};
+use crate::arch::role::{EMBEDDING, HEAD_NAMES};
 use crate::error::{Result, fault};
 use crate::model::Model;
 
 type Config = Map<String, Value>;
+
+const TIED: &str = "tie_word_embeddings";
 
 /// The keys under which a config describes towers that `load` leaves out.
 const TOWERS: [&str; 2] = ["vision_config", "audio_config"];
@@ -22,17 +25,39 @@ pub(crate) fn corrected(model: &Model) -> Result<Option<Config>> {
         );
         return Err(unless_bare(fault, "write `format = \"gguf\"`"));
     }
-    let correct = |config: &mut Config| {
-        // FP8 weights were multiplied by their scales as they were read.
-        config.shift_remove("quantization_config");
-        if checkpoint::is_untied(model) {
-            config.insert("tie_word_embeddings".into(), false.into());
-        }
-    };
     let mut config = source.clone();
-    correct(&mut config);
+    correct(&mut config, model);
     if let Some(Value::Object(text_config)) = config.get_mut("text_config") {
-        correct(text_config);
+        correct(text_config, model);
     }
-    Ok((config != *source).then_some(config))
+    if config == *source {
+        return Ok(None);
+    }
+    config.values_mut().for_each(restore_non_finite);
+    Ok(Some(config))
+}
+
+fn correct(config: &mut Config, model: &Model) {
+    // FP8 weights were multiplied by their scales as they were read.
+    config.shift_remove("quantization_config");
+    let says_tied = config.get(TIED).is_some_and(|tied| tied == true);
+    if checkpoint::is_untied(model) || says_tied && model.tensor(HEAD_NAMES[0]).is_some() {
+        config.insert(TIED.into(), false.into());
+    }
+    // An adapter may have added tokens.
+    if let Some((size, embedding)) = config.get_mut("vocab_size").zip(model.tensor(EMBEDDING)) {
+        *size = embedding.shape().rows().into();
+    }
+}
+
+/// `load` reads infinity and NaN as strings. They go back in the form that transformers writes.
+fn restore_non_finite(value: &mut Value) {
+    match value {
+        Value::String(text) if ["Infinity", "-Infinity", "NaN"].contains(&text.as_str()) => {
+            *value = json!({ "__float__": text });
+        }
+        Value::Array(items) => items.iter_mut().for_each(restore_non_finite),
+        Value::Object(table) => table.values_mut().for_each(restore_non_finite),
+        _ => {}
+    }
 }

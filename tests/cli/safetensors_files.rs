@@ -3,6 +3,7 @@
 use safetensors::{Dtype, SafeTensors};
 use serde_json::json;
 
+use crate::support::adapter::Adapter;
 use crate::support::{
     Checkpoint, Llama, Project, Stored, Value, Weights, chain, conversion, from_safetensors, kind,
     relative_error, to_safetensors,
@@ -233,4 +234,21 @@ fn an_online_rotation_needs_a_runtime_that_applies_it() {
     let recipe =
         chain(&[("load", "source = 'hf'"), ("rotate", &rotate("*.attn_q.weight")), ENCODE]);
     Checkpoint::llama().project().recipe(recipe).is_refused(&["transformers", "prints nonsense"]);
+}
+
+#[test]
+fn a_merged_adapter_comes_with_a_config_of_its_tokens_and_its_head() {
+    let mut base = Checkpoint::llama();
+    base.config["tie_word_embeddings"] = json!(true);
+    base.config["limits"] = json!([0, { "__float__": "Infinity" }]);
+    base.weights.remove("lm_head.weight");
+    let (mut expected, mut adapter) = (base.config.clone(), Adapter::new(base));
+    for name in ["model.embed_tokens.weight", "lm_head.weight"] {
+        adapter.save(name, name, &[66, 64]);
+    }
+    let project = adapter.project();
+    let weights = written(&project, &[("load", "source = 'hf'\nadapter = 'lora'"), ENCODE]);
+    assert_eq!(weights["lm_head.weight"].shape, [66, 64]);
+    (expected["vocab_size"], expected["tie_word_embeddings"]) = (json!(66), json!(false));
+    assert_eq!(project.json("dist/config.json"), expected);
 }
