@@ -101,6 +101,11 @@ fn a_setting_that_cannot_be_merged_is_named() {
         ("rank_pattern", json!({ "(": 2 }), "`rank_pattern`"),
         ("r", json!(8), "q_proj.lora_A.weight` is [4, 64] instead of [8, 64]"),
         ("use_dora", json!(true), "q_proj.lora_magnitude_vector` is absent"),
+        (
+            "modules_to_save",
+            json!(["score", "lm_head"]),
+            "model: `lm_head` is in `modules_to_save`",
+        ),
         ("lora_bias", json!(true), "q_proj` has no bias"),
         ("target_modules", json!(["q_proj"]), "down_proj`, which its config does not target"),
         ("target_modules", json!("(?!.*mlp).*"), "down_proj`, which its config does not target"),

@@ -38,7 +38,7 @@ pub(super) struct LoraConfig {
     pub use_dora: bool,
     pub lora_bias: bool,
     pub ensure_weight_tying: bool,
-    modules_to_save: Vec<String>,
+    pub modules_to_save: Vec<String>,
     target_modules: Option<Modules>,
     exclude_modules: Option<Modules>,
     layers_to_transform: Vec<usize>,

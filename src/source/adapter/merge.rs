@@ -90,9 +90,21 @@ impl Merge<'_> {
                 }
             }
         }
-        for (node, &tensor) in shared.iter().cycle().zip(&self.tied) {
-            if !replaced.contains(&tensor) {
-                self.base.tensors[tensor] = (*node).clone();
+        if let Some(node) = shared {
+            for &tensor in self.tied.iter().filter(|&&tensor| replaced.insert(tensor)) {
+                self.base.tensors[tensor] = node.clone();
+            }
+        }
+        self.require_saved_modules(&replaced);
+    }
+
+    /// Sharded training can lose such a module, and the adapter is wrong with the base's own.
+    fn require_saved_modules(&mut self, replaced: &BTreeSet<usize>) {
+        for module in &self.lora.modules_to_save {
+            let (names, inside) = (self.base.tensors.keys().enumerate(), format!("{module}."));
+            let mut tensors = names.filter(|(_, name)| name.contains(&inside)).peekable();
+            if tensors.peek().is_some() && !tensors.any(|(index, _)| replaced.contains(&index)) {
+                self.faults.push(format!("`{module}` is in `modules_to_save`, but was not saved"));
             }
         }
     }
