@@ -69,7 +69,8 @@ fn rounded_of(architecture: &str, shapes: &[(&str, &[usize])]) -> Vec<String> {
     };
     let mut model = Gguf { tensors: shapes.iter().map(tensor).collect(), ..Gguf::default() };
     model.set("general.architecture", architecture);
-    let mut rounded = output(&project(&model, "type = 'Q8_0'")).tensors;
+    let recipe = chain(&[LOAD, ("quantize", "type = 'Q8_0'"), ENCODE]) + "bare = true";
+    let mut rounded = output(Project::with_model(&model).recipe(recipe)).tensors;
     rounded.retain(|tensor| tensor.kind != kind::F32);
     rounded.iter().map(|tensor| tensor.name.replace(".weight", "")).collect()
 }
