@@ -1,3 +1,4 @@
 //! Measures a model: its tensors' statistics, and how far its predictions are from another's.
 
+pub(crate) mod scores;
 pub(crate) mod stats;

@@ -10,7 +10,8 @@ use crate::error::{Fault, Result};
 use crate::flow::Provenance;
 use crate::model::Model;
 use crate::recipe::{Graph, Instance};
-use crate::stage::{Aim, Binder, Input, Ladders};
+use crate::report::scores::Ladders;
+use crate::stage::{Aim, Binder, Input};
 
 /// What a bound stage passes to the stages that it feeds.
 #[derive(Default)]

@@ -3,6 +3,7 @@
 pub(crate) mod inspect;
 mod mix;
 pub(crate) mod page;
+pub(crate) mod scores;
 pub(crate) mod starter;
 pub(crate) mod stats;
 

@@ -4,15 +4,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::{Ladders, Texts};
+use super::Texts;
 use crate::error::{Fault, Result};
 use crate::flow::{Job, Output, Provenance};
 use crate::format::InputFile;
 use crate::model::Model;
+use crate::report::scores::Ladders;
 
 /// Keys are JSON pointers from the stage's table, such as `/file/0`.
 pub(crate) struct Binder<'a> {
-    /// The stage with its `for_each` values.
+    /// The stage's name with its `for_each` values, as in `release[preset=Q8_0]`.
     pub label: &'a str,
     pub recipe_folder: &'a Path,
     /// The folder of the tasks' results.
@@ -25,7 +26,8 @@ pub(crate) struct Binder<'a> {
     pub quiet: bool,
     /// The model of the `reference` stage.
     pub reference: Option<&'a Model>,
-    /// The same, or else the model as it was loaded, and the stages that made it.
+    /// What `evaluate` compares with, and the stages that made it: the `reference`, or else the
+    /// model as it was loaded.
     pub baseline: (&'a Model, &'a Provenance),
     /// The bytes that the largest file downstream adds to its tensors, once the planner knows.
     pub overhead: Option<u64>,
@@ -43,13 +45,13 @@ pub(crate) struct Binder<'a> {
 /// What a stage with a target tells the planner.
 pub(crate) struct Aim {
     pub label: String,
-    /// Whether it needs to know the overhead.
+    /// Whether the target is a file size, which includes the headers' bytes.
     pub counts_files: bool,
     /// The tensors whose types it chooses.
     pub tensors: BTreeSet<String>,
-    /// Of all tensors, in the types that they have for now.
+    /// The size of all tensors, in the types that they have for now.
     pub bytes: u64,
-    /// The tasks that it chooses by.
+    /// The tasks whose results it chooses the types by.
     pub decisions: Vec<Job>,
     /// Until those have run, the most by which the tensors may grow.
     pub unspent: Option<u64>,

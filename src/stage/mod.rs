@@ -18,7 +18,6 @@ use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::de::DeserializeOwned;
 
 pub(crate) use binder::{Aim, Binder, Input};
-pub(crate) use evaluate::Ladders;
 pub(crate) use text::Texts;
 
 use crate::error::{Fault, Result};
@@ -55,7 +54,7 @@ pub(crate) trait Stage: std::fmt::Debug + Send + Sync {
         Vec::new()
     }
 
-    /// Whether its repeats write this file together.
+    /// Whether all its `for_each` repeats contribute to this one file.
     fn shares(&self, _path: &str) -> bool {
         false
     }
@@ -65,13 +64,13 @@ pub(crate) trait Stage: std::fmt::Debug + Send + Sync {
         false
     }
 
-    /// Whether it writes, prints or gates, and so may feed nothing.
+    /// Whether it writes, prints or gates, and so need not be the input of another stage.
     fn has_effect(&self) -> bool {
         !self.writes().is_empty()
     }
 }
 
-/// What the recipe alone says of the model on an edge.
+/// What the recipe alone says of the model that one stage hands to the next.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Edge {
     pub weighted: bool,

@@ -6,8 +6,8 @@ use indicatif::{DecimalBytes, HumanCount};
 use minijinja::{Value, context};
 use plotters::prelude::*;
 
-use super::scores::Scores;
 use crate::flow::{Measurement, Output};
+use crate::measure::scores::Scores;
 use crate::model::Model;
 use crate::report::page;
 use crate::report::page::plot::{Axis, DATA, PARTS, chart, extent, svg};
@@ -15,14 +15,15 @@ use crate::report::page::plot::{Axis, DATA, PARTS, chart, extent, svg};
 /// The least divergence that the plot tells from 0.
 const FLOOR: f64 = 1e-6;
 
-/// By page, the models that it shows so far.
+/// The models that each page shows so far, by the page's path.
 #[derive(Default)]
 pub(crate) struct Ladders(BTreeMap<String, Vec<Rung>>);
 
+/// One evaluated model: a row of the table, and a dot of the plot.
 #[derive(Clone)]
-pub(super) struct Rung {
+pub(crate) struct Rung {
     label: String,
-    /// Of its tensors.
+    /// The size of its tensors, without any header.
     bytes: usize,
     bits_per_weight: f64,
     scores: Measurement<Scores>,
@@ -30,8 +31,8 @@ pub(super) struct Rung {
 }
 
 impl Ladders {
-    /// The page with all its rungs so far.
-    pub(super) fn add(&mut self, path: &str, model: &Model, rung: Rung) -> Output {
+    /// Adds a model to a page, and returns the page with all its models so far.
+    pub(crate) fn add(&mut self, path: &str, model: &Model, rung: Rung) -> Output {
         let rungs = self.0.entry(path.into()).or_default();
         rungs.push(rung);
         rungs.sort_by_key(|rung| rung.bytes);

@@ -1,4 +1,4 @@
-//! Compares two models' predictions, token by token.
+//! Compares two models' predictions token by token, as `llama-perplexity --kl-divergence` does.
 
 use std::sync::Arc;
 
@@ -12,12 +12,12 @@ use crate::runner::{Chunks, Head, Network, Tape};
 
 const STATES: &str = "states";
 
-/// The tokens whose logits a thread holds at once.
+/// The number of tokens whose logits a thread holds at once.
 const BAND: usize = 64;
 
 /// The fields are those of the JSON.
 #[derive(Clone, Copy, serde::Serialize, serde::Deserialize)]
-pub(super) struct Scores {
+pub(crate) struct Scores {
     pub kld: f64,
     pub kld_stderr: f64,
     pub top1_agreement: f64,
@@ -26,20 +26,23 @@ pub(super) struct Scores {
     pub tokens: usize,
 }
 
-pub(super) struct Contender {
+pub(crate) struct Contender {
     pub network: Network,
-    /// Changes with the model and the tokens.
+    /// A fingerprint of the model and the tokens, under which its hidden states are cached.
     pub name: String,
 }
 
-/// One position. Pairs are the model's, then the reference's.
+/// The comparison at one position.
 struct Outcome {
+    /// KL(reference ‖ model), in nats.
     divergence: f64,
+    /// Whether both have the same top token.
     agrees: bool,
-    surprises: [f64; 2],
+    /// The next token's negative log-likelihood under the model, and under the reference.
+    nll: [f64; 2],
 }
 
-pub(super) fn task(model: Contender, reference: Contender, chunks: Chunks) -> Measurement<Scores> {
+pub(crate) fn task(model: Contender, reference: Contender, chunks: Chunks) -> Measurement<Scores> {
     let name = format!("scores-{}-{}", model.name, reference.name);
     let networks = [model.network, reference.network].map(Arc::new);
     let [ours, theirs] = [(&networks[0], &model.name), (&networks[1], &reference.name)]
@@ -86,7 +89,7 @@ pub(super) fn task(model: Contender, reference: Contender, chunks: Chunks) -> Me
     })
 }
 
-/// Those of the scored positions. They are far smaller than logits, and a ladder shares the reference's.
+/// Those of the scored positions. They are far smaller than logits, and a ladder probs the reference's.
 fn last_states(network: Arc<Network>, name: &str, chunks: Chunks) -> Measurement<()> {
     network.task_spec(format!("states-{name}"), &chunks).task(move |context| {
         let (states, scored, width) =
@@ -105,24 +108,23 @@ fn logits(head: &Head<'_>, states: View<'_>) -> Arc<Matrix> {
 
 impl Outcome {
     fn of(logits: [&[f32]; 2], next: usize) -> Self {
-        let mut shares = logits.map(<[f32]>::to_vec);
+        let mut probs = logits.map(<[f32]>::to_vec);
         let totals =
-            shares.each_mut().map(|shares| f64::from(dispatch!(simd => softmax(simd, shares))));
-        let log_share =
-            |model: usize, token: usize| f64::from(logits[model][token]) - totals[model];
+            probs.each_mut().map(|probs| f64::from(dispatch!(simd => softmax(simd, probs))));
+        let log_prob = |model: usize, token: usize| f64::from(logits[model][token]) - totals[model];
         // Σ p·log(p/q) − p + q has no negative term, so rounding cannot swamp a small divergence.
         let term = |token: usize| {
-            let (expected, found) = (f64::from(shares[1][token]), f64::from(shares[0][token]));
-            expected * (log_share(1, token) - log_share(0, token)) - expected + found
+            let (expected, found) = (f64::from(probs[1][token]), f64::from(probs[0][token]));
+            expected * (log_prob(1, token) - log_prob(0, token)) - expected + found
         };
-        let favourite = |logits: &[f32]| {
+        let argmax = |logits: &[f32]| {
             (0..logits.len())
                 .fold(0, |best, token| if logits[token] > logits[best] { token } else { best })
         };
         Self {
             divergence: (0..logits[0].len()).map(term).sum(),
-            agrees: favourite(logits[0]) == favourite(logits[1]),
-            surprises: [0, 1].map(|model| -log_share(model, next)),
+            agrees: argmax(logits[0]) == argmax(logits[1]),
+            nll: [0, 1].map(|model| -log_prob(model, next)),
         }
     }
 }
@@ -136,8 +138,8 @@ impl Scores {
             kld: kld.abs(),
             kld_stderr: (mean(&|it| (it.divergence - kld) * (it.divergence - kld)) / count).sqrt(),
             top1_agreement: mean(&|it| f64::from(it.agrees)),
-            perplexity: libm::exp(mean(&|it| it.surprises[0])),
-            reference_perplexity: libm::exp(mean(&|it| it.surprises[1])),
+            perplexity: libm::exp(mean(&|it| it.nll[0])),
+            reference_perplexity: libm::exp(mean(&|it| it.nll[1])),
             tokens: outcomes.len(),
         }
     }
@@ -149,7 +151,7 @@ mod tests {
 
     #[test]
     fn scores_follow_their_definitions() {
-        let logits = |shares: [f32; 3]| shares.map(|share| libm::logf(share) + 7.0);
+        let logits = |probs: [f32; 3]| probs.map(|prob| libm::logf(prob) + 7.0);
         let (ours, theirs) = (logits([0.25, 0.25, 0.5]), logits([0.5, 0.375, 0.125]));
         let scores =
             Scores::of(&[Outcome::of([&ours, &theirs], 2), Outcome::of([&theirs, &theirs], 0)]);

@@ -1,17 +1,12 @@
 //! `evaluate`: runs a model beside its reference, and gates the release on how far they differ.
 
-mod ladder;
-mod scores;
-
-pub(crate) use ladder::Ladders;
-use ladder::Rung;
-use scores::{Contender, Scores};
-
 use super::text::Text;
 use super::{Binder, Edge, Stage};
 use crate::error::{Fault, Result, fault};
-use crate::flow::{Measurement, Output, Provenance};
+use crate::flow::Provenance;
+use crate::measure::scores::{self, Contender};
 use crate::model::Model;
+use crate::report::scores::{Rung, json, verdict};
 use crate::runner::Network;
 
 /// llama-perplexity's, so that the figures can be compared.
@@ -94,38 +89,4 @@ impl Stage for Evaluate {
     fn has_effect(&self) -> bool {
         true
     }
-}
-
-/// A line for the summary. A run publishes nothing until it is written, so it is also the gate.
-fn verdict(label: &str, scores: Measurement<Scores>, max_kld: Option<f64>) -> Output {
-    let label = label.to_owned();
-    Output::report(None, scores.needs(), move || {
-        let Scores { kld, kld_stderr, top1_agreement, perplexity, reference_perplexity, .. } =
-            scores.get().value;
-        if let Some(limit) = max_kld.filter(|&limit| kld > limit) {
-            return Err(fault!(
-                "`{label}` has a KL divergence of {kld:.5}, and `max_kld` is {limit}"
-            )
-            .hint("no model was published; give it more bits, or raise `max_kld`"));
-        }
-        let agreement = 100.0 * top1_agreement;
-        let line = format!(
-            "KL divergence {kld:.5} ± {kld_stderr:.5}; top-1 agreement {agreement:.1}%; perplexity {perplexity:.3} against {reference_perplexity:.3}\n"
-        );
-        Ok(line.into())
-    })
-}
-
-fn json(path: &str, scores: Measurement<Scores>) -> Output {
-    #[derive(serde::Serialize)]
-    struct Document {
-        version: u32,
-        #[serde(flatten)]
-        scores: Scores,
-    }
-    Output::report(Some(path.into()), scores.needs(), move || {
-        let json =
-            serde_json::to_string_pretty(&Document { version: 1, scores: scores.get().value });
-        Ok((json.expect("it is plain data") + "\n").into())
-    })
 }
