@@ -1,6 +1,7 @@
 //! Binds a graph to its files' headers, and arranges the work in passes.
 
 mod bind;
+mod group;
 mod mermaid;
 mod only;
 mod passes;
@@ -12,9 +13,10 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+pub(crate) use group::Group;
 pub(crate) use mermaid::mermaid;
 pub(crate) use only::outdated;
-pub(crate) use passes::{Group, Pass, schedule, with_needs};
+pub(crate) use passes::{Pass, schedule, with_needs};
 pub(crate) use paths::ReleaseFiles;
 pub(crate) use summary::PlanReport;
 

@@ -2,6 +2,7 @@
 //!
 //! No step stops at a fault. Each works with what is sound, so that one run reports them all.
 
+mod describe;
 mod document;
 mod explain;
 mod faults;

@@ -8,7 +8,7 @@ use schemars::transform::transform_subschemas;
 use schemars::{Schema, SchemaGenerator};
 use serde_json::{Map, Value, json};
 
-use super::{VERSION, explain};
+use super::{VERSION, describe, explain};
 use crate::error::Fault;
 use crate::stage::{KINDS, Kind};
 
@@ -142,11 +142,11 @@ fn admit_variables(schema: &mut Schema) {
 }
 
 fn or_variable(schema: &mut Value) {
-    let forms = explain::forms(schema);
-    let takes = |name| forms.iter().any(|form| explain::has_type(form, name));
+    let forms = describe::forms(schema);
+    let takes = |name| forms.iter().any(|form| describe::has_type(form, name));
     let free_text = forms.iter().any(|form| {
         let limits = ["enum", "const", "pattern", "maxLength"];
-        explain::has_type(form, "string") && limits.iter().all(|limit| form.get(limit).is_none())
+        describe::has_type(form, "string") && limits.iter().all(|limit| form.get(limit).is_none())
     });
     let definition = match () {
         () if free_text => return,
