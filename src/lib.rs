@@ -14,6 +14,7 @@
 //! # Ok::<(), quantpipe::Error>(())
 //! ```
 
+mod allocate;
 mod api;
 mod arch;
 mod calibrate;

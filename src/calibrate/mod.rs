@@ -2,6 +2,7 @@
 
 mod covariance;
 mod factor;
+pub(crate) mod imatrix;
 mod moments;
 mod sensitivity;
 

@@ -1,5 +1,6 @@
 //! Models: what flows along a recipe's edges.
 
+pub(crate) mod matching;
 pub(crate) mod rotation;
 mod tensor;
 mod wiring;

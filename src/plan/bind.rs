@@ -6,12 +6,13 @@ use std::sync::Arc;
 
 use super::targets::Overheads;
 use super::{Artifact, Plan, PlannedStage, ReleaseFiles, Setup, Source, only, paths};
+use crate::allocate::Aim;
 use crate::error::{Fault, Result};
 use crate::flow::Provenance;
 use crate::model::Model;
 use crate::recipe::{Graph, Instance};
 use crate::report::scores::Ladders;
-use crate::stage::{Aim, Binder, Input};
+use crate::stage::{Binder, Input};
 
 /// What a bound stage passes to the stages that it feeds.
 #[derive(Default)]

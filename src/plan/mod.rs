@@ -20,11 +20,12 @@ pub(crate) use passes::{Pass, schedule, with_needs};
 pub(crate) use paths::ReleaseFiles;
 pub(crate) use summary::PlanReport;
 
+use crate::allocate::Aim;
 use crate::error::{Fault, fault};
 use crate::flow::{Job, Listed, Node, Output, Provenance, Size};
 use crate::format::InputFile;
 use crate::recipe::Graph;
-use crate::stage::{Aim, Texts};
+use crate::stage::Texts;
 
 /// What the command line adds to a recipe.
 #[derive(Clone, Default)]

@@ -5,8 +5,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::Texts;
+use crate::allocate::Aim;
 use crate::error::{Fault, Result};
-use crate::flow::{Job, Output, Provenance};
+use crate::flow::{Output, Provenance};
 use crate::format::InputFile;
 use crate::model::Model;
 use crate::report::scores::Ladders;
@@ -40,23 +41,6 @@ pub(crate) struct Binder<'a> {
     pub outputs: Vec<Output>,
     pub faults: Vec<Fault>,
     pub warnings: Vec<Fault>,
-}
-
-/// What a stage with a target tells the planner.
-pub(crate) struct Aim {
-    pub label: String,
-    /// Whether the target is a file size, which includes the headers' bytes.
-    pub counts_files: bool,
-    /// The tensors whose types it chooses.
-    pub tensors: BTreeSet<String>,
-    /// The size of all tensors, in the types that they have for now.
-    pub bytes: u64,
-    /// The tasks whose results it chooses the types by.
-    pub decisions: Vec<Job>,
-    /// Until those have run, the most by which the tensors may grow.
-    pub unspent: Option<u64>,
-    /// What it chose, for the summary.
-    pub note: Option<String>,
 }
 
 /// A file that a stage reads.

@@ -3,11 +3,12 @@
 use std::collections::BTreeSet;
 
 use super::{Binder, Edge, Stage};
-use crate::arch::role::{HEAD_NAMES, Role, is_tied};
-use crate::error::{Fault, Result, fault, some_of};
+use crate::arch::role::Role;
+use crate::calibrate::imatrix::{Gaps, Source};
+use crate::error::{Fault, Result, fault};
 use crate::flow::Fact;
 use crate::format::gguf::{Metadata, Value};
-use crate::format::imatrix::{Entry, Imatrix, Layout};
+use crate::format::imatrix::Imatrix;
 use crate::model::{Model, Tensor};
 use crate::quant::Importance;
 
@@ -138,133 +139,6 @@ fn is_matmul_weight(tensor: &Tensor) -> bool {
     shape.rows() > 1 && shape.width() > 0 && !exempt
 }
 
-struct Source {
-    path: String,
-    imatrix: Imatrix,
-}
-
-impl Source {
-    /// A tied embedding is the head too, so it takes the head's entry.
-    fn find(&self, model: &Model, tensor: &Tensor) -> Option<(&String, &Entry)> {
-        let tied = Role::of(&tensor.name) == Role::Embedding && is_tied(model);
-        let head = HEAD_NAMES.into_iter().filter(|_| tied);
-        tensor.names().chain(head).find_map(|name| self.imatrix.entries.get_key_value(name))
-    }
-
-    fn entry(&self, model: &Model, tensor: &Tensor) -> Option<&Entry> {
-        self.find(model, tensor).map(|(_, entry)| entry)
-    }
-
-    fn check_unit(&self, first: Option<&Self>) -> Result<()> {
-        let unit = |source: &Self| match source.imatrix.layout {
-            Layout::Legacy => "chunks",
-            Layout::Gguf | Layout::Hexstate => "tokens",
-        };
-        match first.filter(|first| unit(first) != unit(self)) {
-            Some(first) => Err(fault!(
-                "{} counts {} and {} counts {}, so they cannot be merged",
-                first.path,
-                unit(first),
-                self.path,
-                unit(self)
-            )
-            .hint("merge legacy `.dat` files only with each other")),
-            None => Ok(()),
-        }
-    }
-
-    /// Refuses an imatrix of another model. Returns a note on the entries that match no tensor.
-    fn check_fit(&self, model: &Model) -> Result<Option<Fault>> {
-        let (path, mut used, mut misfits) = (&self.path, BTreeSet::new(), Vec::new());
-        for tensor in &model.tensors {
-            if let Some((name, entry)) = self.find(model, tensor) {
-                used.insert(name);
-                misfits.extend(misfit(entry, tensor).map(|why| format!("`{name}` has {why}")));
-            }
-        }
-        let unused = self.imatrix.entries.keys().filter(|name| !used.contains(name));
-        let unused: Vec<_> = unused.map(|name| format!("`{name}`")).collect();
-        let cause = if used.is_empty() {
-            format!("none of its {} entries names a tensor: {}", unused.len(), some_of(&unused))
-        } else if !misfits.is_empty() {
-            some_of(&misfits)
-        } else {
-            let note =
-                fault!("{path}: entries that match no tensor are ignored: {}", some_of(&unused));
-            return Ok((!unused.is_empty()).then_some(note));
-        };
-        Err(fault!("{path} seems to be the imatrix of another model: {cause}")
-            .hint("use an imatrix that was measured on this model"))
-    }
-}
-
-fn misfit(entry: &Entry, tensor: &Tensor) -> Option<String> {
-    let (channels, parts) = (entry.channels(), entry.counts.len());
-    let (needed, experts) =
-        (tensor.shape().width() * tensor.shape().matrices(), tensor.shape().matrices());
-    if channels != needed {
-        Some(format!("{channels} values where the tensor needs {needed}"))
-    } else {
-        (parts != 1 && parts != experts)
-            .then(|| format!("{parts} experts where the tensor has {experts}"))
-    }
-}
-
-/// Where calibration left no data.
-#[derive(Default)]
-struct Gaps {
-    experts: Vec<String>,
-    channels: Vec<String>,
-}
-
-impl Gaps {
-    /// Merges the entries by their counts, and notes their gaps.
-    fn measure(&mut self, tensor: &Tensor, entries: &[&Entry]) -> Importance {
-        let mut totals = vec![(0.0, 0.0); entries[0].channels()];
-        for entry in entries {
-            let seen = totals.iter_mut().zip(entry.sums()).filter(|(_, (_, count))| *count > 0.0);
-            seen.for_each(|(total, (sum, count))| *total = (total.0 + sum, total.1 + count));
-            entry.release();
-        }
-        let mean = |&(sum, count): &(f64, f64)| if count > 0.0 { sum / count } else { 0.0 };
-        let moments: Vec<_> = totals.iter().map(mean).collect();
-        let (name, width) = (&tensor.name, tensor.shape().width());
-        for (expert, moments) in moments.chunks(width).enumerate() {
-            let empty: Vec<_> = (0..width).filter(|&channel| moments[channel] == 0.0).collect();
-            let stacked = tensor.shape().matrices() > 1;
-            let place =
-                || if stacked { format!("`{name}` expert {expert}") } else { format!("`{name}`") };
-            match empty.len() {
-                0 => {}
-                all if all == width && stacked => self.experts.push(place()),
-                _ => self.channels.push(format!("{} (channels {})", place(), runs(&empty))),
-            }
-        }
-        Importance::from_moments(&moments, width)
-    }
-
-    fn warnings(self) -> impl Iterator<Item = Fault> {
-        let kinds = [
-            ("experts that calibration never reached", self.experts),
-            ("channels with no data", self.channels),
-        ];
-        kinds.into_iter().filter(|(_, places)| !places.is_empty()).map(|(what, places)| {
-            fault!("{what} get uniform importance: {}", some_of(&places))
-                .hint("more, or more varied, calibration text may reach them")
-                .at("/file")
-        })
-    }
-}
-
-/// Ascending numbers as `3, 32-63`.
-fn runs(numbers: &[usize]) -> String {
-    let run = |run: &[usize]| match run {
-        [first, .., last] => format!("{first}-{last}"),
-        _ => run[0].to_string(),
-    };
-    some_of(&numbers.chunk_by(|a, b| a + 1 == *b).map(run).collect::<Vec<_>>())
-}
-
 fn describe_files(sources: &[Source], metadata: &mut Metadata) {
     let imatrices = || sources.iter().map(|source| &source.imatrix);
     let datasets = imatrices().flat_map(|imatrix| &imatrix.datasets);
@@ -276,7 +150,7 @@ fn describe_files(sources: &[Source], metadata: &mut Metadata) {
     describe(metadata, &Vec::from_iter(datasets), entries.len(), chunks);
 }
 
-/// llama-quantize's keys, but for `file`: moving or renaming an input changes no output byte.
+/// Sets llama-quantize's keys, except `file`, so that renaming an input changes no output byte.
 pub(super) fn describe(metadata: &mut Metadata, datasets: &[&str], entries: usize, chunks: usize) {
     metadata.retain(|key, _| !key.starts_with("quantize.imatrix."));
     let count =

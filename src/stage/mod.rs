@@ -8,7 +8,6 @@ mod equalize;
 mod evaluate;
 mod imatrix_weight;
 mod load;
-mod matching;
 mod quantize;
 mod rotate;
 mod stats;
@@ -17,7 +16,7 @@ mod text;
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::de::DeserializeOwned;
 
-pub(crate) use binder::{Aim, Binder, Input};
+pub(crate) use binder::{Binder, Input};
 pub(crate) use text::Texts;
 
 use crate::error::{Fault, Result};

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use super::basis::TRANSFORMS;
-use super::matching::{Match, Matcher};
 use super::{Binder, Edge, Stage};
 use crate::error::{Fault, Result, fault};
 use crate::flow::{Fact, Output};
 use crate::measure::stats::{Big, Measures, activations, counterparts, difference, dump};
+use crate::model::matching::{Match, Matcher};
 use crate::model::{Model, Tensor, rotation};
 use crate::report::stats::{html, json, report, table};
 

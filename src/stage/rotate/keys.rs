@@ -6,9 +6,9 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::error::{Result, fault};
+use crate::model::matching::{Layers, Match};
 use crate::model::rotation::{self, Permutation};
 use crate::numeric::random::Random;
-use crate::stage::matching::{Layers, Match};
 
 /// Larger blocks gain little, and cost the runtime more.
 const LARGEST_AUTO: usize = 1024;

@@ -8,10 +8,10 @@ use super::keys::Spec;
 use crate::arch;
 use crate::arch::role::{HEAD_NAMES, POSITION_EMBEDDING, Role, is_tied};
 use crate::error::{Fault, Result, fault};
+use crate::model::matching::Matcher;
 use crate::model::rotation::{self, Application};
 use crate::model::{Model, Tensor};
 use crate::stage::basis::{Hadamard, Side};
-use crate::stage::matching::Matcher;
 
 /// The spec's keys, parsed.
 fn parse(located: &Located<'_>) -> Result<(Matcher, Application)> {

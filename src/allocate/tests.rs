@@ -1,13 +1,12 @@
-//! Awkward weights through the stage, for every type that can be written.
-
-use serde_json::json;
+//! Awkward weights through rounding, for every type that can be written.
 
 use super::*;
+use crate::error::Result;
 use crate::flow::{Fact, Node, Tiles};
-use crate::model::Tensor;
+use crate::model::{Model, Tensor};
 use crate::numeric::random::Random;
 use crate::numeric::simd::same_at_every_level;
-use crate::quant::{Covariance, GgmlType, Importance, Loss};
+use crate::quant::{Covariance, Effort, Encoding, GgmlType, Importance, Loss};
 use crate::tensor::Shape;
 
 const WIDTH: usize = 512;
@@ -38,11 +37,10 @@ fn head(extents: &[usize], values: &[f32], covariance: Option<Covariance>) -> Te
 }
 
 fn quantize(tensor: Tensor, kind: GgmlType) -> Tensor {
-    let stage: Quantize = serde_json::from_value(json!({ "type": kind.name() })).unwrap();
-    let policy = Policy::new(&stage).unwrap();
+    let policy = Policy { rules: Vec::new(), basis: Basis::Type(Some(Encoding::Ggml(kind))) };
     let model = Model { tensors: vec![tensor], ..Model::default() };
-    let rounder = Rounder::new(&model, &model.tensors[0], stage.effort, &Default::default());
-    rounding::apply(&model.tensors[0], &policy.choose(&model)[0], rounder)
+    let choices = policy.choose(&model);
+    round_all(&model, &choices, Effort::Default, &Default::default()).tensors.remove(0)
 }
 
 fn bytes(tensor: &Tensor, rows: std::ops::Range<usize>) -> Result<Vec<u8>> {

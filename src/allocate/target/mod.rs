@@ -1,23 +1,24 @@
 //! `target`: a type for each tensor, for the least predicted KL divergence within a budget.
 
-mod account;
 mod knapsack;
 mod prediction;
+mod summary;
 
-use knapsack::Offer;
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use knapsack::Item;
 use prediction::Subject;
 
 use super::choice::{Choice, Decider};
-use super::eligible::fitting;
-use super::keys::{Fallback, Target, TypeName};
+use super::eligible::{Fallback, fitting};
 use super::presets::demands_importance;
 use super::rounding::Rounder;
 use crate::error::{Fault, Result, fault};
 use crate::flow::Job;
-use crate::format::parse_size;
+use crate::flow::Provenance;
 use crate::model::{Model, Tensor};
 use crate::quant::{Encoding, GgmlType};
-use crate::stage::{Aim, Binder};
 
 /// IQ4_NL, Q5_0 and Q5_1 are larger than their peers, but a runtime rounds their inputs more finely.
 const DEFAULT_TYPES: [GgmlType; 15] = {
@@ -28,45 +29,61 @@ const DEFAULT_TYPES: [GgmlType; 15] = {
     ]
 };
 
-/// A file aligns each tensor, which another type can make cost this much more.
+/// A file aligns each tensor, so a change of type can add this many bytes of padding.
 const PADDING: u64 = 32;
 
-/// `target` and `types`, checked.
-pub(super) struct Goal {
+pub(crate) struct SizeTarget {
     budget: Budget,
     types: Vec<GgmlType>,
 }
 
 #[derive(Clone, Copy)]
-enum Budget {
+pub(crate) enum Budget {
     BitsPerWeight(f64),
     FileBytes(u64),
 }
 
-impl Goal {
-    pub fn new(target: &Target, names: Option<&[TypeName<false>]>) -> Result<Self> {
-        let budget = match target {
-            Target::Bits { bpw } => Budget::BitsPerWeight(*bpw),
-            Target::Size { size } => {
-                Budget::FileBytes(parse_size(size).map_err(|it| it.at("/target/size"))? as u64)
-            }
-        };
-        let mut types = if names.is_some() { Vec::new() } else { DEFAULT_TYPES.to_vec() };
-        for (index, name) in names.into_iter().flatten().enumerate() {
-            types.extend(name.parse().map_err(|fault| fault.at(format!("/types/{index}")))?);
-        }
-        Ok(Self { budget, types })
+/// What the planner tells a size target.
+pub(crate) struct Planning<'a> {
+    /// The stage with its `for_each` values.
+    pub label: &'a str,
+    /// The bytes that the largest file downstream adds to its tensors, once they are known.
+    pub overhead: Option<u64>,
+    pub task_cache: &'a Path,
+    pub ancestors: &'a Provenance,
+}
+
+/// What a stage with a target tells the planner.
+pub(crate) struct Aim {
+    pub label: String,
+    /// Whether it needs to know the overhead.
+    pub counts_files: bool,
+    /// The tensors whose types it chooses.
+    pub tensors: BTreeSet<String>,
+    /// Of all tensors, in the types that they have for now.
+    pub bytes: u64,
+    /// The tasks that it chooses by.
+    pub decisions: Vec<Job>,
+    /// Until those have run, the most by which the tensors may grow.
+    pub unspent: Option<u64>,
+    /// What it chose, for the summary.
+    pub note: Option<String>,
+}
+
+impl SizeTarget {
+    pub fn new(budget: Budget, types: Option<Vec<GgmlType>>) -> Self {
+        Self { budget, types: types.unwrap_or_else(|| DEFAULT_TYPES.to_vec()) }
     }
 
-    /// Settles the choices that are left to it. They get their smallest types until the predictions
-    /// are made and the planner knows what a file adds.
+    /// Picks the types that no rule decides. Those tensors keep their smallest types until the
+    /// predictions are made and the planner knows the file's overhead.
     pub fn choose(
         &self,
         model: &Model,
         choices: &mut [Choice<'_>],
         rounders: &[Rounder],
         fallback: Fallback,
-        binder: &Binder<'_>,
+        planning: &Planning<'_>,
     ) -> Result<Aim> {
         let (mut open, mut subjects) = (Vec::new(), Vec::new());
         for (index, choice) in choices.iter_mut().enumerate() {
@@ -78,9 +95,9 @@ impl Goal {
             }
         }
         let counts_files = matches!(self.budget, Budget::FileBytes(_));
-        let predictions = prediction::task(model, subjects.clone(), &binder.ancestors);
+        let predictions = prediction::task(model, subjects.clone(), planning.ancestors);
         let mut aim = Aim {
-            label: binder.label.into(),
+            label: planning.label.into(),
             counts_files,
             tensors: subjects.iter().map(|subject| subject.tensor.name.clone()).collect(),
             bytes: total_bytes(choices),
@@ -89,12 +106,12 @@ impl Goal {
             note: None,
         };
         let is_predicted =
-            aim.decisions.iter().filter_map(Job::task).all(|it| it.load(binder.task_cache));
-        if counts_files && binder.overhead.is_none() {
+            aim.decisions.iter().filter_map(Job::task).all(|it| it.load(planning.task_cache));
+        if counts_files && planning.overhead.is_none() {
             return Ok(aim);
         }
 
-        let least = aim.bytes + binder.overhead.unwrap_or(0);
+        let least = aim.bytes + planning.overhead.unwrap_or(0);
         let budget = self.budget.bytes(model);
         let spare = budget.checked_sub(least).ok_or_else(|| self.budget.too_small(model, least))?;
         let extras: Vec<_> = subjects.iter().map(Subject::extra_bytes).collect();
@@ -107,25 +124,25 @@ impl Goal {
             });
         }
 
-        let offers_of = |(extras, costs): (&Vec<u64>, &Vec<f64>)| {
-            extras.iter().zip(costs).map(|(&bytes, &cost)| Offer { bytes, cost }).collect()
+        let items_of = |(extras, costs): (&Vec<u64>, &Vec<f64>)| {
+            extras.iter().zip(costs).map(|(&bytes, &cost)| Item { bytes, cost }).collect()
         };
         let costs = &predictions.get().value;
-        let offers: Vec<_> = extras.iter().zip(costs).map(offers_of).collect();
-        let picks = knapsack::pick(&offers, spare.saturating_sub(budget / 100)..=spare);
+        let items: Vec<_> = extras.iter().zip(costs).map(items_of).collect();
+        let picks = knapsack::pick(&items, spare.saturating_sub(budget / 100)..=spare);
         let mut predicted = 0.0;
         for (((&index, subject), costs), pick) in open.iter().zip(&subjects).zip(costs).zip(picks) {
             choices[index].encoding = subject.types[pick];
-            choices[index].reason = account::reason(&subject.types, costs, pick);
+            choices[index].reason = summary::reason(&subject.types, costs, pick);
             predicted += costs[pick];
         }
         aim.bytes = total_bytes(choices);
         let is_measured = subjects.iter().any(Subject::is_measured);
-        let note = account::summary(choices, predicted, is_measured, spare.saturating_sub(most));
+        let note = summary::by_kind(choices, predicted, is_measured, spare.saturating_sub(most));
         Ok(Aim { unspent: None, note: Some(note), ..aim })
     }
 
-    /// At least one, the smallest first.
+    /// The types that the tensor may get, smallest first. There is at least one.
     fn types_for(&self, tensor: &Tensor, fallback: Fallback) -> Result<Vec<Encoding>> {
         let (name, width) = (&tensor.name, tensor.shape().width());
         let usable = |kind: &GgmlType| {

@@ -1,4 +1,4 @@
-//! The values of the stage's keys, as a recipe writes them.
+//! Types and presets, as a recipe writes them.
 
 use std::borrow::Cow;
 
@@ -7,52 +7,12 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use super::presets::Preset;
 use crate::error::{Result, fault};
 use crate::quant::{Encoding, GgmlType, Grid, Scales};
-use crate::stage::matching::{Layers, Match};
-
-/// Gives some tensors a type of their own.
-#[derive(Debug, serde::Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub(super) struct Rule {
-    pub r#match: Match,
-    pub layers: Option<Layers>,
-    /// A type, or `"keep"` to leave the tensors as they are.
-    pub r#type: Type<true>,
-    /// Lets the rule decide no tensor, which is otherwise an error.
-    #[serde(default)]
-    pub optional: bool,
-}
-
-/// A budget.
-#[derive(Debug, serde::Deserialize, JsonSchema)]
-#[serde(untagged, deny_unknown_fields)]
-pub(super) enum Target {
-    Bits {
-        /// All tensors' bits over all parameters.
-        #[schemars(extend("exclusiveMinimum" = 0))]
-        bpw: f64,
-    },
-    Size {
-        /// The bytes of the largest file downstream, such as "1.2GB".
-        size: String,
-    },
-}
-
-/// What happens when a type's block does not divide a tensor's rows.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub(super) enum Fallback {
-    /// The tensor takes llama.cpp's fallback type.
-    #[default]
-    Auto,
-    /// Planning fails.
-    Error,
-}
 
 /// A type in any of its forms. `KEEP` says whether `"keep"` is one.
 #[derive(Debug, serde::Deserialize, JsonSchema)]
 #[serde(untagged)]
 #[schemars(inline)]
-pub(super) enum Type<const KEEP: bool = false> {
+pub(crate) enum Type<const KEEP: bool = false> {
     Ggml(TypeName<KEEP>),
     Grid(GridType),
 }
@@ -60,7 +20,7 @@ pub(super) enum Type<const KEEP: bool = false> {
 /// MNN's grid.
 #[derive(Debug, serde::Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub(super) struct GridType {
+pub(crate) struct GridType {
     /// The bits of a weight.
     #[schemars(range(min = 1, max = 8))]
     bits: u8,
@@ -98,7 +58,7 @@ impl<const KEEP: bool> Type<KEEP> {
 }
 
 #[derive(Debug, serde::Deserialize)]
-pub(super) struct TypeName<const KEEP: bool>(String);
+pub(crate) struct TypeName<const KEEP: bool>(String);
 
 impl<const KEEP: bool> TypeName<KEEP> {
     fn known() -> impl Iterator<Item = &'static str> {
@@ -116,7 +76,7 @@ impl<const KEEP: bool> TypeName<KEEP> {
 }
 
 #[derive(Debug, serde::Deserialize)]
-pub(super) struct PresetName(String);
+pub(crate) struct PresetName(String);
 
 impl PresetName {
     pub fn parse(&self) -> Result<&'static Preset> {

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use crate::allocate::choice::{Choice, Decider};
 use crate::quant::Encoding;
-use crate::stage::quantize::choice::{Choice, Decider};
 
 /// For the lock: the chosen type's cost, and those of its neighbours in size.
 pub(super) fn reason(types: &[Encoding], costs: &[f64], pick: usize) -> String {
@@ -15,7 +15,7 @@ pub(super) fn reason(types: &[Encoding], costs: &[f64], pick: usize) -> String {
 
 /// A line for each kind of tensor, with the types that it got. `unfilled` is what the largest
 /// types leave of the budget.
-pub(super) fn summary(
+pub(super) fn by_kind(
     choices: &[Choice<'_>],
     predicted: f64,
     is_measured: bool,

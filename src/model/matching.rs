@@ -17,7 +17,7 @@ const SHORTER: &str = "use `*` and `layers` instead of naming each tensor";
 /// and `{a,b}` chooses.
 #[derive(Clone, Debug, serde::Deserialize, schemars::JsonSchema)]
 #[serde(untagged)]
-pub(super) enum Match {
+pub(crate) enum Match {
     One(String),
     Any(#[schemars(length(min = 1))] Vec<String>),
 }
@@ -25,13 +25,13 @@ pub(super) enum Match {
 /// Layer numbers and inclusive ranges, counted from 0: `"0-2,29"`.
 #[derive(Clone, Debug, serde::Deserialize, schemars::JsonSchema)]
 #[serde(untagged)]
-pub(super) enum Layers {
+pub(crate) enum Layers {
     List(String),
     One(u32),
 }
 
 /// A [`Match`] and its [`Layers`], parsed.
-pub(super) struct Matcher {
+pub(crate) struct Matcher {
     globs: Vec<Glob>,
     compiled: GlobSet,
     layers: Option<Vec<RangeInclusive<usize>>>,

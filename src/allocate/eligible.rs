@@ -4,6 +4,17 @@ use crate::arch::role::never_quantized;
 use crate::model::{Model, Tensor};
 use crate::quant::{Encoding, GgmlType, Grid};
 
+/// What happens when a type's block does not divide a tensor's rows.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Deserialize, schemars::JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Fallback {
+    /// The tensor takes llama.cpp's fallback type.
+    #[default]
+    Auto,
+    /// Planning fails.
+    Error,
+}
+
 /// What the tensor is, if it is of a kind that is never quantized.
 pub(super) fn exemption(tensor: &Tensor, model: &Model) -> Option<&'static str> {
     use GgmlType::{I8, I16, I32, I64};
@@ -14,7 +25,7 @@ pub(super) fn exemption(tensor: &Tensor, model: &Model) -> Option<&'static str> 
         .or_else(|| never_quantized(tensor, model.architecture_name().unwrap_or_default()))
 }
 
-/// A grid's block counts input channels, each of which has a whole kernel of weights.
+/// A grid's block counts input channels, and in a convolution each has a whole kernel of weights.
 pub(super) fn for_kernel(asked: Encoding, tensor: &Tensor) -> Encoding {
     match asked {
         Encoding::Grid(grid @ Grid { block: Some(block), .. }) => {

@@ -32,18 +32,18 @@ pub(super) enum When {
     FirstEighth,
     /// In neither the first nor the last eighth of the layers.
     Middle,
-    /// In the first or last eighth, or every third layer between.
-    Spread,
+    /// llama.cpp's `use_more_bits`: the first and last eighth, and every third layer between.
+    UseMoreBits,
     /// The preset's main block does not divide the rows.
-    Misfit,
+    Indivisible,
     /// Four or more query heads share a key-value head.
-    SharedHeads,
+    Gqa4,
     FourOrMoreExperts,
     EightExperts,
     Falcon,
     NotFalcon,
-    Weighted,
-    Unweighted,
+    Imatrix,
+    NoImatrix,
 }
 
 impl When {
@@ -53,28 +53,29 @@ impl When {
             Self::FirstSixteenth => " in the first sixteenth of the layers",
             Self::FirstEighth => " in the first eighth of the layers",
             Self::Middle => " in the middle layers",
-            Self::Spread => " in the outer and every third layer",
-            Self::Misfit => " at an odd width",
-            Self::SharedHeads => " shared by 4 or more heads",
+            Self::UseMoreBits => " in the outer and every third layer",
+            Self::Indivisible => " at an odd width",
+            Self::Gqa4 => " shared by 4 or more heads",
             Self::FourOrMoreExperts => " with 4 or more experts",
             Self::EightExperts => " with 8 experts",
             Self::Falcon => " of Falcon",
             Self::NotFalcon => "",
-            Self::Weighted => " with importance",
-            Self::Unweighted => " without importance",
+            Self::Imatrix => " with importance",
+            Self::NoImatrix => " without importance",
         }
         .into()
     }
 }
 
+/// A preset, and what its conditions ask about one model.
 pub(super) struct Mix<'a> {
     preset: &'a Preset,
     architecture: &'a str,
     tied: bool,
-    weighted: bool,
+    has_imatrix: bool,
     layers: usize,
     experts: usize,
-    heads_per_value: usize,
+    n_gqa: usize,
     /// How many tensors have the role of values.
     values: usize,
     /// Each quantizable tensor's place among those of its role, by layer and then by name.
@@ -86,16 +87,16 @@ impl<'a> Mix<'a> {
         let names = || model.tensors.iter().map(|tensor| tensor.name.as_str());
         let named_layers =
             || names().filter_map(layer_of).max().map_or(0, |last| last.saturating_add(1));
-        let heads = first_layers(model, "attention.head_count").unwrap_or(0);
-        let value_heads = first_layers(model, "attention.head_count_kv").unwrap_or(heads);
+        let heads = of_first_layer(model, "attention.head_count").unwrap_or(0);
+        let n_kv_heads = of_first_layer(model, "attention.head_count_kv").unwrap_or(heads);
         Self {
             preset,
             architecture: model.architecture_name().unwrap_or_default(),
             tied: is_tied(model),
-            weighted: model.tensors.iter().any(|tensor| tensor.importance.is_some()),
+            has_imatrix: model.tensors.iter().any(|tensor| tensor.importance.is_some()),
             layers: model.hyperparameter("block_count").unwrap_or_else(named_layers),
             experts: model.hyperparameter("expert_count").unwrap_or(0),
-            heads_per_value: heads.checked_div(value_heads).unwrap_or(0),
+            n_gqa: heads.checked_div(n_kv_heads).unwrap_or(0),
             values: names().filter(|name| Role::of(name) == Role::Value).count(),
             places: places(model),
         }
@@ -127,7 +128,7 @@ impl<'a> Mix<'a> {
             None => (self.preset.base, String::new()),
         };
         let raisable = role == Role::Value && matches!(kind, Some(GgmlType::Q3_K | GgmlType::Q4_K));
-        if raisable && self.preset.family == Family::Usual && self.is_70b() {
+        if raisable && self.preset.family == Family::Standard && self.is_70b() {
             return (
                 Some(GgmlType::Q5_K),
                 format!("preset {name}: attention values of a 70B model"),
@@ -138,7 +139,7 @@ impl<'a> Mix<'a> {
 
     fn is_70b(&self) -> bool {
         match (self.architecture, self.layers) {
-            ("llama" | "llama-embed", 80) => self.experts != 8 && self.heads_per_value != 1,
+            ("llama" | "llama-embed", 80) => self.experts != 8 && self.n_gqa != 1,
             ("qwen2" | "deci" | "olmo", 80) | ("jais2", 68) => true,
             _ => false,
         }
@@ -152,28 +153,28 @@ impl<'a> Mix<'a> {
             When::FirstSixteenth => place < count / 16,
             When::FirstEighth => place < count / 8,
             When::Middle => middle(),
-            When::Spread => !middle() || (place - count / 8) % 3 == 2,
-            When::Misfit => self
+            When::UseMoreBits => !middle() || (place - count / 8) % 3 == 2,
+            When::Indivisible => self
                 .preset
                 .base
                 .is_some_and(|base| !tensor.shape().width().is_multiple_of(base.block())),
-            When::SharedHeads => self.heads_per_value >= 4,
+            When::Gqa4 => self.n_gqa >= 4,
             When::FourOrMoreExperts => self.experts >= 4,
             When::EightExperts => self.experts == 8,
             When::Falcon => self.architecture == "falcon",
             When::NotFalcon => self.architecture != "falcon",
-            When::Weighted => self.weighted,
-            When::Unweighted => !self.weighted,
+            When::Imatrix => self.has_imatrix,
+            When::NoImatrix => !self.has_imatrix,
         }
     }
 
-    /// Which of how many layers the tensor counts as. Mostly llama.cpp counts tensors instead of
-    /// reading the name, which differs where a layer has none or several in a role.
+    /// llama.cpp's `(i_layer, n_layer)`. It mostly counts the tensors of a role instead of reading
+    /// the name, which differs where a layer has none or several.
     fn position(&self, tensor: &Tensor, role: Role) -> (usize, usize) {
         let place = self.places[tensor.name.as_str()];
         match role {
             Role::Value => (place, self.values),
-            _ if self.experts > 1 && self.preset.family == Family::Usual => {
+            _ if self.experts > 1 && self.preset.family == Family::Standard => {
                 (layer_of(&tensor.name).unwrap_or(place), self.layers)
             }
             _ => (place, self.layers),
@@ -191,8 +192,8 @@ fn places(model: &Model) -> BTreeMap<&str, usize> {
     names.into_iter().map(place).collect()
 }
 
-/// A hyperparameter that may be given per layer.
-fn first_layers(model: &Model, key: &str) -> Option<usize> {
+/// A hyperparameter, or its first entry if it is given per layer.
+fn of_first_layer(model: &Model, key: &str) -> Option<usize> {
     let value = model.metadata.get(&format!("{}.{key}", model.architecture_name()?))?;
     match value.as_array() {
         Some(Array::I32(each)) => Value::I32(*each.first()?).as_usize(),

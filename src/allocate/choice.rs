@@ -1,37 +1,37 @@
 //! Decides each tensor's type: exemptions, then rules, then the type, preset or target, then the fallback.
 
-use super::Quantize;
 use super::eligible::{exemption, fitting, for_kernel};
 use super::mix::Mix;
 use super::presets::Preset;
-use super::target::Goal;
+use super::target::SizeTarget;
 use crate::arch::role::{HEAD_NAMES, Role, is_tied};
-use crate::error::{Fault, Result, fault};
+use crate::error::{Fault, fault};
+use crate::model::matching::Matcher;
 use crate::model::{Model, Tensor};
 use crate::quant::Encoding;
-use crate::stage::matching::Matcher;
 
-/// The stage's keys, checked.
-pub(super) struct Policy {
-    rules: Vec<Rule>,
-    otherwise: Otherwise,
+/// How a `quantize` stage picks types.
+pub(crate) struct Policy {
+    pub rules: Vec<Rule>,
+    pub basis: Basis,
 }
 
-struct Rule {
-    matcher: Matcher,
+pub(crate) struct Rule {
+    pub matcher: Matcher,
     /// `None` keeps the tensor as it is.
-    encoding: Option<Encoding>,
-    optional: bool,
+    pub encoding: Option<Encoding>,
+    pub optional: bool,
 }
 
 /// What decides a tensor that no rule matches.
-enum Otherwise {
+pub(crate) enum Basis {
     Type(Option<Encoding>),
     Preset(&'static Preset),
-    Target(Goal),
+    Target(SizeTarget),
 }
 
-pub(super) struct Choice<'a> {
+/// A tensor's type, and why it has it.
+pub(crate) struct Choice<'a> {
     pub tensor: &'a Tensor,
     pub encoding: Encoding,
     /// The type that was asked for, when the rows do not fit it.
@@ -41,7 +41,7 @@ pub(super) struct Choice<'a> {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Decider {
+pub(crate) enum Decider {
     Exemption,
     Rule(usize),
     Type,
@@ -50,11 +50,12 @@ pub(super) enum Decider {
 }
 
 impl Choice<'_> {
+    /// Whether the tensor is already in its type.
     pub fn is_copy(&self) -> bool {
         self.encoding == self.tensor.node.encoding()
     }
 
-    /// The key to blame for it.
+    /// The JSON pointer of the recipe key that decided it.
     pub fn key(&self) -> String {
         match self.by {
             Decider::Rule(index) => format!("/rules/{index}/type"),
@@ -66,39 +67,9 @@ impl Choice<'_> {
 }
 
 impl Policy {
-    /// Fails with at least one fault.
-    pub fn new(stage: &Quantize) -> Result<Self, Vec<Fault>> {
-        let mut faults = Vec::new();
-        let otherwise = Otherwise::new(stage).map_err(|fault| faults.push(fault));
-        let mut rules = Vec::new();
-        for (index, rule) in stage.rules.iter().enumerate() {
-            let table = format!("/rules/{index}");
-            let matcher = Matcher::new(&rule.r#match, rule.layers.as_ref(), &table);
-            match (matcher, rule.r#type.encoding().map_err(|fault| fault.at(table + "/type"))) {
-                (Ok(matcher), Ok(encoding)) => {
-                    rules.push(Rule { matcher, encoding, optional: rule.optional });
-                }
-                (matcher, encoding) => {
-                    faults.extend(matcher.err().into_iter().chain(encoding.err()))
-                }
-            }
-        }
-        match otherwise {
-            Ok(otherwise) if faults.is_empty() => Ok(Self { rules, otherwise }),
-            _ => Err(faults),
-        }
-    }
-
     pub fn preset(&self) -> Option<&'static Preset> {
-        match self.otherwise {
-            Otherwise::Preset(preset) => Some(preset),
-            _ => None,
-        }
-    }
-
-    pub fn goal(&self) -> Option<&Goal> {
-        match &self.otherwise {
-            Otherwise::Target(goal) => Some(goal),
+        match self.basis {
+            Basis::Preset(preset) => Some(preset),
             _ => None,
         }
     }
@@ -106,12 +77,12 @@ impl Policy {
     /// One choice for each tensor, in order. Those that are left to a target keep their types.
     pub fn choose<'a>(&self, model: &'a Model) -> Vec<Choice<'a>> {
         let tied = is_tied(model);
-        let otherwise: Box<dyn Fn(&Tensor) -> _> = match self.otherwise {
-            Otherwise::Type(encoding) => {
+        let otherwise: Box<dyn Fn(&Tensor) -> _> = match self.basis {
+            Basis::Type(encoding) => {
                 Box::new(move |_| (encoding, "the stage's type".into(), Decider::Type))
             }
-            Otherwise::Target(_) => Box::new(|_| (None, String::new(), Decider::Target)),
-            Otherwise::Preset(preset) => {
+            Basis::Target(_) => Box::new(|_| (None, String::new(), Decider::Target)),
+            Basis::Preset(preset) => {
                 let mix = Mix::new(preset, model);
                 Box::new(move |tensor| {
                     let (kind, reason) = mix.type_of(tensor);
@@ -161,39 +132,8 @@ impl Policy {
     }
 }
 
-impl Otherwise {
-    fn new(stage: &Quantize) -> Result<Self> {
-        if stage.types.is_some() && stage.target.is_none() {
-            let fault = fault!("`types` lists what a `target` chooses from, and there is none");
-            return Err(fault.hint("add a `target`, or give one type as `type`").at("/types"));
-        }
-        let clash = |first: &str, second| {
-            let fault =
-                fault!("`{first}` and `{second}` exclude each other").at(format!("/{first}"));
-            Err(fault.hint("keep one, and give other tensors their types in `rules`"))
-        };
-        match (&stage.r#type, &stage.preset, &stage.target) {
-            (Some(kind), None, None) => {
-                kind.encoding().map(Self::Type).map_err(|fault| fault.at("/type"))
-            }
-            (None, Some(name), None) => {
-                name.parse().map(Self::Preset).map_err(|fault| fault.at("/preset"))
-            }
-            (None, None, Some(target)) => {
-                Goal::new(target, stage.types.as_deref()).map(Self::Target)
-            }
-            (Some(_), Some(_), _) => clash("type", "preset"),
-            (Some(_), _, Some(_)) => clash("type", "target"),
-            (_, Some(_), Some(_)) => clash("preset", "target"),
-            (None, None, None) => {
-                Err(fault!("a `quantize` stage needs `type`, `preset` or `target`")
-                    .hint("for example, `preset = \"Q4_K_M\"`"))
-            }
-        }
-    }
-}
-
 impl Rule {
+    /// A rule for the head also covers a tied embedding.
     fn covers(&self, tensor: &Tensor, tied: bool) -> bool {
         let is_head_too = tied && Role::of(&tensor.name) == Role::Embedding;
         let as_head = |name| is_head_too && self.matcher.matches_name(name);
@@ -201,6 +141,7 @@ impl Rule {
     }
 }
 
+/// Applies the fallback, and adds what that did to the reason.
 fn settle(tensor: &Tensor, asked: Option<Encoding>, mut reason: String, by: Decider) -> Choice<'_> {
     let (held, width) = (tensor.node.encoding(), tensor.shape().width());
     let asked = asked.map(|asked| for_kernel(asked, tensor));

@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 
 use super::choice::{Choice, Decider};
-use super::keys::Fallback;
+use super::eligible::Fallback;
 use super::presets::{Preset, demands_importance};
 use crate::arch::role::Role;
 use crate::error::{Fault, fault, some_of};
 use crate::quant::Encoding;
 
-pub(super) fn faults(
+pub(crate) fn faults(
     choices: &[Choice<'_>],
     preset: Option<&Preset>,
     fallback: Fallback,
@@ -25,7 +25,7 @@ pub(super) fn faults(
     faults
 }
 
-pub(super) fn warnings(
+pub(crate) fn warnings(
     choices: &[Choice<'_>],
     preset: Option<&Preset>,
     fallback: Fallback,
@@ -51,9 +51,9 @@ fn names<'a>(choices: impl IntoIterator<Item = &'a Choice<'a>>) -> Vec<String> {
 
 /// With importance, every matrix that is rounded needs its own. Without, some types cannot be had.
 fn lacking_importance(choices: &[Choice<'_>], preset: Option<&Preset>) -> Option<Fault> {
-    let weighted = choices.iter().any(|choice| choice.tensor.importance.is_some());
+    let has_imatrix = choices.iter().any(|choice| choice.tensor.importance.is_some());
     let lacks = |choice: &&Choice<'_>| {
-        let needs = match weighted {
+        let needs = match has_imatrix {
             true => choice.encoding.is_quantized(),
             false => demands_importance(choice.encoding, preset),
         };
@@ -62,7 +62,7 @@ fn lacking_importance(choices: &[Choice<'_>], preset: Option<&Preset>) -> Option
     };
     let first = choices.iter().find(lacks)?;
     let lacking = names(choices.iter().filter(lacks));
-    Some(match weighted {
+    Some(match has_imatrix {
         true => fault!("the importance matrix has no entry for {}", lacking.join(", "))
             .hint(
                 "use this model's own imatrix, or set `missing = \"uniform\"` on `imatrix-weight`",
@@ -74,7 +74,7 @@ fn lacking_importance(choices: &[Choice<'_>], preset: Option<&Preset>) -> Option
     })
 }
 
-/// For each width and type that do not fit: what to say, and the fallback.
+/// One fault for each type and row width that its block does not divide, with the fallback type.
 fn misfits(choices: &[Choice<'_>]) -> impl Iterator<Item = (Fault, Encoding)> {
     let mut groups = BTreeMap::<_, Vec<_>>::new();
     for choice in choices {
@@ -128,7 +128,7 @@ fn misleading_label(choices: &[Choice<'_>], preset: &Preset) -> Option<Fault> {
     Some(fault.at("/preset"))
 }
 
-/// The bytes in each type, most first.
+/// The total bytes of each type, largest first.
 pub(super) fn bytes_by_type(choices: &[Choice<'_>]) -> Vec<(Encoding, f64)> {
     let mut totals = BTreeMap::new();
     for Choice { tensor, encoding, .. } in choices {

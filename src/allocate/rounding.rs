@@ -1,4 +1,4 @@
-//! The stage's work on tiles: rounding, and measuring what that lost.
+//! Rounds tiles to their tensors' types, and measures the error.
 
 use std::ops::Range;
 
@@ -10,9 +10,26 @@ use crate::flow::{Fact, Fold, Job, Map, Provenance, Tile, finite, position};
 use crate::model::{Model, Rounding, Tensor};
 use crate::quant::{Effort, Encoding, Factor, Importance, Loss, Overflow, Request, Weights};
 use crate::tensor::Shape;
+use crate::transform::strength;
 
-/// The tensor in its chosen type.
-pub(super) fn apply(tensor: &Tensor, choice: &Choice<'_>, rounder: Rounder) -> Tensor {
+/// The model with each tensor in its chosen type.
+pub(crate) fn round_all(
+    input: &Model,
+    choices: &[Choice<'_>],
+    effort: Effort,
+    ancestors: &Provenance,
+) -> Model {
+    let types: Vec<_> = choices.iter().map(|choice| choice.encoding).collect();
+    let fingerprint = ancestors.fingerprint(&format!("{types:?}").into());
+    let mut model = strength::choose(input, &types, &fingerprint);
+    let rounders = Rounder::for_each(&model, effort, ancestors);
+    for ((tensor, choice), rounder) in model.tensors.iter_mut().zip(choices).zip(rounders) {
+        *tensor = apply(tensor, choice, rounder);
+    }
+    model
+}
+
+fn apply(tensor: &Tensor, choice: &Choice<'_>, rounder: Rounder) -> Tensor {
     let Choice { encoding, fell_back_from, .. } = *choice;
     let (exact, reason) = (tensor.node.clone(), choice.reason.clone());
     let rows = Rows { shape: tensor.shape().clone(), importance: tensor.importance.clone() };
@@ -66,16 +83,21 @@ impl Fold for Rows {
     }
 }
 
-/// What rounding one tensor takes, whatever the type.
+/// Rounds rows of one tensor to any type, with its importance and error feedback.
 #[derive(Clone)]
-pub(super) struct Rounder {
+pub(crate) struct Rounder {
     rows: Rows,
     feedback: Option<Feedback>,
     pub effort: Effort,
 }
 
 impl Rounder {
-    pub fn new(model: &Model, tensor: &Tensor, effort: Effort, ancestors: &Provenance) -> Self {
+    /// One for each tensor of the model.
+    pub fn for_each(model: &Model, effort: Effort, ancestors: &Provenance) -> Vec<Self> {
+        model.tensors.iter().map(|tensor| Self::new(model, tensor, effort, ancestors)).collect()
+    }
+
+    fn new(model: &Model, tensor: &Tensor, effort: Effort, ancestors: &Provenance) -> Self {
         let importance = tensor.importance.clone().or_else(|| head::estimate(model, tensor));
         Self {
             rows: Rows { shape: tensor.shape().clone(), importance },
@@ -105,8 +127,8 @@ impl Rounder {
     ) -> Result<Tile<'static>> {
         let shape = &self.rows.shape;
         let (width, row_bytes) = (shape.width(), encoding.row_bytes(shape.width()));
-        let numbers = self.feedback.as_ref().map(Feedback::open).transpose()?;
-        let factor = numbers.as_ref().map(|numbers| Factor::new(width, numbers.get()));
+        let cholesky = self.feedback.as_ref().map(Feedback::open).transpose()?;
+        let factor = cholesky.as_ref().map(|floats| Factor::new(width, floats.get()));
         let mut bytes = vec![0; rows.len() * row_bytes];
         for (part, weights) in self.rows.by_expert(rows.clone()) {
             let weights = weights.map(|weights| Weights { factor, ..weights });
@@ -161,7 +183,7 @@ impl Map for Round {
         self.rounder.needs()
     }
 
-    /// A tile may have to map its factor anew, which many rows should share.
+    /// Each tile reads the whole Cholesky factor, so many rows should share that cost.
     fn row_multiple(&self) -> usize {
         if self.rounder.feedback.is_some() { 128 } else { 1 }
     }

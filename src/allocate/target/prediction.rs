@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
+use crate::allocate::rounding::Rounder;
 use crate::arch::role::{Role, is_tied};
 use crate::calibrate::{Measured, Sensitivities, follow, undo};
 use crate::error::Result;
@@ -15,7 +16,6 @@ use crate::numeric::simd::dispatch;
 use crate::numeric::vectors::Vectors;
 use crate::quant::{Encoding, Loss};
 use crate::runner::activation_block;
-use crate::stage::quantize::rounding::Rounder;
 
 /// A tensor, and the types that it may get.
 #[derive(Clone)]

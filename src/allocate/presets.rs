@@ -1,11 +1,15 @@
 //! The presets of llama-quantize (`src/llama-quant.cpp` at commit f5e6915c2), as data.
 
+use super::choice::Choice;
+use super::diagnostics::bytes_by_type;
 use super::mix::When::{self, *};
 use crate::arch::role::Role::{self, *};
+use crate::format::gguf::{Metadata, Value};
 use crate::quant::Encoding;
 use crate::quant::GgmlType::{self, *};
 
-pub(super) struct Preset {
+/// A mix of types: llama.cpp's `llama_ftype`.
+pub(crate) struct Preset {
     pub name: &'static str,
     /// Its `general.file_type`.
     pub file_type: Option<u32>,
@@ -13,19 +17,20 @@ pub(super) struct Preset {
     pub base: Option<GgmlType>,
     /// Its own exceptions, which come between those of its family.
     own: &'static [Exception],
-    pub family: Family,
+    pub(super) family: Family,
 }
 
 /// Tensors in this role take this type when all the conditions hold. The first that applies wins.
 pub(super) type Exception = (Role, &'static [When], GgmlType);
 
+/// Presets that share exceptions.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Family {
-    /// No exceptions but its own.
+    /// It has no exceptions but the preset's own.
     Plain,
-    Usual,
-    /// The IQ1 and IQ2 presets.
-    Tiny,
+    Standard,
+    /// The IQ1 and IQ2 presets, which llama.cpp decides in a branch of their own.
+    LowBit,
     /// Experts take MXFP4.
     Mxfp4Moe,
 }
@@ -35,21 +40,21 @@ impl Family {
     fn exceptions(self) -> [&'static [Exception]; 2] {
         match self {
             Self::Plain | Self::Mxfp4Moe => [&[], &[]],
-            Self::Usual => [
+            Self::Standard => [
                 &[
                     (Head, &[Falcon], Q8_0),
-                    (Head, &[Misfit], Q8_0),
+                    (Head, &[Indivisible], Q8_0),
                     (Value, &[EightExperts], Q8_0),
                     (Key, &[EightExperts], Q8_0),
                 ],
                 &[(Head, &[], Q6_K)],
             ],
-            Self::Tiny => [
+            Self::LowBit => [
                 &[
                     (Head, &[Falcon], Q8_0),
-                    (Head, &[Misfit], Q8_0),
+                    (Head, &[Indivisible], Q8_0),
                     (Head, &[], Q5_K),
-                    (Value, &[SharedHeads], Q4_K),
+                    (Value, &[Gqa4], Q4_K),
                     (Value, &[FourOrMoreExperts], Q4_K),
                     (Key, &[EightExperts], Q4_K),
                     (Output, &[EightExperts], Q5_K),
@@ -79,7 +84,7 @@ const LARGER_IQ2: &[Exception] = &[
     (Down, &[FirstEighth], IQ3_S),
 ];
 const IQ4: &[Exception] =
-    &[(Value, &[SharedHeads], Q5_K), MIXTRAL_OUTPUT, (Down, &[FirstEighth, Unweighted], Q5_K)];
+    &[(Value, &[Gqa4], Q5_K), MIXTRAL_OUTPUT, (Down, &[FirstEighth, NoImatrix], Q5_K)];
 
 #[rustfmt::skip]
 const PRESETS: &[Preset] = {
@@ -89,26 +94,26 @@ const PRESETS: &[Preset] = {
         preset("F16", 1, F16, Plain, &[]),
         preset("BF16", 32, BF16, Plain, &[]),
         preset("Q8_0", 7, Q8_0, Plain, &[]),
-        preset("Q6_K", 18, Q6_K, Usual, &[]),
-        preset("Q5_1", 9, Q5_1, Usual, &[]),
-        preset("Q5_0", 8, Q5_0, Usual, &[(Down, &[FirstEighth, Weighted], Q5_1)]),
-        preset("Q4_1", 3, Q4_1, Usual, &[]),
-        preset("Q4_0", 2, Q4_0, Usual, &[(Down, &[FirstEighth, Weighted], Q4_1)]),
-        preset("Q5_K_M", 17, Q5_K, Usual, &[(Value, &[Spread], Q6_K), (Down, &[Spread], Q6_K)]),
-        preset("Q5_K_S", 16, Q5_K, Usual, &[]),
-        preset("Q4_K_M", 15, Q4_K, Usual, &[
-            (Value, &[Spread], Q6_K),
+        preset("Q6_K", 18, Q6_K, Standard, &[]),
+        preset("Q5_1", 9, Q5_1, Standard, &[]),
+        preset("Q5_0", 8, Q5_0, Standard, &[(Down, &[FirstEighth, Imatrix], Q5_1)]),
+        preset("Q4_1", 3, Q4_1, Standard, &[]),
+        preset("Q4_0", 2, Q4_0, Standard, &[(Down, &[FirstEighth, Imatrix], Q4_1)]),
+        preset("Q5_K_M", 17, Q5_K, Standard, &[(Value, &[UseMoreBits], Q6_K), (Down, &[UseMoreBits], Q6_K)]),
+        preset("Q5_K_S", 16, Q5_K, Standard, &[]),
+        preset("Q4_K_M", 15, Q4_K, Standard, &[
+            (Value, &[UseMoreBits], Q6_K),
             MIXTRAL_OUTPUT,
             (Down, &[Falcon, FirstSixteenth], Q6_K),
-            (Down, &[Falcon, Spread], Q5_K),
-            (Down, &[Spread], Q6_K),
+            (Down, &[Falcon, UseMoreBits], Q5_K),
+            (Down, &[UseMoreBits], Q6_K),
         ]),
-        preset("Q4_K_S", 14, Q4_K, Usual, &[
+        preset("Q4_K_S", 14, Q4_K, Standard, &[
             (Value, &[First(4)], Q5_K),
             MIXTRAL_OUTPUT,
             (Down, &[FirstEighth, NotFalcon], Q5_K),
         ]),
-        preset("Q3_K_L", 13, Q3_K, Usual, &[
+        preset("Q3_K_L", 13, Q3_K, Standard, &[
             (Value, &[], Q5_K),
             (Output, &[Falcon], Q4_K),
             (Output, &[EightExperts], Q3_K),
@@ -116,64 +121,64 @@ const PRESETS: &[Preset] = {
             (Down, &[Falcon], Q4_K),
             (Down, &[], Q5_K),
         ]),
-        preset("Q3_K_M", 12, Q3_K, Usual, &[
+        preset("Q3_K_M", 12, Q3_K, Standard, &[
             (Value, &[First(2)], Q5_K),
             (Value, &[], Q4_K),
             MIXTRAL_OUTPUT,
             (Output, &[NotFalcon], Q4_K),
             (Down, &[FirstSixteenth], Q5_K),
             (Down, &[NotFalcon], Q4_K),
-            (Down, &[Spread], Q4_K),
+            (Down, &[UseMoreBits], Q4_K),
         ]),
-        preset("Q3_K_S", 11, Q3_K, Usual, &[MIXTRAL_OUTPUT]),
-        preset("Q2_K", 10, Q2_K, Usual, &[
-            (Value, &[SharedHeads], Q4_K),
+        preset("Q3_K_S", 11, Q3_K, Standard, &[MIXTRAL_OUTPUT]),
+        preset("Q2_K", 10, Q2_K, Standard, &[
+            (Value, &[Gqa4], Q4_K),
             (Value, &[], Q3_K),
             MIXTRAL_OUTPUT,
             (Output, &[NotFalcon], Q3_K),
             (Down, &[], Q3_K),
         ]),
-        preset("Q2_K_S", 21, Q2_K, Usual, &[(Value, &[SharedHeads], Q4_K), (Down, &[FirstEighth], Q4_K)]),
-        preset("IQ4_NL", 25, IQ4_NL, Usual, IQ4),
-        preset("IQ4_XS", 30, IQ4_XS, Usual, IQ4),
-        preset("IQ3_M", 27, IQ3_S, Usual, &[
+        preset("Q2_K_S", 21, Q2_K, Standard, &[(Value, &[Gqa4], Q4_K), (Down, &[FirstEighth], Q4_K)]),
+        preset("IQ4_NL", 25, IQ4_NL, Standard, IQ4),
+        preset("IQ4_XS", 30, IQ4_XS, Standard, IQ4),
+        preset("IQ3_M", 27, IQ3_S, Standard, &[
             (Value, &[], Q4_K),
             MIXTRAL_OUTPUT,
             (Output, &[NotFalcon], Q4_K),
             (Down, &[FirstEighth], Q4_K),
-            (Down, &[EightExperts, Spread], Q4_K),
+            (Down, &[EightExperts, UseMoreBits], Q4_K),
         ]),
-        preset("IQ3_S", 26, IQ3_S, Usual, &[(Value, &[SharedHeads], Q4_K), MIXTRAL_OUTPUT]),
-        preset("IQ3_XS", 22, IQ3_S, Usual, &[
+        preset("IQ3_S", 26, IQ3_S, Standard, &[(Value, &[Gqa4], Q4_K), MIXTRAL_OUTPUT]),
+        preset("IQ3_XS", 22, IQ3_S, Standard, &[
             (Query, &[], IQ3_XXS),
             (Key, &[], IQ3_XXS),
-            (Value, &[SharedHeads], Q4_K),
+            (Value, &[Gqa4], Q4_K),
             MIXTRAL_OUTPUT,
             (Gate, &[Middle], IQ3_XXS),
             (Up, &[Middle], IQ3_XXS),
         ]),
-        preset("IQ3_XXS", 23, IQ3_XXS, Usual, &[
+        preset("IQ3_XXS", 23, IQ3_XXS, Standard, &[
             (Head, &[], Q5_K),
             (Embedding, &[], IQ3_S),
             (Query, &[], IQ2_S),
             (Key, &[], IQ2_S),
-            (Value, &[SharedHeads], Q4_K),
-            (Value, &[Unweighted], IQ3_S),
+            (Value, &[Gqa4], Q4_K),
+            (Value, &[NoImatrix], IQ3_S),
             MIXTRAL_OUTPUT,
             (Output, &[NotFalcon], IQ3_S),
-            (Down, &[FirstEighth, Unweighted], Q4_K),
-            (Down, &[Unweighted], Q3_K),
+            (Down, &[FirstEighth, NoImatrix], Q4_K),
+            (Down, &[NoImatrix], Q3_K),
         ]),
-        preset("IQ2_M", 29, IQ2_S, Tiny, LARGER_IQ2),
-        preset("IQ2_S", 28, IQ2_XS, Tiny, LARGER_IQ2),
-        preset("IQ2_XS", 20, IQ2_XS, Tiny, &[]),
-        preset("IQ2_XXS", 19, IQ2_XXS, Tiny, &[]),
-        preset("IQ1_M", 31, IQ1_M, Tiny, IQ1),
-        preset("IQ1_S", 24, IQ1_S, Tiny, IQ1),
-        preset("TQ2_0", 37, TQ2_0, Usual, &[(Embedding, &[], Q4_K)]),
-        preset("TQ1_0", 36, TQ1_0, Usual, &[(Embedding, &[], Q4_K)]),
-        preset("Q2_0", 41, Q2_0, Usual, &[(Embedding, &[], Q4_K)]),
-        preset("Q1_0", 40, Q1_0, Usual, &[]),
+        preset("IQ2_M", 29, IQ2_S, LowBit, LARGER_IQ2),
+        preset("IQ2_S", 28, IQ2_XS, LowBit, LARGER_IQ2),
+        preset("IQ2_XS", 20, IQ2_XS, LowBit, &[]),
+        preset("IQ2_XXS", 19, IQ2_XXS, LowBit, &[]),
+        preset("IQ1_M", 31, IQ1_M, LowBit, IQ1),
+        preset("IQ1_S", 24, IQ1_S, LowBit, IQ1),
+        preset("TQ2_0", 37, TQ2_0, Standard, &[(Embedding, &[], Q4_K)]),
+        preset("TQ1_0", 36, TQ1_0, Standard, &[(Embedding, &[], Q4_K)]),
+        preset("Q2_0", 41, Q2_0, Standard, &[(Embedding, &[], Q4_K)]),
+        preset("Q1_0", 40, Q1_0, Standard, &[]),
         preset("MXFP4_MOE", 38, Q8_0, Mxfp4Moe, &[]),
         Preset { name: "COPY", file_type: None, base: None, own: &[], family: Plain },
     ]
@@ -192,14 +197,37 @@ impl Preset {
         PRESETS.iter().find(|preset| preset.name.eq_ignore_ascii_case(name))
     }
 
-    pub fn exceptions(&self) -> impl Iterator<Item = &'static Exception> {
+    pub(super) fn exceptions(&self) -> impl Iterator<Item = &'static Exception> {
         let [before, after] = self.family.exceptions();
         [before, self.own, after].into_iter().flatten()
     }
 }
 
+/// Sets `general.file_type` and `general.quantization_version`, unless COPY changed nothing.
+pub(crate) fn set_file_type(
+    metadata: &mut Metadata,
+    choices: &[Choice<'_>],
+    preset: Option<&Preset>,
+) {
+    /// The version of ggml's block layouts.
+    const QUANTIZATION_VERSION: u32 = 2;
+    let only_copies = preset.is_some_and(|preset| preset.base.is_none());
+    if only_copies && choices.iter().all(Choice::is_copy) {
+        return;
+    }
+    let file_type = preset.and_then(|preset| preset.file_type).or_else(|| {
+        let (most, _) = *bytes_by_type(choices).first()?;
+        file_type_of(most)
+    });
+    metadata.insert("general.quantization_version".into(), Value::U32(QUANTIZATION_VERSION));
+    match file_type {
+        Some(file_type) => metadata.insert("general.file_type".into(), Value::U32(file_type)),
+        None => metadata.shift_remove("general.file_type"),
+    };
+}
+
 /// The `general.file_type` of a file that is mostly of one type.
-pub(super) fn file_type_of(encoding: Encoding) -> Option<u32> {
+fn file_type_of(encoding: Encoding) -> Option<u32> {
     match encoding {
         Encoding::Ggml(MXFP4) => Some(38),
         Encoding::Ggml(NVFP4) => Some(39),
