@@ -17,6 +17,7 @@
 mod allocate;
 mod api;
 mod arch;
+mod autograd;
 mod calibrate;
 mod error;
 mod exec;
@@ -25,6 +26,7 @@ mod flow;
 mod format;
 mod measure;
 mod model;
+mod nn;
 mod numeric;
 mod plan;
 mod quant;

@@ -4,29 +4,6 @@ use serde_json::{Map, Value};
 
 use crate::error::{Fault, Result, fault};
 
-/// A size that a config states or implies.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Size {
-    Layers,
-    Positions,
-    Vocabulary,
-    Hidden,
-    /// Of the feed-forward layer.
-    Inner,
-    GateUp,
-    Heads,
-    KeyValueHeads,
-    Head,
-    /// The part of a head that rope turns.
-    Rotated,
-    /// Of all heads together.
-    Queries,
-    Keys,
-    QueriesKeysValues,
-    Experts,
-    ExpertInner,
-}
-
 pub(crate) struct Config(Map<String, Value>);
 
 impl Config {
@@ -38,10 +15,25 @@ impl Config {
         Self(keys)
     }
 
-    pub fn fill_in(&mut self, defaults: &str) {
-        for (key, value) in table(defaults) {
+    /// Gives absent keys the value of their alias, or else their default.
+    pub(super) fn fill_in(&mut self, aliases: &[(&str, &str)], defaults: &str) {
+        let aliased = aliases.iter().filter_map(|(key, alias)| {
+            self.get(alias).map(|value| ((*key).to_owned(), value.clone()))
+        });
+        let defaults: Map<_, _> =
+            serde_json::from_str(defaults).expect("defaults are a JSON object");
+        for (key, value) in aliased.chain(defaults).collect::<Vec<_>>() {
             self.0.entry(key).or_insert(value);
         }
+    }
+
+    /// The class that saved the checkpoint, such as `LlamaForCausalLM`.
+    pub fn class(&self) -> Option<&str> {
+        self.get("architectures")?.get(0)?.as_str()
+    }
+
+    pub fn text(&self, key: &str) -> Option<&str> {
+        self.get(key)?.as_str()
     }
 
     /// A key's value, unless it is null.
@@ -61,6 +53,14 @@ impl Config {
             let count = value.as_f64().filter(whole)? as usize;
             (1..1 << 31).contains(&count).then_some(count)
         })
+    }
+
+    /// A count that may be 0, as an absent one is.
+    pub fn count_or_zero(&self, key: &str) -> Result<usize> {
+        match self.get(key).and_then(Value::as_f64) {
+            Some(0.0) => Ok(0),
+            _ => Ok(self.count_if_stated(key)?.unwrap_or(0)),
+        }
     }
 
     pub fn count(&self, key: &str) -> Result<usize> {
@@ -94,68 +94,21 @@ impl Config {
         self.get(key).map(|value| parse(value).ok_or_else(|| wrong(value))).transpose()
     }
 
-    /// The count under the first key, or else under its other name.
-    fn either(&self, key: &str, other: &str) -> Result<usize> {
-        self.count_if_stated(key)?.or(self.count_if_stated(other)?).ok_or_else(|| lacks(key))
+    pub fn head_dim(&self) -> Result<usize> {
+        let shared_out = self.count("hidden_size")? / self.count("num_attention_heads")?;
+        Ok(self.count_if_stated("head_dim")?.unwrap_or(shared_out))
     }
 
-    pub fn size(&self, size: Size) -> Result<usize> {
-        use Size::*;
-        Ok(match size {
-            Layers => self.either("num_hidden_layers", "n_layer")?,
-            Positions => self.either("max_position_embeddings", "n_positions")?,
-            Vocabulary => self.count("vocab_size")?,
-            Hidden => self.either("hidden_size", "n_embd")?,
-            Inner => match self.count_if_stated("n_embd")? {
-                Some(hidden) => self.count_if_stated("n_inner")?.unwrap_or(4 * hidden),
-                None => self.count("intermediate_size")?,
-            },
-            GateUp => 2 * self.size(Inner)?,
-            Heads => self.either("num_attention_heads", "n_head")?,
-            KeyValueHeads => {
-                self.count_if_stated("num_key_value_heads")?.unwrap_or(self.size(Heads)?)
-            }
-            Head => {
-                self.count_if_stated("head_dim")?.unwrap_or(self.size(Hidden)? / self.size(Heads)?)
-            }
-            Rotated => {
-                let part = self.rope().number_if_stated("partial_rotary_factor")?.unwrap_or(1.0);
-                (self.size(Head)? as f64 * part.min(1.0)) as usize
-            }
-            Queries => self.size(Heads)? * self.size(Head)?,
-            Keys => self.size(KeyValueHeads)? * self.size(Head)?,
-            QueriesKeysValues => self.size(Queries)? + 2 * self.size(Keys)?,
-            Experts => self.either("num_local_experts", "num_experts")?,
-            ExpertInner => self.count("moe_intermediate_size")?,
-        })
-    }
-
-    /// The rope keys of the full-attention layers, at the top and under their newest names,
-    /// wherever and however the config spells them.
-    pub fn rope(&self) -> Self {
-        let tables = ["rope_parameters", "rope_scaling"].map(|key| {
-            let table = self.get(key)?;
-            let mut table = table.get("full_attention").unwrap_or(table).as_object()?.clone();
-            if let Some(kind) = table.remove("type") {
-                table.entry("rope_type").or_insert(kind);
-            }
-            Some(table)
-        });
-        self.under(tables.iter().flatten())
-    }
-
-    /// Warnings for the keys that differ from what llama.cpp assumes.
-    pub fn unless_all_are(&self, assumed: &str) -> Vec<(String, Fault)> {
-        let differing =
-            |(key, value): (String, Value)| Some((key.clone(), self.unless_it_is(&key, &value)?));
-        table(assumed).into_iter().filter_map(differing).collect()
-    }
-
-    pub fn unless_it_is(&self, key: &str, assumed: &Value) -> Option<Fault> {
-        let stated = self.get(key)?;
-        let same = stated == assumed || stated.is_number() && stated.as_f64() == assumed.as_f64();
-        (!same).then(|| {
-            fault!("config.json: `{key}` is {stated}, but GGUF cannot say so: llama.cpp takes {assumed}")
+    /// For each layer, whether `layer_types` gives it a sliding window. Absent without that key.
+    pub fn sliding_layers(&self) -> Result<Option<Vec<bool>>> {
+        let layers = self.count("num_hidden_layers")?;
+        let slides = |kind: &Value| match kind.as_str()? {
+            "sliding_attention" => Some(true),
+            "full_attention" => Some(false),
+            _ => None,
+        };
+        self.parsed("layer_types", "full_attention or sliding_attention for each layer", |kinds| {
+            kinds.as_array()?.get(..layers)?.iter().map(slides).collect()
         })
     }
 }
@@ -166,8 +119,4 @@ fn as_number(value: &Value) -> Option<f64> {
 
 fn lacks(key: &str) -> Fault {
     fault!("config.json lacks `{key}`")
-}
-
-fn table(json: &str) -> Map<String, Value> {
-    serde_json::from_str(json).expect("an architecture's tables are JSON objects")
 }

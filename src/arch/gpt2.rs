@@ -1,46 +1,53 @@
 //! GPT-2, with learned positions, LayerNorm and no gate.
 
-use super::Conversion::{Transpose, Widen};
-use super::Size::{Hidden, Inner, Positions, QueriesKeysValues, Vocabulary};
-use super::common::*;
-use super::{Activation, Architecture, Arithmetic, Checkpoint, Norm, Setting, Wiring, rule};
+use serde_json::json;
 
+use super::{Architecture, DECODER, Keys};
+use crate::error::Result;
+use crate::nn::Presence::Required;
+use crate::nn::{Activation, Attention, Block, Hparams, Mlp, Naming, NormKind, Tower};
+
+#[rustfmt::skip]
 pub(super) const GPT2: Architecture = Architecture {
     name: "gpt2",
-    wiring: Wiring { norm: Norm::Layer, gated: false, fused_qkv: true, ..WIRING },
-    arithmetic: Arithmetic {
-        positions: super::Positions::Learned,
-        activation: Activation::Gelu,
-        ..ARITHMETIC
-    },
-    checkpoint: Checkpoint {
-        classes: &["GPT2LMHeadModel", "GPT2Model"],
-        model_type: "gpt2",
-        defaults: r#"{ "layer_norm_epsilon": 1e-5, "tie_word_embeddings": true }"#,
-        assumed: r#"{
-            "activation_function": "gelu_new", "scale_attn_weights": true,
-            "scale_attn_by_inverse_layer_idx": false
-        }"#,
-        keys: &[
-            SIZE_KEYS,
-            &[("attention.layer_norm_epsilon", Setting::Number("layer_norm_epsilon"))],
-        ],
-        scalings: &[],
-        prefixes: &["transformer.", ""],
+    model_type: "gpt2",
+    classes: &["GPT2LMHeadModel", "GPT2Model"],
+    defaults: r#"{ "layer_norm_epsilon": 1e-5, "tie_word_embeddings": true }"#,
+    aliases: &[
+        ("hidden_size", "n_embd"), ("max_position_embeddings", "n_positions"),
+        ("num_attention_heads", "n_head"), ("num_hidden_layers", "n_layer"),
+    ],
+    prefixes: &["transformer.", ""],
+    naming: &Naming {
         layers: "h",
-        outer: &[
-            rule("token_embd", &["wte"], &[Vocabulary, Hidden]),
-            rule("position_embd", &["wpe"], &[Positions, Hidden]).with(Widen),
-            rule("output_norm", &["ln_f"], &[Hidden]),
+        sources: &[
+            ("token_embd", "wte"), ("position_embd", "wpe"), ("output_norm", "ln_f"),
+            ("attn_norm", "ln_1"), ("attn_qkv", "attn.c_attn"), ("attn_output", "attn.c_proj"),
+            ("ffn_norm", "ln_2"), ("ffn_up", "mlp.c_fc"), ("ffn_down", "mlp.c_proj"),
         ],
-        layer: &[&[
-            rule("attn_norm", &["ln_1"], &[Hidden]),
-            rule("attn_qkv", &["attn.c_attn"], &[QueriesKeysValues, Hidden]).with(Transpose),
-            rule("attn_output", &["attn.c_proj"], &[Hidden, Hidden]).with(Transpose),
-            rule("ffn_norm", &["ln_2"], &[Hidden]),
-            rule("ffn_up", &["mlp.c_fc"], &[Inner, Hidden]).with(Transpose),
-            rule("ffn_down", &["mlp.c_proj"], &[Hidden, Inner]).with(Transpose),
-        ]],
-        ..CHECKPOINT
+        conv1d: true,
+        ..Naming::LLAMA
     },
+    biases: &[("ln_", None), (".c_", None)],
+    norm: NormKind::Layer,
+    keys,
+    build,
+    ..DECODER
 };
+
+fn keys(keys: &mut Keys<'_>) -> Result<()> {
+    let config = keys.config;
+    keys.sizes(config.count_if_stated("n_inner")?.unwrap_or(4 * config.count("hidden_size")?))?;
+    keys.assume_activation("activation_function", Activation::Gelu);
+    keys.assume("scale_attn_weights", json!(true));
+    keys.assume("scale_attn_by_inverse_layer_idx", json!(false));
+    keys.copy_numbers(&[("attention.layer_norm_epsilon", "layer_norm_epsilon")])
+}
+
+fn build(hp: &Hparams<'_>) -> Result<Tower> {
+    let tower = Tower::decoder(hp, |layer| {
+        let mlp = Mlp::ungated(layer, Activation::Gelu)?.biases(Required);
+        Ok(Block::pre_norm(layer, Attention::fused(layer).biases(Required), mlp))
+    });
+    tower?.head_bias().learned_positions(hp)
+}

@@ -1,46 +1,47 @@
 //! Llama 2 and 3, and the many models that share their layout.
 
-use super::Conversion::InterleaveHeads;
-use super::common::*;
-use super::{
-    Architecture, Arithmetic, Checkpoint, Config, Key, Positions, Rule, Scaling, Setting, Size,
-};
-use crate::error::{Fault, Result};
-use crate::format::gguf::{Metadata, Value};
+use super::{Architecture, DECODER, Keys, Scaling};
+use crate::error::Result;
+use crate::nn::Presence::Optional;
+use crate::nn::{Activation, Attention, Block, Hparams, Layer, Mlp, Moe, Rope, RopeStyle, Tower};
 
 pub(super) const LLAMA: Architecture = Architecture {
     name: "llama",
-    wiring: WIRING,
-    arithmetic: Arithmetic { positions: Positions::Neighbours, ..ARITHMETIC },
-    checkpoint: Checkpoint {
-        classes: &["LlamaForCausalLM", "LLaMAForCausalLM", "LlamaModel"],
-        model_type: "llama",
-        defaults: r#"{ "max_position_embeddings": 2048, "rms_norm_eps": 1e-6 }"#,
-        keys: &[SIZE_KEYS, DECODER_KEYS, ROPE_KEYS, HEAD_SIZE_KEYS, LLAMA_KEYS],
-        scalings: &[Scaling::Linear, Scaling::Yarn, Scaling::Llama3],
-        layer: &[NORMS, INTERLEAVED_ATTENTION, FEED_FORWARD],
-        finish: tokenizer_keys,
-        ..CHECKPOINT
-    },
+    model_type: "llama",
+    classes: &["LlamaForCausalLM", "LLaMAForCausalLM", "LlamaModel"],
+    defaults: r#"{ "max_position_embeddings": 2048, "rms_norm_eps": 1e-6 }"#,
+    biases: &[("self_attn.", Some("attention_bias")), ("mlp.", Some("mlp_bias"))],
+    keys,
+    build,
+    ..DECODER
 };
 
-pub(super) const LLAMA_KEYS: &[Key] = &[
-    ("vocab_size", Setting::Size(Size::Vocabulary)),
-    ("rope.dimension_count", Setting::Size(Size::Head)),
-];
+pub(super) const SCALINGS: &[Scaling] = &[Scaling::Linear, Scaling::Yarn, Scaling::Llama3];
 
-pub(super) const INTERLEAVED_ATTENTION: &[Rule] =
-    &[QUERY.with(InterleaveHeads), KEY.with(InterleaveHeads), VALUE, OUTPUT];
+pub(super) fn keys(keys: &mut Keys<'_>) -> Result<()> {
+    keys.decoder(SCALINGS)?;
+    keys.head_dim()?;
+    vocabulary_and_rope_sizes(keys)
+}
 
-/// llama.cpp's converter knows two vocabularies by their size.
-fn tokenizer_keys(config: &Config, metadata: &mut Metadata, _: &mut Vec<Fault>) -> Result<()> {
-    const CODE_LLAMA: usize = 32016;
-    const STARCODER: usize = 49152;
-    let (key, value) = match config.size(Size::Vocabulary)? {
-        CODE_LLAMA => ("tokenizer.ggml.eot_token_id", Value::U32(32010)),
-        STARCODER => ("tokenizer.ggml.add_bos_token", Value::Bool(false)),
-        _ => return Ok(()),
-    };
-    metadata.entry(key.into()).or_insert(value);
+/// llama.cpp's converter writes these for Llama and its relatives.
+pub(super) fn vocabulary_and_rope_sizes(keys: &mut Keys<'_>) -> Result<()> {
+    keys.copy_counts(&[("vocab_size", "vocab_size")])?;
+    keys.set_count("rope.dimension_count", keys.config.head_dim()?);
     Ok(())
+}
+
+pub(super) fn build(hp: &Hparams<'_>) -> Result<Tower> {
+    let rope = Rope::new(hp, RopeStyle::Interleaved)?;
+    Tower::decoder(hp, |layer| block(layer, Attention::new(layer).rope(&rope)))
+}
+
+/// With experts if the keys have them, as Mixtral's do.
+pub(super) fn block(layer: Layer<'_>, attention: Attention) -> Result<Block> {
+    let attention = attention.biases(Optional);
+    Ok(if layer.count_if_set("expert_count")?.is_some() {
+        Block::pre_norm(layer, attention, Moe::new(layer, layer.count("feed_forward_length")?)?)
+    } else {
+        Block::pre_norm(layer, attention, Mlp::gated(layer, Activation::Silu)?.biases(Optional))
+    })
 }

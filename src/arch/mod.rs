@@ -1,7 +1,12 @@
-//! The architectures that pipe knows, as data: their names, their wiring and their checkpoints.
+//! The architectures that pipe knows. Each is one file, with two functions: one turns config.json
+//! into GGUF keys, and one builds a tower of modules from those keys.
 
-mod common;
 pub(crate) mod config;
+mod keys;
+pub(crate) mod role;
+mod rope_keys;
+pub(crate) mod transformers;
+
 mod gemma2;
 mod gemma3;
 mod gpt2;
@@ -12,234 +17,139 @@ mod phi3;
 mod qwen2;
 mod qwen3;
 mod qwen3_moe;
-pub(crate) mod role;
-pub(crate) mod transformers;
 
-use crate::error::{Fault, Result};
-use crate::format::gguf::Metadata;
-use crate::model::Model;
-use config::{Config, Size};
+use std::collections::{BTreeMap, BTreeSet};
 
-/// Those that share a GGUF name share their wiring.
-pub(crate) const ALL: &[&Architecture] = &[
-    &llama::LLAMA,
-    &mistral::MISTRAL,
-    &mixtral::MIXTRAL,
-    &qwen2::QWEN2,
-    &qwen3::QWEN3,
-    &qwen3_moe::QWEN3_MOE,
-    &gemma2::GEMMA2,
-    &gemma3::GEMMA3,
-    &phi3::PHI3,
-    &gpt2::GPT2,
+use config::Config;
+pub(crate) use keys::Keys;
+use rope_keys::Scaling;
+
+use crate::error::{Result, fault};
+use crate::format::gguf::{Metadata, Value};
+use crate::nn::{EMBEDDING, Hparams, Naming, NormKind, Tower};
+use crate::tensor::Shape;
+
+/// Of those that share a GGUF name, the first builds the tower for a GGUF.
+const ALL: &[Architecture] = &[
+    llama::LLAMA,
+    mistral::MISTRAL,
+    mixtral::MIXTRAL,
+    qwen2::QWEN2,
+    qwen3::QWEN3,
+    qwen3_moe::QWEN3_MOE,
+    gemma2::GEMMA2,
+    gemma3::GEMMA3,
+    phi3::PHI3,
+    gpt2::GPT2,
 ];
-
-/// The architecture that `general.architecture` names, whatever the model's source.
-pub(crate) fn of(model: &Model) -> Option<&'static Architecture> {
-    named(model.architecture_name()?)
-}
-
-fn named(name: &str) -> Option<&'static Architecture> {
-    ALL.iter().copied().find(|architecture| architecture.name == name)
-}
-
-/// Their GGUF names, for a hint.
-pub(crate) fn names() -> String {
-    let names: std::collections::BTreeSet<_> = ALL.iter().map(|it| it.name).collect();
-    Vec::from_iter(names).join(", ")
-}
 
 pub(crate) struct Architecture {
     /// Its name in GGUF.
     pub name: &'static str,
-    pub wiring: Wiring,
-    pub arithmetic: Arithmetic,
-    pub(crate) checkpoint: Checkpoint,
-}
-
-/// Who feeds whom. Experts, biases and a tied head show in a model's tensors.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Wiring {
-    pub norm: Norm,
-    /// Each sublayer's output is normalised before it joins the residual stream.
-    pub norms_after_sublayers: bool,
-    /// `ffn_down` is fed activation(gate) · up, which is linear in up's rows.
-    pub gated: bool,
-    /// `attn_qkv` holds the rows of q, then k, then v.
-    pub fused_qkv: bool,
-    /// `ffn_up` holds the rows of gate, then up, and there is no `ffn_gate`.
-    pub fused_gate_up: bool,
-}
-
-/// A model's norm weights multiply as they are: `load` has added Gemma's 1.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Norm {
-    Rms,
-    /// Subtracts the mean, and has a bias.
-    Layer,
-}
-
-/// What running a model takes beyond its wiring and its keys. llama.cpp takes the same for granted.
-#[derive(Clone, Copy)]
-pub(crate) struct Arithmetic {
-    pub positions: Positions,
-    pub activation: Activation,
-    /// Embeddings are multiplied by the root of their width.
-    pub scales_embedding: bool,
-    pub windows: Option<Windows>,
-    /// With this many layers, queries are scaled by the hidden size over the heads.
-    pub layers_of_27b: Option<usize>,
-    /// What bounds the attention scores and the logits, where no key says.
-    pub soft_caps: [Option<f32>; 2],
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Positions {
-    /// `position_embd` is added to the embedding.
-    Learned,
-    /// Rope turns neighbouring channels together.
-    Neighbours,
-    /// Rope turns each channel with its counterpart in the other half.
-    Halves,
-}
-
-#[derive(Clone, Copy)]
-pub(crate) enum Activation {
-    Silu,
-    Gelu,
-}
-
-#[derive(Clone, Copy)]
-pub(crate) struct Windows {
-    /// The last of each this many layers has no sliding window.
-    pub period: usize,
-    /// Whether the others have a rope of their own, which is never scaled.
-    pub own_rope: bool,
-}
-
-/// How a Hugging Face folder becomes a model.
-pub(crate) struct Checkpoint {
-    /// Its names under `architectures` in config.json.
-    pub classes: &'static [&'static str],
-    /// Its name under `model_type`, for a config without `architectures`.
-    pub model_type: &'static str,
+    /// Its `model_type` in config.json.
+    model_type: &'static str,
+    /// Its names under `architectures` in config.json, the language model first.
+    classes: &'static [&'static str],
     /// What transformers takes for keys that a config leaves out, as JSON.
-    pub defaults: &'static str,
-    /// Config values that GGUF cannot state and llama.cpp takes for granted, as JSON.
-    pub assumed: &'static str,
-    pub keys: &'static [&'static [Key]],
-    /// The kinds of rope scaling that llama.cpp can apply to it.
-    pub scalings: &'static [Scaling],
-    /// What may come before the names of `outer` and of the layers.
+    defaults: &'static str,
+    /// Config keys, each with another name that stands in for it.
+    aliases: &'static [(&'static str, &'static str)],
+    /// What may come before the names of a checkpoint's tensors, except the head's.
     pub prefixes: &'static [&'static str],
-    /// What comes before a layer's number.
-    pub layers: &'static str,
-    /// The tensors outside the layers, the embedding first. The head is not among them.
-    pub outer: &'static [Rule],
-    pub layer: &'static [&'static [Rule]],
+    pub naming: &'static Naming,
+    /// The biases that transformers loads: a part of their names, and the flag that turns them on.
+    pub biases: &'static [(&'static str, Option<&'static str>)],
     /// Tokens that its published tokenizers have and its embeddings may lack.
     pub spare_tokens: &'static [&'static str],
-    pub finish: Finish,
+    norm: NormKind,
+    keys: fn(&mut Keys<'_>) -> Result<()>,
+    build: fn(&Hparams<'_>) -> Result<Tower>,
 }
 
-/// Sets the keys that no table can state, and adds warnings.
-type Finish = fn(&Config, &mut Metadata, &mut Vec<Fault>) -> Result<()>;
+/// What most architectures start from.
+const DECODER: Architecture = Architecture {
+    name: "",
+    model_type: "",
+    classes: &[],
+    defaults: "{}",
+    aliases: &[],
+    prefixes: &["model.", ""],
+    naming: &Naming::LLAMA,
+    biases: &[("self_attn.", Some("attention_bias"))],
+    spare_tokens: &[],
+    norm: NormKind::Rms,
+    keys: |keys| keys.decoder(Scaling::USUAL),
+    build: llama::build,
+};
 
-/// A GGUF key, after the architecture's name, and where its value comes from.
-pub(crate) type Key = (&'static str, Setting);
-
-#[derive(Clone, Copy)]
-pub(crate) enum Setting {
-    Size(Size),
-    /// The head size, if the config states it.
-    StatedHeadSize,
-    Count(&'static str),
-    CountOrZero(&'static str),
-    Number(&'static str),
-    NumberIfStated(&'static str),
-    /// The base of the rope frequencies, unless it is this value, which llama.cpp assumes.
-    RopeBase(Option<f64>),
-    /// The same for the layers with a sliding window.
-    LocalRopeBase,
+/// The architecture that `general.architecture` names.
+pub(crate) fn of(metadata: &Metadata) -> Option<&'static Architecture> {
+    let name = metadata.get("general.architecture").and_then(Value::as_str)?;
+    ALL.iter().find(|architecture| architecture.name == name)
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Scaling {
-    Linear,
-    Yarn,
-    Llama3,
-    LongRope,
+/// Their GGUF names, for a hint.
+pub(crate) fn names() -> String {
+    Vec::from_iter(BTreeSet::from_iter(ALL.iter().map(|it| it.name))).join(", ")
 }
 
-/// A weight, and its bias if the checkpoint has one.
-pub(crate) struct Rule {
-    pub gguf: &'static str,
-    /// Its names in checkpoints, of which the first found is used.
-    pub names: &'static [&'static str],
-    /// The shape in GGUF, outermost axis first.
-    pub shape: &'static [Size],
-    pub conversion: Conversion,
+/// Finds a checkpoint's architecture, and fills its defaults into the config.
+pub(crate) fn recognise(config: &mut Config) -> Result<&'static Architecture> {
+    let (class, model_type) = (config.class(), config.text("model_type"));
+    let name = class.or(model_type);
+    let name =
+        name.ok_or_else(|| fault!("config.json has neither `architectures` nor `model_type`"))?;
+    let by_type = ALL.iter().find(|it| Some(it.model_type) == model_type);
+    // transformers goes by `model_type`. An unknown class may have another head, so it is refused.
+    let found = match class {
+        Some(class) => {
+            ALL.iter().find(|it| it.classes.contains(&class)).map(|it| by_type.unwrap_or(it))
+        }
+        None => by_type,
+    };
+    let architecture = found.ok_or_else(|| {
+        let classes: Vec<_> = ALL.iter().map(|known| known.classes[0]).collect();
+        fault!("pipe cannot convert the architecture `{name}`; it knows {}", classes.join(", "))
+            .hint("a GGUF of it would work: make one with llama.cpp's convert_hf_to_gguf.py")
+    })?;
+    config.fill_in(architecture.aliases, architecture.defaults);
+    Ok(architecture)
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Conversion {
-    None,
-    /// ggml's rope pairs neighbouring rows, where transformers pairs the halves of a head.
-    InterleaveHeads,
-    /// The checkpoint holds the weight minus 1.
-    PlusOne,
-    /// The checkpoint holds one row per input.
-    Transpose,
-    /// llama.cpp wants it as F32.
-    Widen,
-    /// One matrix per expert, with `#` in the name for its number, or else all in `stacked`.
-    Experts {
-        stacked: &'static str,
-        share: Share,
-    },
-}
+impl Architecture {
+    pub fn keys<'a>(&'static self, config: &'a Config) -> Result<Keys<'a>> {
+        let mut keys = Keys::new(self, config);
+        (self.keys)(&mut keys).map(|()| keys)
+    }
 
-/// Which rows of each of a stacked tensor's matrices are meant.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Share {
-    All,
-    FirstHalf,
-    SecondHalf,
-}
+    /// The tower that a checkpoint with these keys is converted to.
+    pub fn tower_for_checkpoint(&self, metadata: &Metadata, n_vocab: usize) -> Result<Tower> {
+        (self.build)(&self.hparams(metadata, BTreeSet::new(), n_vocab)?)
+    }
 
-const fn rule(gguf: &'static str, names: &'static [&'static str], shape: &'static [Size]) -> Rule {
-    Rule { gguf, names, shape, conversion: Conversion::None }
-}
+    /// The tower of a model that has these tensors, which are checked against it.
+    pub fn tower(&self, metadata: &Metadata, shapes: BTreeMap<&str, &Shape>) -> Result<Tower> {
+        let n_vocab = shapes.get(EMBEDDING).map(|shape| shape.rows()).filter(|&rows| rows > 0);
+        let n_vocab = n_vocab.ok_or_else(|| fault!("it lacks `{EMBEDDING}`"))?;
+        let hp = self.hparams(metadata, shapes.keys().copied().collect(), n_vocab)?;
+        if hp.n_layers > shapes.len() {
+            return Err(fault!("it has {} blocks and {} tensors", hp.n_layers, shapes.len()));
+        }
+        let tower = (self.build)(&hp)?;
+        tower.check(shapes).map(|()| tower)
+    }
 
-impl Rule {
-    const fn with(self, conversion: Conversion) -> Self {
-        Self { conversion, ..self }
+    fn hparams<'a>(
+        &self,
+        metadata: &'a Metadata,
+        tensors: BTreeSet<&'a str>,
+        n_vocab: usize,
+    ) -> Result<Hparams<'a>> {
+        Hparams::new(self.name, metadata, tensors, n_vocab, self.naming, self.norm)
     }
 }
-
-pub(crate) const HEAD: Rule =
-    rule("output", &["lm_head", "language_model.lm_head"], &[Size::Vocabulary, Size::Hidden]);
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn architectures_with_one_gguf_name_are_wired_alike() {
-        for one in ALL {
-            let mut namesakes = ALL.iter().filter(|other| other.name == one.name);
-            assert!(namesakes.all(|other| other.wiring == one.wiring), "{}", one.name);
-        }
-    }
-
-    #[test]
-    fn wiring_agrees_with_the_tensors() {
-        for Architecture { name, wiring, checkpoint, .. } in ALL {
-            let rules = || checkpoint.layer.iter().copied().flatten();
-            let has = |prefix| rules().any(|rule| rule.gguf.starts_with(prefix));
-            assert_eq!(wiring.fused_qkv, has("attn_qkv"), "{name}");
-            assert_eq!(wiring.norms_after_sublayers, has("post_ffw_norm"), "{name}");
-            assert_eq!(wiring.gated && !wiring.fused_gate_up, has("ffn_gate"), "{name}");
-        }
-    }
+pub(crate) fn model_types() -> Vec<&'static str> {
+    ALL.iter().map(|architecture| architecture.model_type).collect()
 }

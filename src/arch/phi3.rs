@@ -1,43 +1,47 @@
 //! Phi-3 and Phi-4, whose projections are fused.
 
-use super::Size::{GateUp, Hidden, QueriesKeysValues, Rotated};
-use super::common::*;
-use super::{Architecture, Checkpoint, Scaling, Setting, Wiring, rule};
+use super::{Architecture, DECODER, Keys, Scaling};
+use crate::error::Result;
+use crate::nn::{Activation, Attention, Block, Hparams, Mlp, Rope, RopeStyle, Tower};
 
 pub(super) const PHI3: Architecture = Architecture {
     name: "phi3",
-    wiring: Wiring { fused_qkv: true, fused_gate_up: true, ..WIRING },
-    arithmetic: ARITHMETIC,
-    checkpoint: Checkpoint {
-        classes: &["Phi3ForCausalLM"],
-        model_type: "phi3",
-        defaults: r#"{
-            "max_position_embeddings": 4096, "original_max_position_embeddings": 4096,
-            "rms_norm_eps": 1e-5
-        }"#,
-        keys: &[
-            SIZE_KEYS,
-            DECODER_KEYS,
-            ROPE_KEYS,
-            &[
-                ("rope.dimension_count", Setting::Size(Rotated)),
-                (
-                    "rope.scaling.original_context_length",
-                    Setting::Count("original_max_position_embeddings"),
-                ),
-                ("attention.sliding_window", Setting::CountOrZero("sliding_window")),
-            ],
-        ],
-        scalings: &[Scaling::LongRope],
-        layer: &[
-            NORMS,
-            &[
-                rule("attn_qkv", &["self_attn.qkv_proj"], &[QueriesKeysValues, Hidden]),
-                OUTPUT,
-                rule("ffn_up", &["mlp.gate_up_proj"], &[GateUp, Hidden]),
-                DOWN,
-            ],
-        ],
-        ..CHECKPOINT
-    },
+    model_type: "phi3",
+    classes: &["Phi3ForCausalLM", "Phi3Model"],
+    defaults: r#"{
+        "max_position_embeddings": 4096, "original_max_position_embeddings": 4096,
+        "rms_norm_eps": 1e-5
+    }"#,
+    biases: &[],
+    keys,
+    build,
+    ..DECODER
 };
+
+fn keys(keys: &mut Keys<'_>) -> Result<()> {
+    let config = keys.config;
+    let rotated = config.rope().number_if_stated("partial_rotary_factor")?.unwrap_or(1.0);
+    let dims = (config.head_dim()? as f64 * rotated.min(1.0)) as usize;
+    keys.trunk()?;
+    keys.rope(&[Scaling::LongRope], dims)?;
+    keys.set_count("rope.dimension_count", dims);
+    keys.copy_counts(&[(
+        "rope.scaling.original_context_length",
+        "original_max_position_embeddings",
+    )])?;
+    keys.set_count("attention.sliding_window", config.count_or_zero("sliding_window")?);
+    keys.assume_activation("hidden_act", Activation::Silu);
+    if config.head_dim()? != config.count("hidden_size")? / config.count("num_attention_heads")? {
+        keys.head_dim()?;
+    }
+    keys.assume_square_attention()?;
+    keys.cut_context_to_window()
+}
+
+fn build(hp: &Hparams<'_>) -> Result<Tower> {
+    let rope = Rope::new(hp, RopeStyle::NeoX)?;
+    Tower::decoder(hp, |layer| {
+        let attention = Attention::fused(layer).rope(&rope);
+        Ok(Block::pre_norm(layer, attention, Mlp::fused_gate_up(layer, Activation::Silu)?))
+    })
+}

@@ -1,40 +1,48 @@
 //! Qwen3 with experts in every layer.
 
-use super::Size::{ExpertInner, Experts, Hidden};
-use super::common::*;
-use super::{Architecture, Checkpoint, Conversion, Rule, Setting, rule};
+use serde_json::json;
+
+use super::{Architecture, DECODER, Keys, Scaling};
+use crate::error::{Result, fault};
+use crate::nn::{Attention, Block, Hparams, Moe, QkNorm, Rope, RopeStyle, Tower};
 
 pub(super) const QWEN3_MOE: Architecture = Architecture {
     name: "qwen3moe",
-    wiring: WIRING,
-    arithmetic: ARITHMETIC,
-    checkpoint: Checkpoint {
-        classes: &["Qwen3MoeForCausalLM"],
-        model_type: "qwen3_moe",
-        defaults: r#"{
-            "max_position_embeddings": 32768, "num_key_value_heads": 4, "rms_norm_eps": 1e-6,
-            "intermediate_size": 6144, "num_experts_per_tok": 8, "norm_topk_prob": false
-        }"#,
-        assumed: r#"{ "hidden_act": "silu", "use_sliding_window": false, "norm_topk_prob": true }"#,
-        keys: &[
-            SIZE_KEYS,
-            DECODER_KEYS,
-            ROPE_KEYS,
-            STATED_HEAD_SIZE_KEYS,
-            EXPERT_KEYS,
-            &[("expert_feed_forward_length", Setting::Size(ExpertInner))],
-        ],
-        layer: &[NORMS, ATTENTION, &[QUERY_NORM, KEY_NORM], EXPERTS],
-        ..CHECKPOINT
-    },
+    model_type: "qwen3_moe",
+    classes: &["Qwen3MoeForCausalLM", "Qwen3MoeModel"],
+    defaults: r#"{
+        "max_position_embeddings": 32768, "num_key_value_heads": 4, "rms_norm_eps": 1e-6,
+        "intermediate_size": 6144, "num_experts_per_tok": 8, "norm_topk_prob": false,
+        "sliding_window": 4096
+    }"#,
+    aliases: &[("num_local_experts", "num_experts")],
+    keys,
+    build,
+    ..DECODER
 };
 
-const EXPERTS: &[Rule] = &[
-    rule("ffn_gate_inp", &["mlp.gate"], &[Experts, Hidden]).with(Conversion::Widen),
-    rule("ffn_gate_exps", &["mlp.experts.#.gate_proj"], &[Experts, ExpertInner, Hidden])
-        .with(GATE_EXPERTS),
-    rule("ffn_up_exps", &["mlp.experts.#.up_proj"], &[Experts, ExpertInner, Hidden])
-        .with(UP_EXPERTS),
-    rule("ffn_down_exps", &["mlp.experts.#.down_proj"], &[Experts, Hidden, ExpertInner])
-        .with(DOWN_EXPERTS),
-];
+fn keys(keys: &mut Keys<'_>) -> Result<()> {
+    keys.decoder(Scaling::USUAL)?;
+    keys.experts("num_local_experts")?;
+    keys.copy_counts(&[("expert_feed_forward_length", "moe_intermediate_size")])?;
+    keys.assume("norm_topk_prob", json!(true));
+    for (key, usual) in [("decoder_sparse_step", json!(1)), ("mlp_only_layers", json!([]))] {
+        if let Some(stated) = keys.config.get(key).filter(|stated| **stated != usual) {
+            return Err(fault!(
+                "config.json: `{key}` is {stated}, but qwen3moe has no dense layers"
+            ));
+        }
+    }
+    match keys.config.flag("use_sliding_window")? {
+        true => keys.cut_context_to_window(),
+        false => Ok(()),
+    }
+}
+
+fn build(hp: &Hparams<'_>) -> Result<Tower> {
+    let (rope, n_ff) = (Rope::new(hp, RopeStyle::NeoX)?, hp.count("expert_feed_forward_length")?);
+    Tower::decoder(hp, |layer| {
+        let attention = Attention::new(layer).qk_norm(layer, QkNorm::PerHead).rope(&rope);
+        Ok(Block::pre_norm(layer, attention, Moe::new(layer, n_ff)?))
+    })
+}

@@ -2,10 +2,10 @@
 //! serves a GGUF of any architecture.
 
 use crate::model::{Model, Tensor};
+pub(crate) use crate::nn::EMBEDDING;
 
 /// The output head's name in a GGUF, then in a checkpoint.
 pub(crate) const HEAD_NAMES: [&str; 2] = ["output.weight", "lm_head.weight"];
-pub(crate) const EMBEDDING: &str = "token_embd.weight";
 pub(crate) const POSITION_EMBEDDING: &str = "position_embd.weight";
 
 /// The weight and the bias of the norm before the head.

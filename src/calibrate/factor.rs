@@ -1,8 +1,9 @@
-//! From a measured covariance to what error feedback reads, in the basis that a tensor has now.
+//! The Cholesky factor that error feedback reads: of a measured Hessian, damped, in the tensor's
+//! present basis.
 
 use rayon::prelude::*;
 
-use super::covariance::Products;
+use super::hessian::Hessian;
 use super::{Measured, follow};
 use crate::error::Result;
 use crate::flow::{Floats, Job, Measurement, TaskSpec};
@@ -19,7 +20,7 @@ const DAMPING: (f32, f32) = (2.0, 0.6);
 /// A share of the mean, which keeps the factoring stable in f32 once channels are mixed.
 const RIDGE: f32 = 0.005;
 
-/// A tensor's factor, on disk.
+/// A tensor's Cholesky factor, on disk.
 #[derive(Clone)]
 pub(crate) struct Feedback {
     task: Measurement<()>,
@@ -57,13 +58,13 @@ impl Feedback {
 /// Damping comes before any rotation, while each channel still has its own importance.
 fn damped(measured: &Measured, tensor: &Tensor) -> Result<Matrix> {
     let (kept, width) = (measured.calibration.moments.get(), tensor.shape().width());
-    let file = kept.value[&measured.index].products.as_deref().unwrap_or_default();
-    let products = Products::unpack(kept.floats(file, Products::length(width))?.get(), width);
+    let file = kept.value[&measured.index].hessian.as_deref().unwrap_or_default();
+    let hessian = Hessian::unpack(kept.floats(file, Hessian::length(width))?.get(), width);
     let changes = measured.changes(tensor);
     let (scalings, rest) =
         changes.split_at(changes.iter().take_while(|it| !it.mixes_columns()).count());
 
-    let mut covariance = carried(products, scalings)?;
+    let mut covariance = carried(hessian, scalings)?;
     let mut diagonal: Vec<_> =
         (0..width).map(|at| covariance.row(at)[at]).filter(|&it| it > 0.0).collect();
     diagonal.sort_by(f32::total_cmp);
@@ -82,7 +83,7 @@ fn damped(measured: &Measured, tensor: &Tensor) -> Result<Matrix> {
     Ok(covariance)
 }
 
-/// The covariance of inputs that have followed these changes.
+/// The covariance of the inputs after these changes of basis.
 fn carried(covariance: Matrix, changes: &[&dyn Change]) -> Result<Matrix> {
     if changes.is_empty() {
         return Ok(covariance);

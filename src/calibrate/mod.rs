@@ -1,7 +1,8 @@
-//! What running a model on text tells of its matrices. Each measurement is made only if needed.
+//! Calibration: statistics of each matrix's inputs and gradients on a text. Each measurement is made
+//! only if something needs it.
 
-mod covariance;
 mod factor;
+mod hessian;
 pub(crate) mod imatrix;
 mod moments;
 mod sensitivity;
@@ -13,16 +14,16 @@ use moments::Moments;
 pub(crate) use sensitivity::Sensitivities;
 
 use crate::error::Result;
-use crate::flow::{Measurement, Node, TaskSpec};
+use crate::flow::{Measurement, Node};
 use crate::model::{Change, Tensor};
 use crate::numeric::matrix::Matrix;
-use crate::runner::{Chunks, Network};
+use crate::runner::{Batch, Network};
 use crate::tensor::Shape;
 
 pub(crate) struct Calibration {
     pub network: Arc<Network>,
-    pub chunks: Chunks,
-    /// Changes with the model and the tokens.
+    pub batch: Batch,
+    /// A fingerprint of the model and the tokens.
     pub name: String,
     pub has_covariance: bool,
     pub moments: Measurement<Moments>,
@@ -33,29 +34,21 @@ pub(crate) struct Calibration {
 #[derive(Clone)]
 pub(crate) struct Measured {
     pub calibration: Arc<Calibration>,
-    /// Among the tensors of the model that was run.
+    /// Its index among the tensors of the model that was run.
     pub index: usize,
 }
 
 impl Calibration {
-    pub fn new(network: Network, chunks: Chunks, name: String, has_covariance: bool) -> Self {
+    pub fn new(network: Network, batch: Batch, name: String, has_covariance: bool) -> Self {
         let network = Arc::new(network);
-        let moments = moments::task(network.clone(), chunks.clone(), &name, has_covariance);
-        let sensitivities = sensitivity::task(network.clone(), &chunks, &name);
-        Self { network, chunks, name, has_covariance, moments, sensitivities }
-    }
-}
-
-impl Network {
-    /// For a task that runs it once.
-    pub fn task_spec(&self, name: String, chunks: &Chunks) -> TaskSpec {
-        let tokens = chunks.tokens();
-        TaskSpec { name, needs: self.needs(), cost: self.cost(tokens), memory: self.memory(tokens) }
+        let moments = moments::task(network.clone(), batch.clone(), &name, has_covariance);
+        let sensitivities = sensitivity::task(network.clone(), &batch, &name);
+        Self { network, batch, name, has_covariance, moments, sensitivities }
     }
 }
 
 impl Measured {
-    /// What has been done to the tensor's columns since it was measured.
+    /// The changes of basis on the tensor's columns since it was measured.
     pub fn changes<'a>(&self, tensor: &'a Tensor) -> Vec<&'a dyn Change> {
         let before = self.calibration.network.model.tensors[self.index].changes.len();
         tensor.changes[before..]
@@ -66,8 +59,8 @@ impl Measured {
     }
 }
 
-/// What a matrix's inputs become when its columns are changed: they turn with them, and shrink as
-/// they grow.
+/// Maps a matrix's inputs into its changed basis. They rotate as its columns do, and are divided by
+/// what its columns are multiplied by.
 pub(crate) fn follow(changes: &[&dyn Change], inputs: Matrix) -> Result<Matrix> {
     let change = |node: Node, change: &&dyn Change| {
         if change.mixes_columns() { change.apply(&node) } else { change.undo(&node) }

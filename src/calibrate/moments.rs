@@ -5,13 +5,14 @@ use std::sync::Arc;
 
 use rayon::prelude::*;
 
-use super::covariance::Products;
+use super::hessian::Hessian;
+use crate::autograd::Matmul;
 use crate::error::{Result, some_of};
 use crate::flow::{Measurement, TaskContext};
 use crate::numeric::matrix::Matrix;
 use crate::numeric::simd::dispatch;
 use crate::quant::Importance;
-use crate::runner::{Chunks, Network, Use, Watcher};
+use crate::runner::{Batch, Hook, Network};
 
 /// By tensor.
 pub(crate) type Moments = BTreeMap<usize, Sums>;
@@ -22,8 +23,8 @@ pub(crate) struct Sums {
     pub counts: Vec<u32>,
     /// Σx² for each channel of each expert.
     pub squares: Vec<f32>,
-    /// The file with its [`Products`], which matrices with one input share. Experts have none.
-    pub(super) products: Option<String>,
+    /// The file with its [`Hessian`], which matrices with one input share. Experts have none.
+    pub(super) hessian: Option<String>,
 }
 
 impl Sums {
@@ -40,13 +41,13 @@ impl Sums {
 
 pub(super) fn task(
     network: Arc<Network>,
-    chunks: Chunks,
+    batch: Batch,
     name: &str,
     covariance: bool,
 ) -> Measurement<Moments> {
     let mut spec = network.task_spec(
         format!("{}-{name}", if covariance { "covariance" } else { "importance" }),
-        &chunks,
+        &batch,
     );
     if covariance {
         let widest =
@@ -57,10 +58,10 @@ pub(super) fn task(
         let mut summing = Summing {
             network: &network,
             context,
-            products: covariance.then(BTreeMap::new),
+            hessians: covariance.then(BTreeMap::new),
             moments: Moments::new(),
         };
-        network.run(&chunks, &mut summing, context.progress)?;
+        network.run(&batch, &mut summing, context.progress)?;
         let mut unseen = Vec::new();
         for (&index, sums) in &summing.moments {
             let experts = (0..sums.counts.len()).filter(|&expert| sums.counts[expert] == 0);
@@ -84,46 +85,49 @@ struct Summing<'a> {
     network: &'a Network,
     context: &'a TaskContext<'a>,
     moments: Moments,
-    /// By file, those of the present layer. Absent when no covariance is wanted.
-    products: Option<BTreeMap<String, Products>>,
+    /// The present block's, by file. Absent when no covariance is wanted.
+    hessians: Option<BTreeMap<String, Hessian>>,
 }
 
-impl Watcher for Summing<'_> {
-    fn see(&mut self, uses: &[Use]) {
-        let squares: Vec<_> = uses.par_iter().map(|used| column_squares(&used.input)).collect();
-        for (used, squares) in uses.iter().zip(squares) {
+impl Hook for Summing<'_> {
+    fn on_matmuls(&mut self, matmuls: &[Matmul]) {
+        let squares: Vec<_> =
+            matmuls.par_iter().map(|matmul| column_squares(&matmul.input)).collect();
+        for (matmul, squares) in matmuls.iter().zip(squares) {
             let (experts, width) =
-                (self.network.model.tensors[used.tensor].shape().matrices(), used.input.width);
+                (self.network.model.tensors[matmul.tensor].shape().matrices(), matmul.input.width);
             let empty = || Sums {
                 counts: vec![0; experts],
                 squares: vec![0.0; experts * width],
-                products: None,
+                hessian: None,
             };
-            let sums = self.moments.entry(used.tensor).or_insert_with(empty);
-            sums.counts[used.expert] += used.input.rows() as u32;
-            sums.squares[used.expert * width..]
+            let sums = self.moments.entry(matmul.tensor).or_insert_with(empty);
+            sums.counts[matmul.matrix] += matmul.input.rows() as u32;
+            sums.squares[matmul.matrix * width..]
                 .iter_mut()
                 .zip(squares)
                 .for_each(|(sum, square)| *sum += square);
 
-            let Some(products) = self.products.as_mut().filter(|_| experts == 1) else { continue };
-            let first =
-                uses.iter().find(|other| Arc::ptr_eq(&other.input, &used.input)).unwrap_or(used);
-            let file = sums.products.insert(first.tensor.to_string());
-            if first.tensor == used.tensor {
-                products
+            let Some(hessians) = self.hessians.as_mut().filter(|_| experts == 1) else { continue };
+            let first = matmuls
+                .iter()
+                .find(|other| Arc::ptr_eq(&other.input, &matmul.input))
+                .unwrap_or(matmul);
+            let file = sums.hessian.insert(first.tensor.to_string());
+            if first.tensor == matmul.tensor {
+                hessians
                     .entry(file.clone())
-                    .or_insert_with(|| Products::new(width))
-                    .add(&used.input);
+                    .or_insert_with(|| Hessian::new(width))
+                    .add(&matmul.input);
             }
         }
     }
 
-    fn settle(&mut self) -> Result<()> {
-        let finished = self.products.as_mut().map(std::mem::take).unwrap_or_default();
+    fn on_block_end(&mut self) -> Result<()> {
+        let finished = self.hessians.as_mut().map(std::mem::take).unwrap_or_default();
         finished
             .iter()
-            .try_for_each(|(file, products)| self.context.write_floats(file, [products.values()]))
+            .try_for_each(|(file, hessian)| self.context.write_floats(file, [hessian.values()]))
     }
 }
 

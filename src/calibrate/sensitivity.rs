@@ -10,18 +10,19 @@ use std::sync::Arc;
 
 use rayon::prelude::*;
 
+use crate::autograd::{Matmul, Record};
 use crate::error::Result;
 use crate::flow::{Measurement, TaskContext, TaskResult};
 use crate::numeric::functions::{dot, softmax};
 use crate::numeric::matrix::Matrix;
 use crate::numeric::random::Random;
 use crate::numeric::simd::dispatch;
-use crate::runner::{Chunks, Head, Network, Tape, Use};
+use crate::runner::{Batch, Loaded, Network, Sequence};
 
-/// The tokens that it looks at, in chunks from all over the text.
+/// How many tokens are measured, in sequences from all over the text.
 const TOKENS: usize = 2048;
 
-/// The inputs that it keeps of each matrix.
+/// How many inputs of each matrix are kept.
 const SAMPLES: usize = 128;
 
 /// Each number is the divergence for a relative squared error of 1 that favours no channel.
@@ -29,7 +30,7 @@ const SAMPLES: usize = 128;
 pub(crate) struct Sensitivities {
     /// By tensor.
     pub products: BTreeMap<usize, f64>,
-    /// Of the embedding, where it is looked up.
+    /// The embedding's, as a lookup table.
     pub lookup: f64,
 }
 
@@ -43,56 +44,53 @@ impl TaskResult<Sensitivities> {
     }
 }
 
-pub(super) fn task(network: Arc<Network>, all: &Chunks, name: &str) -> Measurement<Sensitivities> {
-    let count = TOKENS.div_ceil(all.context()).min(all.0.len());
-    let chunks = Chunks(
-        (0..count).map(|at| all.0[(2 * at + 1) * all.0.len() / (2 * count)].clone()).collect(),
-    );
-    let mut spec = network.task_spec(format!("sensitivity-{name}"), &chunks);
+pub(super) fn task(network: Arc<Network>, all: &Batch, name: &str) -> Measurement<Sensitivities> {
+    let (all, count) = (all.sequences(), (TOKENS * all.sequences().len()).div_ceil(all.n_tokens()));
+    let count = count.min(all.len());
+    let batch = (0..count).map(|at| all[(2 * at + 1) * all.len() / (2 * count)].clone()).collect();
+    let mut spec = network.task_spec(format!("sensitivity-{name}"), &batch);
     (spec.cost, spec.memory) = (3.5 * spec.cost, 2 * spec.memory);
-    spec.task(move |context| measure(&network, &chunks, context))
+    spec.task(move |context| measure(&network, &batch, context))
 }
 
-fn measure(network: &Network, chunks: &Chunks, context: &TaskContext<'_>) -> Result<Sensitivities> {
+/// The forward pass saves each block's input, and the backward pass runs each block again from it.
+fn measure(network: &Network, batch: &Batch, context: &TaskContext<'_>) -> Result<Sensitivities> {
     let (layers, width) = (network.layers(), network.hidden());
     let progress = |steps: usize| (context.progress)(steps as f64 / (3 * layers) as f64);
-    let mut states = network.embed(chunks)?;
+    let mut states = network.embed(batch)?;
     for layer in 0..layers {
-        context.write_floats(
-            &format!("states-{layer}"),
-            states.iter().map(|state| &state.values[..]),
-        )?;
+        let values = states.iter().map(|state| &state.values[..]);
+        context.write_floats(&format!("states-{layer}"), values)?;
         network.advance(layer, &mut states, &mut (), &|_| progress(layer))?;
     }
-    let share = 0.5 / (chunks.0.len() * chunks.scored().len()) as f64;
+    let share = 0.5 / batch.n_scored() as f64;
     let mut found = Sensitivities::default();
-    let mut note = |uses: Vec<Vec<Use>>| {
-        record(network, uses.into_iter().flatten(), share, context, &mut found)
+    let mut note = |matmuls: Vec<Vec<Matmul>>| {
+        record(network, matmuls.into_iter().flatten(), share, context, &mut found)
     };
 
-    let head = network.head(true)?;
-    let (mut gradients, uses): (Vec<_>, _) = states
-        .par_iter()
+    let head = network.head(Record::Activations)?;
+    let (mut gradients, matmuls): (Vec<_>, _) = (states.par_iter().zip(batch.sequences()))
         .enumerate()
-        .map(|(chunk, state)| from_labels(&head, state, chunks, chunk))
+        .map(|(seed, (state, sequence))| from_sampled_labels(&head, state, sequence, seed as u64))
         .unzip();
     drop(head);
-    note(uses)?;
+    note(matmuls)?;
     for index in (0..layers).rev() {
-        let (layer, inputs) =
-            (network.layer(index, true)?, context.take_floats(&format!("states-{index}"))?);
-        states = inputs
-            .chunks(chunks.context() * width)
-            .map(|values| Matrix { width, values: values.to_vec() })
-            .collect();
-        let back = |(state, gradient): (&Matrix, Matrix)| {
-            let (mut tape, input) = Tape::start(state.clone(), true);
-            let output = layer.apply(&mut tape, &input);
-            (tape.back(&output, gradient), tape.uses)
+        let block = network.block(index, Record::Activations)?;
+        let mut inputs = context.take_floats(&format!("states-{index}"))?.into_iter();
+        states
+            .iter_mut()
+            .flat_map(|it| &mut it.values)
+            .zip(&mut inputs)
+            .for_each(|(to, from)| *to = from);
+        let backward = |(state, gradient): (&Matrix, Matrix)| {
+            let (mut tape, output) = block.forward(state.clone());
+            (tape.backward(&output, gradient).input, tape.matmuls)
         };
-        let uses;
-        (gradients, uses) = states.par_iter().zip(gradients).map(back).unzip();
-        note(uses)?;
+        let matmuls;
+        (gradients, matmuls) = states.par_iter().zip(gradients).map(backward).unzip();
+        note(matmuls)?;
         progress(3 * layers - 2 * index)?;
     }
     let tokens =
@@ -103,48 +101,50 @@ fn measure(network: &Network, chunks: &Chunks, context: &TaskContext<'_>) -> Res
     Ok(found)
 }
 
-/// The gradient at a chunk's last states.
-fn from_labels(
-    head: &Head<'_>,
+/// The gradient at a sequence's last states of the negative log-likelihood of labels that are drawn
+/// from the model's own predictions.
+fn from_sampled_labels(
+    head: &Loaded<'_>,
     state: &Matrix,
-    chunks: &Chunks,
-    chunk: usize,
-) -> (Matrix, Vec<Use>) {
-    let (mut tape, scored) = Tape::start(state.gather(chunks.scored()), true);
-    let logits = head.logits(&mut tape, &scored);
-    let (mut shares, mut random) = (Matrix::clone(&logits), Random::new(chunk as u64));
-    for row in shares.each_row_mut() {
+    sequence: &Sequence,
+    seed: u64,
+) -> (Matrix, Vec<Matmul>) {
+    let (mut tape, logits) = head.forward(state.gather(sequence.scored()));
+    let (mut gradient, mut random) = (Matrix::clone(&logits), Random::new(seed));
+    for row in gradient.each_row_mut() {
         dispatch!(simd => softmax(simd, row));
         let mut left =
             f64::from(random.uniform()) * row.iter().copied().map(f64::from).sum::<f64>();
-        let label = row.iter().position(|&share| {
-            left -= f64::from(share);
+        let label = row.iter().position(|&probability| {
+            left -= f64::from(probability);
             left < 0.0
         });
         row[label.unwrap_or(0)] -= 1.0;
     }
-    let (part, mut whole) = (tape.back(&logits, shares), Matrix::zeros(state.rows(), state.width));
-    whole.values[chunks.scored().start * state.width..][..part.values.len()]
-        .copy_from_slice(&part.values);
-    (whole, tape.uses)
+    let scored = tape.backward(&logits, gradient).input;
+    let mut whole = Matrix::zeros(state.rows(), state.width);
+    for (position, row) in sequence.scored().zip(scored.each_row()) {
+        whole.row_mut(position).copy_from_slice(row);
+    }
+    (whole, tape.matmuls)
 }
 
 fn record(
     network: &Network,
-    uses: impl Iterator<Item = Use>,
+    matmuls: impl Iterator<Item = Matmul>,
     share: f64,
     context: &TaskContext<'_>,
     found: &mut Sensitivities,
 ) -> Result<()> {
     let mut by_tensor = BTreeMap::<_, Vec<_>>::new();
-    uses.for_each(|used| by_tensor.entry(used.tensor).or_default().push(used));
-    for (index, uses) in by_tensor {
-        // No gradient reaches a router.
-        let pulled = uses
-            .iter()
-            .flat_map(|used| used.input.each_row().zip(used.pull.get().into_iter().flatten()));
-        let tokens: Vec<_> =
-            pulled.map(|(input, pull)| (input, f64::from(*pull) * mean_square(input))).collect();
+    matmuls.for_each(|matmul| by_tensor.entry(matmul.tensor).or_default().push(matmul));
+    for (index, matmuls) in by_tensor {
+        let weighted = matmuls.iter().flat_map(|matmul| {
+            matmul.input.each_row().zip(matmul.fisher.get().into_iter().flatten())
+        });
+        let tokens: Vec<_> = weighted
+            .map(|(input, fisher)| (input, f64::from(*fisher) * mean_square(input)))
+            .collect();
         if tokens.is_empty() {
             continue;
         }
@@ -157,7 +157,7 @@ fn record(
     Ok(())
 }
 
-/// Takes the inputs at even steps through their weights.
+/// Systematic sampling: takes the inputs at even steps through their cumulative weights.
 fn draw(tokens: &[(&[f32], f64)], total: f64) -> Vec<f32> {
     let (mut samples, mut at, mut passed) = (Vec::new(), 0, 0.0);
     for sample in 0..SAMPLES {

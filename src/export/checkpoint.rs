@@ -12,9 +12,9 @@ use crate::error::Result;
 use crate::flow::{Destination, Fact, Job, Listed, Node, Sink, Tile};
 use crate::format::safetensors::{self, Dtype, TensorInfo};
 use crate::model::rotation::Rotation;
+use crate::model::{Layout, Origin, Part};
 use crate::model::{Model, Tensor};
 use crate::quant::{Encoding, GgmlType, Loss};
-use crate::source::checkpoint::{self, Layout, Origin};
 use crate::tensor::Shape;
 
 const HEAD: &str = HEAD_NAMES[0];
@@ -69,7 +69,8 @@ impl Group<'_> {
             rotation.map(|rotation| &rotation.spec)
         };
         let (first, origin) = self.members[0];
-        let is_transposed = origin.is_some_and(|origin| origin.layout == Layout::Transposed);
+        let is_transposed =
+            origin.is_some_and(|origin| matches!(origin.layout, Layout::Transposed(_)));
         let stated = spec(first).filter(|_| !is_transposed);
         self.members.iter().all(|(tensor, _)| spec(tensor) == stated)
     }
@@ -103,7 +104,7 @@ impl Group<'_> {
     /// Writes the parts as floats. `entries` places them, back to back.
     pub fn jobs(&self, entries: &[TensorInfo], destination: &Destination) -> Vec<Job> {
         if let Some(origin) = self.untouched() {
-            let copy = |(part, entry): (&checkpoint::Part, &TensorInfo)| {
+            let copy = |(part, entry): (&Part, &TensorInfo)| {
                 write_rows(self.members[0].0, &part.node, destination, entry.offset as u64)
             };
             return origin.parts.iter().zip(entries).map(copy).collect();
@@ -121,7 +122,12 @@ impl Group<'_> {
                     Job::new(
                         &tensor.name,
                         vec![node],
-                        Arc::new(Scatter { destination, part, layout }),
+                        Arc::new(Scatter {
+                            destination,
+                            part,
+                            layout,
+                            width: tensor.shape().width(),
+                        }),
                     )
                 }
             }
@@ -164,33 +170,23 @@ struct Scatter {
     destination: Destination,
     part: TensorInfo,
     layout: Layout,
+    /// Of the tensor in GGUF's layout.
+    width: usize,
 }
 
 impl Sink for Scatter {
     fn take(&self, rows: Range<usize>, tiles: &[&Tile<'_>]) -> Result<()> {
         require_finite(rows.start, tiles[0])?;
         let size = self.part.dtype.bitsize() / 8;
-        let (mut bytes, row_bytes) = (tiles[0].bytes(), tiles[0].width() * size);
-        let write = |row: usize, column: usize, bytes: &[u8]| {
+        self.layout.scatter(rows, tiles[0].bytes(), size, |row, column, bytes| {
             let offset = self.part.offset + (row * self.part.shape.width() + column) * size;
             self.destination.write_at(offset as u64, bytes)
-        };
-        if self.layout == Layout::Transposed {
-            return (0..tiles[0].width()).try_for_each(|column| {
-                let values = bytes.chunks(row_bytes).flat_map(|row| &row[column * size..][..size]);
-                write(column, rows.start, &values.copied().collect::<Vec<_>>())
-            });
-        }
-        for (_, run) in self.layout.runs(rows) {
-            write(run.start, 0, &bytes[..run.len() * row_bytes])?;
-            bytes = &bytes[run.len() * row_bytes..];
-        }
-        Ok(())
+        })
     }
 
     fn region(&self) -> Option<Range<u64>> {
         let start = self.part.offset as u64;
-        let shares_its_part = matches!(self.layout, Layout::Half { .. });
+        let shares_its_part = self.layout.is_shared(self.width);
         (!shares_its_part).then(|| start..start + self.part.bytes() as u64)
     }
 }

@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use rayon::prelude::*;
 
+use crate::autograd::Record;
 use crate::flow::{Measurement, TaskSpec};
 use crate::numeric::functions::softmax;
 use crate::numeric::matrix::{Matrix, View, stretches};
 use crate::numeric::simd::dispatch;
-use crate::runner::{Chunks, Head, Network, Tape};
+use crate::runner::{Batch, Loaded, Network};
 
 const STATES: &str = "states";
 
@@ -42,15 +43,12 @@ struct Outcome {
     nll: [f64; 2],
 }
 
-pub(crate) fn task(model: Contender, reference: Contender, chunks: Chunks) -> Measurement<Scores> {
+pub(crate) fn task(model: Contender, reference: Contender, batch: Batch) -> Measurement<Scores> {
     let name = format!("scores-{}-{}", model.name, reference.name);
     let networks = [model.network, reference.network].map(Arc::new);
     let [ours, theirs] = [(&networks[0], &model.name), (&networks[1], &reference.name)]
-        .map(|(network, name)| last_states(network.clone(), name, chunks.clone()));
-    let (scored, heads) = (
-        chunks.0.len() * chunks.scored().len(),
-        2 * networks[0].vocabulary() * networks[0].hidden(),
-    );
+        .map(|(network, name)| last_states(network.clone(), name, batch.clone()));
+    let (scored, heads) = (batch.n_scored(), 2 * networks[0].vocabulary() * networks[0].hidden());
     let spec = TaskSpec {
         name,
         needs: [ours.needs(), theirs.needs(), networks[0].needs(), networks[1].needs()].concat(),
@@ -58,16 +56,14 @@ pub(crate) fn task(model: Contender, reference: Contender, chunks: Chunks) -> Me
         memory: 3 * heads,
     };
     spec.task(move |context| {
-        let heads = [networks[0].head(false)?, networks[1].head(false)?];
+        let heads = [networks[0].head(Record::Nothing)?, networks[1].head(Record::Nothing)?];
         let widths = networks.each_ref().map(|network| network.hidden());
         let states = [
             ours.get().floats(STATES, scored * widths[0])?,
             theirs.get().floats(STATES, scored * widths[1])?,
         ];
-        let next: Vec<_> = chunks
-            .0
-            .iter()
-            .flat_map(|chunk| chunks.scored().map(|at| chunk[at + 1] as usize))
+        let next: Vec<_> = (batch.sequences().iter())
+            .flat_map(|sequence| sequence.scored().map(|at| sequence.tokens[at + 1] as usize))
             .collect();
         let band = |tokens: &std::ops::Range<usize>| {
             let logits = [0, 1].map(|at| {
@@ -89,21 +85,18 @@ pub(crate) fn task(model: Contender, reference: Contender, chunks: Chunks) -> Me
     })
 }
 
-/// Those of the scored positions. They are far smaller than logits, and a ladder probs the reference's.
-fn last_states(network: Arc<Network>, name: &str, chunks: Chunks) -> Measurement<()> {
-    network.task_spec(format!("states-{name}"), &chunks).task(move |context| {
-        let (states, scored, width) =
-            (network.run(&chunks, &mut (), context.progress)?, chunks.scored(), network.hidden());
-        context.write_floats(
-            STATES,
-            states.iter().map(|state| &state.values[scored.start * width..scored.end * width]),
-        )
+/// Those of the scored positions. They are far smaller than logits, and a ladder shares the reference's.
+fn last_states(network: Arc<Network>, name: &str, batch: Batch) -> Measurement<()> {
+    network.task_spec(format!("states-{name}"), &batch).task(move |context| {
+        let states = network.run(&batch, &mut (), context.progress)?;
+        let each = states.iter().zip(batch.sequences());
+        let rows = each.flat_map(|(states, sequence)| sequence.scored().map(|at| states.row(at)));
+        context.write_floats(STATES, rows)
     })
 }
 
-fn logits(head: &Head<'_>, states: View<'_>) -> Arc<Matrix> {
-    let (mut tape, states) = Tape::start(states.to_matrix(), false);
-    head.logits(&mut tape, &states).value
+fn logits(head: &Loaded<'_>, states: View<'_>) -> Arc<Matrix> {
+    head.forward(states.to_matrix()).1.value
 }
 
 impl Outcome {

@@ -1,21 +1,23 @@
 //! Models: what flows along a recipe's edges.
 
 pub(crate) mod matching;
+mod origin;
 pub(crate) mod rotation;
+mod scale_groups;
 mod tensor;
-mod wiring;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+pub(crate) use origin::{Edit, Layout, Origin, Part, Slice};
+pub(crate) use scale_groups::{Group, OpenGroup, ScaleGroups};
 pub(crate) use tensor::{Change, Rounding, Tensor};
-pub(crate) use wiring::{Link, Space, Wires};
 
-use crate::error::Fault;
+use crate::arch;
+use crate::error::{Fault, Result};
 use crate::format::gguf::{Metadata, Value};
 use crate::format::mnn::Net;
-use crate::source::checkpoint;
-use crate::transform::strength::OpenLink;
+use crate::nn::Tower;
 
 /// A model as some stage has it. It holds no weights, so a stage clones its input and edits that.
 #[derive(Clone, Default)]
@@ -29,13 +31,13 @@ pub(crate) struct Model {
     /// recipe accepts, and the rest are errors in any stage that writes a GGUF or runs the model.
     pub differences: Vec<Difference>,
     /// How `load` made each tensor from a checkpoint, by GGUF name. Empty for other sources.
-    pub origins: Arc<BTreeMap<String, checkpoint::Origin>>,
+    pub origins: Arc<BTreeMap<String, Origin>>,
     /// The config.json of a checkpoint, as it stands in the folder.
     pub config: Option<Arc<serde_json::Map<String, serde_json::Value>>>,
     /// The MNN model that the tensors came from, and that they stay in the order of.
     pub graph: Option<Arc<Net>>,
     /// Where `equalize` left the strength for `quantize` to choose.
-    pub open_links: Vec<OpenLink>,
+    pub open_groups: Vec<OpenGroup>,
 }
 
 /// A setting of the checkpoint that GGUF cannot state, or that llama.cpp ignores.
@@ -83,10 +85,14 @@ impl Model {
         self.setting(key)?.as_usize()
     }
 
-    pub fn number(&self, key: &str) -> Option<f32> {
-        match *self.setting(key)? {
-            Value::F32(number) => Some(number),
-            _ => None,
-        }
+    /// Its modules, which its tensors are checked against. Absent for an unknown architecture.
+    pub fn tower(&self) -> Option<Result<Tower>> {
+        let shapes = self.tensors.iter().map(|tensor| (tensor.name.as_str(), tensor.shape()));
+        Some(arch::of(&self.metadata)?.tower(&self.metadata, shapes.collect()))
+    }
+
+    /// Each tensor's index, by name.
+    pub fn indices(&self) -> BTreeMap<String, usize> {
+        self.tensors.iter().map(|tensor| tensor.name.clone()).zip(0..).collect()
     }
 }

@@ -71,11 +71,6 @@ impl Tensor {
         self.node.shape()
     }
 
-    /// How many channels it produces: the rows of each matrix, or a vector's elements.
-    pub fn outputs(&self) -> usize {
-        if self.shape().is_vector() { self.shape().width() } else { self.shape().matrix_rows() }
-    }
-
     /// Computes some rows at once, for a task. A fault names the tensor.
     pub fn rows(&self, rows: Range<usize>) -> Result<Matrix> {
         self.node.rows(rows).map_err(|fault| fault.about(format_args!("tensor `{}`", self.name)))

@@ -114,7 +114,7 @@ fn unless_refused(stage: String, obstacles: &[Fault], stem: &str) -> String {
 /// The stages that need a text or an imatrix, switched off.
 fn better_quality(model: &Model) -> Option<String> {
     model.architecture_name().filter(|_| !model.is_rotated_online())?;
-    let (needed, last, stages) = match arch::of(model) {
+    let (needed, last, stages) = match arch::of(&model.metadata) {
         Some(_) => (
             "a text to calibrate on",
             "equalized",

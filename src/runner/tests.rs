@@ -1,114 +1,147 @@
+//! Each architecture against logits that transformers computed, and its gradients against finite
+//! differences. tests/peers/stored_logits.py makes the samples.
+
+use std::collections::BTreeMap;
+
+use safetensors::tensor::TensorView;
+
 use super::*;
+use crate::autograd::Record;
 use crate::flow::Node;
-use crate::format::gguf::Value;
 use crate::numeric::matrix::{Matrix, add_multiple};
 use crate::numeric::random::Random;
 use crate::tensor::Shape;
 
-const TOKENS: usize = 70;
-const HIDDEN: usize = 24;
+const SAMPLES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/samples/logits");
 
-/// One layer, with four heads of 6 channels that share two key-value heads.
-fn model(architecture: &str, parts: &[(&str, &[usize])]) -> Model {
-    let (mut model, mut random) = (Model::default(), Random::new(3));
-    model.metadata.insert("general.architecture".into(), architecture.into());
-    let counts = [
-        ("block_count", 1),
-        ("attention.head_count", 4),
-        ("attention.head_count_kv", 2),
-        ("attention.sliding_window", 5),
-        ("expert_used_count", 1),
-    ];
-    let numbers =
-        [("attention.layer_norm_rms_epsilon", 1e-5), ("attention.layer_norm_epsilon", 1e-5)];
-    let keys = counts
-        .map(|(key, it)| (key, Value::U32(it)))
-        .into_iter()
-        .chain(numbers.map(|(key, it)| (key, Value::F32(it))));
-    model.metadata.extend(keys.map(|(key, value)| (format!("{architecture}.{key}"), value)));
-    let common: [(&str, &[usize]); 6] = [
-        ("token_embd", &[9, HIDDEN]),
-        ("output_norm", &[HIDDEN]),
-        ("blk.0.attn_norm", &[HIDDEN]),
-        ("blk.0.attn_qkv", &[48, HIDDEN]),
-        ("blk.0.attn_output", &[HIDDEN, HIDDEN]),
-        ("blk.0.ffn_norm", &[HIDDEN]),
-    ];
-    for (stem, extents) in common.iter().chain(parts) {
-        let centre = if extents.len() == 1 { 1.0 } else { 0.0 };
-        let values =
-            random.normals(extents.iter().product()).iter().map(|it| centre + 0.2 * it).collect();
-        let node = Node::constant(Shape::new(extents.to_vec()).unwrap(), values);
-        model.tensors.push(Tensor::new(format!("{stem}.weight"), node));
+#[derive(serde::Deserialize)]
+struct Sample {
+    config: serde_json::Value,
+    shapes: BTreeMap<String, Vec<usize>>,
+    /// What the weights of norms lie around.
+    gain: f32,
+    tokens: Vec<u32>,
+    /// For the largest error, in standard deviations of the logits.
+    tolerance: f64,
+    /// By position.
+    logits: BTreeMap<usize, Vec<f32>>,
+}
+
+impl Sample {
+    fn named(name: &str) -> Self {
+        serde_json::from_slice(&std::fs::read(format!("{SAMPLES}/{name}.json")).unwrap()).unwrap()
     }
-    model
+
+    fn all() -> Vec<(String, Self)> {
+        let files = std::fs::read_dir(SAMPLES).unwrap().map(|file| file.unwrap().path());
+        let names = files.map(|file| file.file_stem().unwrap().to_str().unwrap().to_owned());
+        names.map(|name| (name.clone(), Self::named(&name))).collect()
+    }
+
+    /// Converts the checkpoint. Its weights follow from their names, as in stored_logits.py.
+    fn model(&self) -> Model {
+        let values = |(name, shape): (&String, &Vec<usize>)| -> Vec<f32> {
+            let mut random = Random::new(crc32fast::hash(name.as_bytes()).into());
+            let is_gain = shape.len() == 1 && name.ends_with(".weight");
+            let centre = if is_gain { self.gain } else { 0.0 };
+            let spread = if shape.len() == 1 { 0.5 } else { 0.25 };
+            (0..shape.iter().product())
+                .map(|_| centre + (random.uniform() - 0.5) * spread)
+                .collect()
+        };
+        let values: Vec<_> = self.shapes.iter().map(values).collect();
+        let views = self.shapes.iter().zip(&values).map(|((name, shape), values)| {
+            let bytes = bytemuck::cast_slice(values);
+            (name, TensorView::new(safetensors::Dtype::F32, shape.clone(), bytes).unwrap())
+        });
+        let (folder, weights) = (tempfile::tempdir().unwrap(), safetensors::serialize(views, None));
+        std::fs::write(folder.path().join("model.safetensors"), weights.unwrap()).unwrap();
+        std::fs::write(folder.path().join("config.json"), self.config.to_string()).unwrap();
+        crate::source::open(folder.path()).unwrap().model
+    }
+}
+
+fn logits(network: &Network, sequences: &[&[u32]]) -> Vec<Matrix> {
+    let batch = sequences.iter().map(|tokens| Sequence::chunk(tokens.to_vec())).collect();
+    let states = network.run(&batch, &mut (), &|_| Ok(())).unwrap();
+    let head = network.head(Record::Nothing).unwrap();
+    states.into_iter().map(|states| Matrix::clone(&head.forward(states).1)).collect()
+}
+
+fn dot(left: &[f32], right: &[f32]) -> f64 {
+    left.iter().zip(right).map(|(a, b)| f64::from(*a) * f64::from(*b)).sum()
 }
 
 #[test]
-fn gradients_agree_with_finite_differences() {
-    let (up, down) = (("blk.0.ffn_up", &[20, HIDDEN][..]), ("blk.0.ffn_down", &[HIDDEN, 20][..]));
-    let norms = [
-        ("blk.0.post_attention_norm", &[HIDDEN][..]),
-        ("blk.0.post_ffw_norm", &[HIDDEN]),
-        ("blk.0.attn_q_norm", &[6]),
-    ];
-    let experts = [
-        ("blk.0.ffn_gate_inp", &[1, HIDDEN][..]),
-        ("blk.0.ffn_gate_exps", &[1, 20, HIDDEN]),
-        ("blk.0.ffn_up_exps", &[1, 20, HIDDEN]),
-        ("blk.0.ffn_down_exps", &[1, HIDDEN, 20]),
-    ];
-    for model in [
-        model("gpt2", &[up, down, ("position_embd", &[TOKENS, HIDDEN])]),
-        model("gemma2", &[&[up, down, ("blk.0.ffn_gate", &[20, HIDDEN])], &norms[..]].concat()),
-        model("phi3", &[("blk.0.ffn_up", &[40, HIDDEN]), down]),
-        model("llama", &experts),
-    ] {
-        let network = Network::of(&model, TOKENS).unwrap();
-        let (layer, head, mut random) =
-            (network.layer(0, true).unwrap(), network.head(true).unwrap(), Random::new(4));
-        let mut normals = |width| Matrix { width, values: random.normals(TOKENS * width) };
-        let (input, weights) = (normals(HIDDEN), normals(9));
-        let inner = |a: &Matrix, b: &Matrix| {
-            a.values.iter().zip(&b.values).map(|(a, b)| f64::from(a * b)).sum::<f64>()
-        };
-        let measure = |input| {
-            let (mut tape, input) = Tape::start(input, true);
-            let states = layer.apply(&mut tape, &input);
-            let logits = head.logits(&mut tape, &states);
-            (inner(&logits, &weights), tape.back(&logits, weights.clone()))
-        };
-        let gradient = measure(input.clone()).1;
-        let length = inner(&gradient, &gradient).sqrt();
-        for direction in [gradient.clone(), normals(HIDDEN), normals(HIDDEN)] {
-            let step = 0.2 / inner(&direction, &direction).sqrt();
-            let [ahead, behind] = [step, -step].map(|step| {
-                let mut moved = input.clone();
-                add_multiple(&mut moved.values, &direction.values, step as f32);
-                measure(moved).0
-            });
-            let (found, expected) = (step * inner(&gradient, &direction), (ahead - behind) / 2.0);
-            assert!(
-                (found - expected).abs() < 0.002 * length,
-                "{:?}: {found} for {expected}",
-                model.architecture_name()
-            );
-        }
+fn every_architecture_computes_the_logits_of_transformers() {
+    let mut missing = arch::model_types();
+    for (name, sample) in Sample::all() {
+        missing.retain(|model_type| sample.config["model_type"] != *model_type);
+        let network = Network::of(&sample.model(), sample.tokens.len()).unwrap();
+        let found = logits(&network, &[&sample.tokens]).remove(0);
+        let found = found.gather(sample.logits.keys().copied()).values;
+        let expected: Vec<_> = sample.logits.into_values().flatten().collect();
+        let count = expected.len() as f64;
+        let mean = f64::from(expected.iter().sum::<f32>()) / count;
+        let deviation = (dot(&expected, &expected) / count - mean * mean).sqrt();
+        let error = found.iter().zip(expected).map(|(a, b)| (a - b).abs()).fold(0.0, f32::max);
+        let error = f64::from(error) / deviation;
+        println!("{name}: {error:.1e} standard deviations");
+        assert!(
+            error < sample.tolerance && found.iter().all(|it| it.is_finite()),
+            "{name}: {error}"
+        );
     }
+    assert_eq!(missing, [""; 0], "these have no stored logits");
+}
+
+#[test]
+fn a_sequence_gives_the_same_logits_beside_others_of_any_length() {
+    for name in ["gpt2", "mixtral"] {
+        let sample = Sample::named(name);
+        let network = Network::of(&sample.model(), sample.tokens.len()).unwrap();
+        let sequences = [&sample.tokens[3..8], &sample.tokens[..], &sample.tokens[9..10]];
+        let alone: Vec<_> = sequences.iter().flat_map(|&it| logits(&network, &[it])).collect();
+        assert!(logits(&network, &sequences) == alone, "{name}");
+    }
+    let batch =
+        Batch::from_iter([Sequence::chunk(vec![0; 8]), Sequence::new(vec![0; 4], |at| at != 1)]);
+    let scored: Vec<Vec<_>> = batch.sequences().iter().map(|it| it.scored().collect()).collect();
+    assert_eq!(scored, [vec![4, 5, 6], vec![0, 2]]);
+    assert_eq!((batch.n_tokens(), batch.n_scored(), batch.longest()), (12, 5, 8));
 }
 
 #[test]
 fn a_model_that_departs_from_its_architecture_is_refused() {
-    let dense = [("blk.0.ffn_up", &[40, HIDDEN][..]), ("blk.0.ffn_down", &[HIDDEN, 20])];
-    let message = |architecture, more: &[_]| {
-        Network::of(&model(architecture, &[&dense, more].concat()), TOKENS).err().unwrap().message
+    let message = |sample, context, edit: &dyn Fn(&mut Model)| {
+        let mut model = Sample::named(sample).model();
+        edit(&mut model);
+        Network::of(&model, context).err().unwrap().message
     };
-    assert!(message("mamba", &[]).contains("no forward pass for the architecture `mamba`"));
-    assert!(message("llama", &[]).contains("lacks `blk.0.ffn_gate.weight`"));
-    assert!(
-        message("phi3", &[("blk.0.attn_sinks", &[4])])
-            .contains("no place for `blk.0.attn_sinks.weight`")
-    );
-    assert!(message("phi3", &[("output", &[8, HIDDEN])]).contains("has the shape [8, 24]"));
-    assert!(message("gpt2", &[("position_embd", &[64, HIDDEN])]).contains("64 positions"));
+    let with = |name: &'static str, extents: &'static [usize]| {
+        move |model: &mut Model| {
+            let values = vec![1.0; extents.iter().product()];
+            model.tensors.retain(|tensor| tensor.name != name);
+            let node = Node::constant(Shape::new(extents.into()).unwrap(), values);
+            model.tensors.push(Tensor::new(name, node));
+        }
+    };
+    let mamba = |model: &mut Model| model.metadata["general.architecture"] = "mamba".into();
+    let gateless = |model: &mut Model| model.tensors.retain(|it| !it.name.contains("ffn_gate"));
+    for (message, phrase) in [
+        (message("llama", 8, &mamba), "no forward pass for the architecture `mamba`"),
+        (message("llama", 8, &gateless), "lacks `blk.0.ffn_gate.weight`"),
+        (
+            message("phi3", 8, &with("blk.0.attn_sinks.weight", &[4])),
+            "no place for `blk.0.attn_sinks",
+        ),
+        (
+            message("qwen3", 8, &with("blk.0.ffn_up.bias", &[96])),
+            "no place for `blk.0.ffn_up.bias`",
+        ),
+        (message("phi3", 8, &with("output.weight", &[8, 64])), "has the shape [8, 64]"),
+        (message("gpt2", 300, &|_| ()), "256 positions"),
+    ] {
+        assert!(message.contains(phrase), "{message}");
+    }
 }

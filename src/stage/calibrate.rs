@@ -84,15 +84,14 @@ impl Stage for Calibrate {
             );
         }
         let (mut model, mut entries) = (input.clone(), 0);
-        for (index, tensor) in model.tensors.iter_mut().enumerate() {
-            if calibration.network.multiplies(index) {
-                tensor.importance =
-                    Some(calibration.moments.map(move |kept| kept.value[&index].importance()));
-                tensor.measured = Some(Measured { calibration: calibration.clone(), index });
-                entries += 1;
-            }
+        for index in calibration.network.matrices() {
+            let tensor = &mut model.tensors[index];
+            tensor.importance =
+                Some(calibration.moments.map(move |kept| kept.value[&index].importance()));
+            tensor.measured = Some(Measured { calibration: calibration.clone(), index });
+            entries += 1;
         }
-        describe(&mut model.metadata, &[], entries, calibration.chunks.0.len());
+        describe(&mut model.metadata, &[], entries, calibration.batch.sequences().len());
         Ok(model)
     }
 
@@ -107,7 +106,7 @@ impl Stage for Calibrate {
 
 fn imatrix(path: &str, calibration: Arc<Calibration>, text: Arc<InputFile>) -> Output {
     Output::report(Some(path.into()), calibration.moments.needs(), move || {
-        let Calibration { network, chunks, moments, .. } = &*calibration;
+        let Calibration { network, batch, moments, .. } = &*calibration;
         let entries = moments.get().value.iter().map(|(&index, sums)| Measurements {
             name: &network.model.tensors[index].name,
             squares: &sums.squares,
@@ -115,7 +114,7 @@ fn imatrix(path: &str, calibration: Arc<Calibration>, text: Arc<InputFile>) -> O
         });
         to_gguf(
             &Provenance::name_of(&text),
-            [chunks.0.len(), chunks.context()],
+            [batch.sequences().len(), batch.longest()],
             &entries.collect::<Vec<_>>(),
         )
     })

@@ -118,10 +118,9 @@ impl ImatrixWeight {
 
 /// An imatrix does not record its model, so one of the original would be applied unnoticed.
 pub(super) fn refuse_transformed(metadata: &Metadata) -> Result<()> {
-    match metadata
-        .keys()
-        .find(|key| *key == super::basis::TRANSFORMS || crate::model::rotation::is_key(key))
-    {
+    match metadata.keys().find(|key| {
+        *key == crate::transform::basis::TRANSFORMS || crate::model::rotation::is_key(key)
+    }) {
         Some(key) => Err(fault!(
             "the model was equalized or rotated before it was saved (it has `{key}`), so its \
              channels are not those that an imatrix of the original describes"

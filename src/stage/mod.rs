@@ -1,6 +1,5 @@
 //! The kinds of stage. Each file holds one: its keys, its check and its binding.
 
-pub(crate) mod basis;
 mod binder;
 mod calibrate;
 mod encode;

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use super::basis::TRANSFORMS;
 use super::{Binder, Edge, Stage};
 use crate::error::{Fault, Result, fault};
 use crate::flow::{Fact, Output};
@@ -10,6 +9,7 @@ use crate::measure::stats::{Big, Measures, activations, counterparts, difference
 use crate::model::matching::{Match, Matcher};
 use crate::model::{Model, Tensor, rotation};
 use crate::report::stats::{html, json, report, table};
+use crate::transform::basis::TRANSFORMS;
 
 const REFERENCE: &str = "/reference";
 

@@ -9,7 +9,7 @@ use super::Binder;
 use crate::error::{Result, fault};
 use crate::format::InputFile;
 use crate::model::Model;
-use crate::runner::{Chunks, Network};
+use crate::runner::{Batch, Network, Sequence};
 use crate::tokenizer::Tokenizer;
 
 const KEY: &str = "/text";
@@ -20,7 +20,7 @@ const MOST_TOKENS: usize = 1 << 20;
 
 pub(super) struct Text {
     pub file: Arc<InputFile>,
-    pub chunks: Chunks,
+    pub chunks: Batch,
 }
 
 /// Texts that have been cut into tokens, which is slow enough to do once for all of a plan's bindings.
@@ -53,7 +53,7 @@ impl Text {
 
     /// For a fingerprint.
     pub fn identity(&self) -> Value {
-        json!([self.file.stamp, self.chunks.0.len(), self.chunks.context()])
+        json!([self.file.stamp, self.chunks.sequences().len(), self.chunks.longest()])
     }
 }
 
@@ -82,7 +82,7 @@ impl Tokens {
     }
 
     /// As in llama.cpp, the opening token takes the place of each chunk's first.
-    fn chunks(&self, network: &Network, count: Option<u32>) -> Result<Chunks> {
+    fn chunks(&self, network: &Network, count: Option<u32>) -> Result<Batch> {
         let (context, found) = (network.context, self.all.len());
         let wanted =
             count.map_or((found / context).max(1), |count| count as usize).saturating_mul(context);
@@ -104,6 +104,6 @@ impl Tokens {
             ));
         }
         let opened = |chunk: &[u32]| [&[self.opening.unwrap_or(chunk[0])], &chunk[1..]].concat();
-        Ok(Chunks(tokens.chunks(context).map(opened).collect()))
+        Ok(tokens.chunks(context).map(opened).map(Sequence::chunk).collect())
     }
 }

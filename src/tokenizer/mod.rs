@@ -13,8 +13,8 @@ pub(crate) use cutting::Tokenizer;
 use files::Files;
 use vocabulary::Vocabulary;
 
-use crate::arch::Checkpoint;
-use crate::arch::config::{Config, Size};
+use crate::arch::Architecture;
+use crate::arch::config::Config;
 use crate::error::{Result, fault};
 use crate::format::gguf::{Array, Value};
 use crate::model::Model;
@@ -27,7 +27,7 @@ const PRE: &str = "tokenizer.ggml.pre";
 pub(crate) fn read(
     folder: &mut Folder,
     config: &Config,
-    checkpoint: &Checkpoint,
+    architecture: &Architecture,
     model: &mut Model,
 ) -> Result<()> {
     let files = Files::read(folder)?;
@@ -39,8 +39,8 @@ pub(crate) fn read(
         return Ok(());
     };
     vocabulary.add(&files);
-    let rows = config.size(Size::Vocabulary)?;
-    vocabulary.write(rows, checkpoint.spare_tokens, &mut model.metadata)?;
+    let rows = config.count("vocab_size")?;
+    vocabulary.write(rows, architecture.spare_tokens, &mut model.metadata)?;
     special::write(&files, config, rows, &mut model.metadata);
     // Only llama.cpp's SentencePiece tokenizer adds the space, but its converter writes the key.
     if let (Some("llama"), Some(add)) =

@@ -3,14 +3,15 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use super::strength::{self, OpenLink};
+use super::strength;
 use crate::error::{Result, fault};
 use crate::flow::{Fact, Fold};
-use crate::model::{Link, Model, Space, Tensor, Wires};
+use crate::model::{Group, Model, OpenGroup, ScaleGroups, Tensor};
+use crate::nn::Space;
 use crate::numeric::functions::median;
 use crate::numeric::simd::dispatch;
 use crate::quant::Importance;
-use crate::stage::basis::{self, Scale, Side};
+use crate::transform::basis::{self, Scale, Side};
 
 /// Keeps a dead channel from taking an extreme factor. It is relative to the median.
 const FLOOR: f64 = 0.001;
@@ -18,60 +19,61 @@ const FLOOR: f64 = 0.001;
 /// No factor is further than this from 1, so that F16 weights and caches stay in range.
 const WIDEST: f64 = 32.0;
 
-/// Without a `strength`, the links stay open for [`strength::choose`].
+/// Without a `strength`, the groups stay open for [`strength::choose`].
 pub(crate) fn equalize(input: &Model, strength: Option<f64>) -> Result<Model> {
-    let mut links = Wires::of(input)?.links;
-    let consumers = |link: &Link| -> Vec<_> {
-        link.consumers.iter().map(|&index| input.tensors[index].clone()).collect()
+    let mut groups = ScaleGroups::of(input)?.groups;
+    let consumers = |group: &Group| -> Vec<_> {
+        group.consumers.iter().map(|&index| input.tensors[index].clone()).collect()
     };
-    links.retain(|link| consumers(link).iter().any(|tensor| tensor.importance.is_some()));
-    if links.is_empty() {
+    groups.retain(|group| consumers(group).iter().any(|tensor| tensor.importance.is_some()));
+    if groups.is_empty() {
         return Err(fault!("no matrix has importance to equalize by").at("/input"));
     }
     // A rotated input has no channel that stands out, and scaling it would spoil its covariance.
-    links.retain(|link| consumers(link).iter().all(|tensor| tensor.rotations() == 0));
-    let mut model = Model { open_links: Vec::new(), ..input.clone() };
-    for link in links {
-        let consumers = consumers(&link);
-        let factors = factors(&consumers, &link, strength.unwrap_or(strength::GREATEST));
-        rescale(&mut model, &link, &factors);
+    groups.retain(|group| consumers(group).iter().all(|tensor| tensor.rotations() == 0));
+    let mut model = Model { open_groups: Vec::new(), ..input.clone() };
+    for group in groups {
+        let consumers = consumers(&group);
+        let factors = factors(&consumers, &group, strength.unwrap_or(strength::GREATEST));
+        rescale(&mut model, &group, &factors);
         if strength.is_none() {
-            model.open_links.push(OpenLink { link, factors, consumers });
+            model.open_groups.push(OpenGroup { group, factors, consumers });
         }
     }
     basis::mark(&mut model, "equalize");
     Ok(model)
 }
 
-/// Multiplies the link's channels by `factors` in its consumers, and divides them in its producers.
-pub(super) fn rescale(model: &mut Model, link: &Link, factors: &Fact<Vec<f32>>) {
-    let inverse = Scale { side: Side::Outputs(link.channels), factors: Scale::inverse(factors) };
-    for &index in &link.producers {
+/// Multiplies the group's channels by `factors` in its consumers, and divides them in its producers.
+pub(super) fn rescale(model: &mut Model, group: &Group, factors: &Fact<Vec<f32>>) {
+    let inverse =
+        Scale { side: Side::Outputs(group.channels.count), factors: Scale::inverse(factors) };
+    for &index in &group.producers {
         inverse.clone().apply_to(&mut model.tensors[index], "equalized");
     }
-    for &index in &link.consumers {
-        let (link, width) = (link.clone(), model.tensors[index].shape().width());
+    for &index in &group.consumers {
+        let (group, width) = (group.clone(), model.tensors[index].shape().width());
         let factors = factors.map(move |factors| {
             factors
-                .chunks(link.channels)
-                .flat_map(|set| column_factors(&link, set, width))
+                .chunks(group.channels.count)
+                .flat_map(|set| column_factors(&group, set, width))
                 .collect()
         });
         Scale { side: Side::Inputs, factors }.apply_to(&mut model.tensors[index], "equalized");
     }
 }
 
-/// Spreads a factor for each of the link's channels over a consumer's columns.
-pub(super) fn column_factors(link: &Link, factors: &[f32], width: usize) -> Vec<f32> {
-    (0..width).map(|column| factors[link.channel(column)]).collect()
+/// Spreads a factor for each of the group's channels over a consumer's columns.
+pub(super) fn column_factors(group: &Group, factors: &[f32], width: usize) -> Vec<f32> {
+    (0..width).map(|column| factors[group.channels.of_column(column)]).collect()
 }
 
 /// s = (h / w²)^(strength / 2) for each channel, from its importance h and its consumers' mean
 /// square w². Experts have their own hidden channels, so those come in a set for each.
-fn factors(consumers: &[Tensor], link: &Link, strength: f64) -> Fact<Vec<f32>> {
+fn factors(consumers: &[Tensor], group: &Group, strength: f64) -> Fact<Vec<f32>> {
     let shape = consumers[0].shape();
     let (width, sets) =
-        (shape.width(), if link.space == Space::Hidden { shape.matrices() } else { 1 });
+        (shape.width(), if group.space == Space::Hidden { shape.matrices() } else { 1 });
     let squares_of = |tensor: &Tensor| {
         let fold = ColumnSquares { width, rows_in_set: tensor.shape().rows() / sets };
         Fact::fold(&tensor.name, vec![tensor.node.clone()], fold)
@@ -84,15 +86,15 @@ fn factors(consumers: &[Tensor], link: &Link, strength: f64) -> Fact<Vec<f32>> {
         .flat_map(Fact::needs)
         .chain(importances.iter().flat_map(Fact::needs))
         .collect();
-    let link = link.clone();
+    let group = group.clone();
     Fact::after(needs, move || {
         let importances: Vec<&Importance> = importances.iter().map(Fact::get).collect();
         let of_set = |set: usize| {
             let experts = importances
                 .iter()
                 .flat_map(|importance| importance.channels.chunks(width).skip(set).step_by(sets));
-            let h = pooled(&link, experts);
-            let w2 = pooled(&link, squares.iter().map(|squares| &squares.get()[&set][..]));
+            let h = pooled(&group, experts);
+            let w2 = pooled(&group, squares.iter().map(|squares| &squares.get()[&set][..]));
             h.into_iter().zip(w2).map(move |(h, w2)| {
                 let factor = libm::pow((h + FLOOR) / (w2 + FLOOR), strength / 2.0);
                 if factor.is_nan() { 1.0 } else { factor.clamp(1.0 / WIDEST, WIDEST) as f32 }
@@ -102,14 +104,14 @@ fn factors(consumers: &[Tensor], link: &Link, strength: f64) -> Fact<Vec<f32>> {
     })
 }
 
-/// Sums lists of a number for each column into the link's channels, and divides by the median.
+/// Sums lists of a number for each column into the group's channels, and divides by the median.
 fn pooled<'a, T: Copy + Into<f64> + 'a>(
-    link: &Link,
+    group: &Group,
     lists: impl Iterator<Item = &'a [T]>,
 ) -> Vec<f64> {
-    let mut sums = vec![0.0; link.channels];
+    let mut sums = vec![0.0; group.channels.count];
     for (column, number) in lists.flat_map(|list| list.iter().enumerate()) {
-        sums[link.channel(column)] += (*number).into();
+        sums[group.channels.of_column(column)] += (*number).into();
     }
     let positive: Vec<_> = sums.iter().copied().filter(|sum| *sum > 0.0).collect();
     let median = if positive.is_empty() { 1.0 } else { median(&positive) };

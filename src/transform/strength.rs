@@ -1,6 +1,6 @@
 //! Chooses the strength of `equalize` for each input, once its matrices' types are known.
 //!
-//! Without a `strength`, the stage applies the greatest and leaves its links open. Each `quantize`
+//! Without a `strength`, the stage applies the greatest and leaves its groups open. Each `quantize`
 //! downstream rounds some rows on trial, and takes back half or all of it where that loses less.
 
 use std::ops::Range;
@@ -8,12 +8,12 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use super::equalize::{column_factors, rescale};
+use crate::autograd::activation_block;
 use crate::error::Result;
 use crate::flow::{Fact, TaskSpec};
-use crate::model::{Link, Model, Tensor};
+use crate::model::{Group, Model, OpenGroup, Tensor};
 use crate::numeric::functions::median;
 use crate::quant::{Covariance, Effort, Encoding, Loss, Request, Weights};
-use crate::runner::activation_block;
 
 pub(super) const GREATEST: f64 = 0.3;
 
@@ -23,23 +23,13 @@ const SHARES: [f32; 3] = [0.0, 0.5, 1.0];
 /// Each step up must lower the error by this factor. Smaller gains did not lower the KL divergence.
 const LEAST_GAIN: f64 = 1.015;
 
-/// A link whose strength is still to be chosen.
-#[derive(Clone)]
-pub(crate) struct OpenLink {
-    pub(super) link: Link,
-    /// At the greatest strength.
-    pub(super) factors: Fact<Vec<f32>>,
-    /// The link's consumers before they were equalized.
-    pub(super) consumers: Vec<Tensor>,
-}
-
-/// The model with each open link at the strength that suits `types`, which has one for each tensor.
+/// The model with each open group at the strength that suits `types`, which has one for each tensor.
 /// `fingerprint` names the model together with these types.
 pub(crate) fn choose(input: &Model, types: &[Encoding], fingerprint: &str) -> Model {
     let mut model = input.clone();
     let trial = |open| Trial::new(open, input, types);
     let trials: Vec<_> =
-        std::mem::take(&mut model.open_links).into_iter().filter_map(trial).collect();
+        std::mem::take(&mut model.open_groups).into_iter().filter_map(trial).collect();
     let spec = TaskSpec {
         name: format!("strengths-{fingerprint}"),
         needs: trials.iter().flat_map(|trial| trial.factors.needs()).collect(),
@@ -51,12 +41,12 @@ pub(crate) fn choose(input: &Model, types: &[Encoding], fingerprint: &str) -> Mo
         let shares: Vec<_> = all.par_iter().map(Trial::best_share).collect();
         shares.into_iter().collect::<Result<Vec<f32>>>()
     });
-    for (index, Trial { link, factors, .. }) in trials.into_iter().enumerate() {
+    for (index, Trial { group, factors, .. }) in trials.into_iter().enumerate() {
         let shares = shares.clone();
         let correction = Fact::after([shares.needs(), factors.needs()].concat(), move || {
             raised(factors.get(), shares.get().value[index] - 1.0)
         });
-        rescale(&mut model, &link, &correction);
+        rescale(&mut model, &group, &correction);
     }
     model
 }
@@ -67,24 +57,24 @@ fn raised(factors: &[f32], power: f32) -> Vec<f32> {
 
 #[derive(Clone)]
 struct Trial {
-    link: Link,
+    group: Group,
     factors: Fact<Vec<f32>>,
     /// The consumers that are rounded by their importance, and their types.
     matrices: Vec<(Tensor, Encoding)>,
 }
 
 impl Trial {
-    /// `None` if the link keeps its strength. It does under error feedback: a rotation has mixed
+    /// `None` if the group keeps its strength. It does under error feedback: a rotation has mixed
     /// its channels since, or all sizes of a ladder share its covariance's Cholesky factor.
-    fn new(open: OpenLink, model: &Model, types: &[Encoding]) -> Option<Self> {
-        let OpenLink { link, factors, consumers } = open;
-        let mut now = link.consumers.iter().map(|&index| &model.tensors[index]);
+    fn new(open: OpenGroup, model: &Model, types: &[Encoding]) -> Option<Self> {
+        let OpenGroup { group, factors, consumers } = open;
+        let mut now = group.consumers.iter().map(|&index| &model.tensors[index]);
         let has_feedback = now.any(|tensor| tensor.rotations() > 0 || tensor.has_covariance());
         let matrices: Vec<_> = (consumers.into_iter())
-            .zip(link.consumers.iter().map(|&index| types[index]))
+            .zip(group.consumers.iter().map(|&index| types[index]))
             .filter(|(tensor, kind)| kind.is_quantized() && tensor.importance.is_some())
             .collect();
-        (!has_feedback && !matrices.is_empty()).then_some(Self { link, factors, matrices })
+        (!has_feedback && !matrices.is_empty()).then_some(Self { group, factors, matrices })
     }
 
     /// Rough nanoseconds.
@@ -119,8 +109,8 @@ impl Trial {
         let importance =
             tensor.importance.as_ref().expect("only matrices with importance are tried");
         let importance = &importance.get().channels[expert * width..][..width];
-        let mut sets = self.factors.get().chunks(self.link.channels).cycle();
-        let factors = column_factors(&self.link, sets.nth(expert).unwrap_or_default(), width);
+        let mut sets = self.factors.get().chunks(self.group.channels.count).cycle();
+        let factors = column_factors(&self.group, sets.nth(expert).unwrap_or_default(), width);
         let exact = tensor.rows(rows)?.values;
         Ok(SHARES.map(|share| loss(&exact, kind, importance, &raised(&factors, share))))
     }

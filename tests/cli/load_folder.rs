@@ -8,6 +8,7 @@ use crate::support::{Checkpoint, Value, chain, conversion, kind};
 fn matrices_keep_their_bits_and_vectors_are_widened() {
     let mut checkpoint = Checkpoint::llama();
     checkpoint.add("model.layers.0.self_attn.k_proj.bias", &[32]);
+    checkpoint.config["attention_bias"] = json!(true);
     let model = checkpoint.project().converted();
     let stored = |name: &str| &checkpoint.weights[&format!("model.layers.0.{name}")];
 
@@ -100,11 +101,11 @@ fn absent_misshapen_and_unknown_tensors_are_reported_together() {
     checkpoint.weights.remove("model.norm.weight");
     checkpoint
         .add("model.layers.0.self_attn.k_proj.weight", &[30, 64])
-        .add("score.weight", &[2, 64]);
+        .add("model.layers.0.self_attn.sinks", &[4]);
     checkpoint.project().is_refused(&[
         "absent: `model.norm.weight`",
         "k_proj.weight` is [30, 64] instead of [32, 64]",
-        "unknown: `score.weight`",
+        "unknown: `model.layers.0.self_attn.sinks`",
     ]);
 }
 
@@ -132,10 +133,37 @@ fn an_unknown_architecture_lists_the_known_ones() {
 }
 
 #[test]
-fn a_setting_that_gguf_cannot_state_gets_a_warning() {
-    let mut checkpoint = Checkpoint::llama();
-    checkpoint.config["hidden_act"] = json!("relu");
-    checkpoint.project().run(&[]).succeeds().says(&["`hidden_act` is \"relu\"", "silu"]);
+fn a_tied_matrix_may_be_stored_as_the_head_alone() {
+    let mut plain = Checkpoint::llama();
+    plain.config["tie_word_embeddings"] = json!(true);
+    plain.weights.remove("lm_head.weight");
+    let mut as_head = plain.clone();
+    let embedding = as_head.weights.remove("model.embed_tokens.weight").unwrap();
+    as_head.weights.insert("lm_head.weight".into(), embedding);
+    assert_eq!(as_head.project().converted(), plain.project().converted());
+}
+
+#[test]
+fn a_trunk_needs_no_head_and_no_prefix() {
+    let mut plain = Checkpoint::llama();
+    plain.weights.remove("lm_head.weight");
+    let mut trunk = plain.clone();
+    plain.config["tie_word_embeddings"] = json!(true);
+    trunk.config["architectures"] = json!(["LlamaModel"]);
+    trunk.weights = trunk.weights.into_iter().map(|(name, it)| (name[6..].into(), it)).collect();
+    assert_eq!(trunk.project().converted(), plain.project().converted());
+}
+
+#[test]
+fn a_head_beside_the_language_model_is_left_out() {
+    let plain = Checkpoint::llama().project().converted();
+    for name in ["v_head.summary.weight", "value_head.weight", "score.weight", "medusa.0.weight"] {
+        let project = Checkpoint::llama().add(name, &[1, 64]).project();
+        project.run(&[]).succeeds().says(&["left out", name]);
+        assert_eq!(project.converted(), plain);
+    }
+    let surplus = "model.layers.1.mlp.up_proj.weight";
+    Checkpoint::llama().add(surplus, &[96, 64]).project().is_refused(&["unknown", surplus]);
 }
 
 #[test]

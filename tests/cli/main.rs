@@ -14,6 +14,7 @@ mod load_gguf;
 mod load_hub;
 mod load_hub_access;
 mod load_hub_downloads;
+mod load_settings;
 mod load_shards;
 mod load_tokenizer;
 mod load_weights;

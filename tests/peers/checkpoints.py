@@ -104,9 +104,10 @@ def random_model(model_type, settings):
     """Every weight matters in it, norms and biases too, and BF16 holds each exactly."""
     torch.manual_seed(0)
     ids = dict(vocab_size=VOCABULARY, bos_token_id=1, eos_token_id=2, pad_token_id=0)
-    config = transformers.AutoConfig.for_model(model_type, **ids, **copy.deepcopy(settings))
+    config = transformers.AutoConfig.for_model(model_type, **ids | copy.deepcopy(settings))
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
-    for parameter in model.parameters():
+    selection_biases = [buffer for name, buffer in model.named_buffers() if name.endswith("correction_bias")]
+    for parameter in [*model.parameters(), *selection_biases]:
         is_vector = parameter.dim() == 1
         parameter.data = (parameter.data * is_vector + torch.randn_like(parameter) * 0.15).bfloat16().float()
     return model.eval()
@@ -147,6 +148,16 @@ def llama_cpp_logits(path):
         rope_freq_base=0, verbose=False)  # fmt: skip
     model.eval(TOKENS)
     return np.array(model.scores[: len(TOKENS)])
+
+
+def worst_error(found, expected):
+    """In standard deviations of the expected logits."""
+    return np.abs(found - expected).max() / expected.std()
+
+
+def tolerance(name):
+    """For `worst_error`. ggml looks GELU up in a table of F16 values."""
+    return 3e-2 if name.startswith(("gemma", "gpt2")) else 1e-3
 
 
 def relative_error(found, expected):

@@ -6,6 +6,7 @@ use rayon::prelude::*;
 
 use crate::allocate::rounding::Rounder;
 use crate::arch::role::{Role, is_tied};
+use crate::autograd::activation_block;
 use crate::calibrate::{Measured, Sensitivities, follow, undo};
 use crate::error::Result;
 use crate::flow::{Measurement, Provenance, TaskResult, TaskSpec};
@@ -15,7 +16,6 @@ use crate::numeric::matrix::{Matrix, add_multiple};
 use crate::numeric::simd::dispatch;
 use crate::numeric::vectors::Vectors;
 use crate::quant::{Encoding, Loss};
-use crate::runner::activation_block;
 
 /// A tensor, and the types that it may get.
 #[derive(Clone)]

@@ -40,8 +40,8 @@ pub(crate) fn check_model_keys(model: &Model, metadata: &Metadata) -> Result<()>
         return Err(unless_bare(fault, if model.graph.is_some() { for_mnn } else { from_folder }));
     };
     let is_complete = REQUIRED.iter().all(|key| model.setting(key).is_some());
-    let is_language_model = text("general.type") != Some("adapter")
-        && (is_complete || arch::ALL.iter().any(|known| known.name == name));
+    let is_language_model =
+        text("general.type") != Some("adapter") && (is_complete || arch::of(metadata).is_some());
     let mut required = REQUIRED.iter().map(|key| format!("{name}.{key}"));
     match required.find(|key| is_language_model && !metadata.contains_key(key)) {
         Some(key) => Err(unless_bare(

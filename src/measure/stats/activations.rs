@@ -8,10 +8,11 @@ use rayon::prelude::*;
 use super::Big;
 use super::measures::Values;
 use super::tally::Tally;
+use crate::autograd::Matmul;
 use crate::error::Result;
 use crate::flow::{GROUP_ROWS, Measurement};
 use crate::model::Tensor;
-use crate::runner::{Use, Watcher};
+use crate::runner::Hook;
 
 /// By the tensors' places in the calibration.
 pub(crate) type Activations = Measurement<BTreeMap<usize, Values>>;
@@ -26,10 +27,10 @@ pub(crate) fn task(tensors: &[&Tensor], big: Big) -> Option<Activations> {
     };
     let spec = calibration
         .network
-        .task_spec(format!("activations-{}-{rule}", calibration.name), &calibration.chunks);
+        .task_spec(format!("activations-{}-{rule}", calibration.name), &calibration.batch);
     Some(spec.task(move |context| {
         let mut watching = Watching { big, tallies: BTreeMap::new(), found: BTreeMap::new() };
-        calibration.network.run(&calibration.chunks, &mut watching, context.progress)?;
+        calibration.network.run(&calibration.batch, &mut watching, context.progress)?;
         Ok(watching.found)
     }))
 }
@@ -40,23 +41,23 @@ struct Watching {
     found: BTreeMap<usize, Values>,
 }
 
-impl Watcher for Watching {
-    fn see(&mut self, uses: &[Use]) {
-        for sharing in uses.chunk_by(|a, b| Arc::ptr_eq(&a.input, &b.input)) {
+impl Hook for Watching {
+    fn on_matmuls(&mut self, matmuls: &[Matmul]) {
+        for sharing in matmuls.chunk_by(|a, b| Arc::ptr_eq(&a.input, &b.input)) {
             let input = &sharing[0].input;
             let groups: Vec<_> = input
                 .values
                 .par_chunks(GROUP_ROWS * input.width)
                 .map(|rows| Tally::of(rows, input.width))
                 .collect();
-            for used in sharing {
-                let total = self.tallies.entry(used.tensor).or_default();
+            for matmul in sharing {
+                let total = self.tallies.entry(matmul.tensor).or_default();
                 groups.iter().for_each(|group| total.merge(group.clone()));
             }
         }
     }
 
-    fn settle(&mut self) -> Result<()> {
+    fn on_block_end(&mut self) -> Result<()> {
         for (tensor, mut tally) in std::mem::take(&mut self.tallies) {
             tally.settle(self.big);
             self.found.insert(tensor, Values::of(&tally, tally.value.count, self.big));

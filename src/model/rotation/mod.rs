@@ -11,9 +11,11 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::Model;
+use crate::autograd::Orthogonal;
 use crate::error::{Result, fault};
 use crate::format::gguf::{Array, Metadata, Value};
 use crate::numeric::hadamard;
+use crate::numeric::matrix::Matrix;
 
 const PREFIX: &str = "pipe.hadamard.";
 
@@ -87,6 +89,16 @@ impl Permutation {
             }
         }
         reordered
+    }
+}
+
+impl Orthogonal for Spec {
+    fn apply(&self, rows: &mut Matrix) {
+        self.rotate(&mut rows.values);
+    }
+
+    fn invert(&self, rows: &mut Matrix) {
+        self.unrotate(&mut rows.values);
     }
 }
 

@@ -1,23 +1,24 @@
 //! Converts safetensors checkpoints as they are read, with no intermediate file.
 
 mod bare;
+mod general;
+mod head;
 mod header_keys;
-mod keys;
-mod layout;
-mod rope;
+mod pooling;
 mod tensors;
 mod weights;
 
 pub(super) use bare::open as open_bare;
 pub(crate) use header_keys::to_header;
-pub(crate) use layout::{Layout, Origin, Part};
 pub(super) use weights::in_mistral_layout;
 
 use crate::arch::config::Config;
-use crate::arch::{self, Architecture};
-use crate::error::{Result, fault};
-use crate::model::Model;
+use crate::arch::{self, Keys};
+use crate::error::Result;
+use crate::flow::Node;
+use crate::model::{Model, Tensor};
 use crate::source::Folder;
+use crate::tensor::Shape;
 use crate::tokenizer;
 
 pub(super) const CONFIG: &str = "config.json";
@@ -26,39 +27,38 @@ pub(super) const CONFIG: &str = "config.json";
 pub(super) fn open(folder: &mut Folder) -> Result<Model> {
     let stated: serde_json::Map<_, _> = folder.json(CONFIG)?;
     let mut config = Config::new(stated.clone());
-    let architecture = recognise(&config)?;
-    let checkpoint = &architecture.checkpoint;
-    config.fill_in(checkpoint.defaults);
+    let architecture = arch::recognise(&mut config)?;
+    // An adapter may change the config, so the weights' headers come first.
     let weights = weights::read(folder, &mut config)?;
-    let scaling = rope::scaling(&config, checkpoint)?;
-    let mut model = Model { metadata: keys::of(architecture, &config)?, ..Model::default() };
-
-    tensors::convert(weights.parts, checkpoint, &config, &mut model, &mut folder.warnings)?;
-    rope::apply(scaling, &config, architecture.name, &mut model)?;
-    keys::describe(folder, &config, &mut model)?;
-    tokenizer::read(folder, &config, checkpoint, &mut model)?;
+    let mut keys = architecture.keys(&config)?;
+    pooling::read(folder, &mut keys)?;
+    folder.warnings.append(&mut keys.warnings);
+    let mut model = model_of(keys)?;
+    let tower = architecture.tower_for_checkpoint(&model.metadata, config.count("vocab_size")?);
+    let tower = tower.map_err(|fault| fault.about(CONFIG))?;
+    tensors::convert(
+        weights.parts,
+        architecture,
+        &tower,
+        &config,
+        &mut model,
+        &mut folder.warnings,
+    )?;
+    general::describe(folder, &config, &mut model)?;
+    tokenizer::read(folder, &config, architecture, &mut model)?;
     header_keys::restore(&weights.metadata, &mut model);
     model.config = Some(stated.into());
-
-    for (key, fault) in config.unless_all_are(checkpoint.assumed) {
-        model.differ(&key, fault);
-    }
-    (checkpoint.finish)(&config, &mut model.metadata, &mut folder.warnings)?;
     Ok(model)
 }
 
-fn recognise(config: &Config) -> Result<&'static Architecture> {
-    let class = config.get("architectures").and_then(|classes| classes.get(0)?.as_str());
-    let name = class.or_else(|| config.get("model_type")?.as_str());
-    let name =
-        name.ok_or_else(|| fault!("{CONFIG} has neither `architectures` nor `model_type`"))?;
-    let known = arch::ALL.iter().copied();
-    let is_named = |known: &&Architecture| {
-        known.checkpoint.classes.contains(&name) || known.checkpoint.model_type == name
-    };
-    known.clone().find(is_named).ok_or_else(|| {
-        let classes: Vec<_> = known.map(|known| known.checkpoint.classes[0]).collect();
-        fault!("pipe cannot convert the architecture `{name}`; it knows {}", classes.join(", "))
-            .hint("a GGUF of it would work: make one with llama.cpp's convert_hf_to_gguf.py")
-    })
+/// A model with all that the config gives, and no weights yet.
+fn model_of(keys: Keys<'_>) -> Result<Model> {
+    let mut model = Model { metadata: keys.metadata, ..Model::default() };
+    for (name, values) in keys.tensors {
+        model
+            .tensors
+            .push(Tensor::new(name, Node::constant(Shape::new(vec![values.len()])?, values)));
+    }
+    keys.differences.into_iter().for_each(|(setting, fault)| model.differ(&setting, fault));
+    Ok(model)
 }

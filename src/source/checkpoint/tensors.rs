@@ -1,14 +1,14 @@
-//! Gives a checkpoint's tensors GGUF's names and layout, by their architecture's rules.
+//! Gives a checkpoint's tensors GGUF's names and layout, as a tower's params describe them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::layout::{Edit, Layout, Origin, Part};
-use crate::arch::config::{Config, Size};
-use crate::arch::{Checkpoint, Conversion, HEAD, Rule, Share};
+use crate::arch::Architecture;
+use crate::arch::config::Config;
 use crate::error::{Fault, Result, fault, some_of};
 use crate::flow::Node;
-use crate::model::{Model, Tensor};
+use crate::model::{Edit, Layout, Model, Origin, Part, Slice, Tensor};
+use crate::nn::{Conversion, Param, Presence, Tower, bias_of};
 use crate::quant::{Encoding, GgmlType};
 use crate::tensor::Shape;
 
@@ -16,7 +16,7 @@ use crate::tensor::Shape;
 const BUFFERS: &[&str] = &[
     ".attn.bias",
     ".attn.masked_bias",
-    ".rotary_emb.inv_freq",
+    "rotary_emb.inv_freq",
     ".input_scale",
     ".activation_scale",
     ".k_scale",
@@ -27,155 +27,164 @@ const BUFFERS: &[&str] = &[
 /// Parts of the names of an image encoder's tensors.
 const VISION: &[&str] = &["vision_tower.", "multi_modal_projector."];
 
+pub(super) struct Converter<'a> {
+    architecture: &'a Architecture,
+    pub config: &'a Config,
+    pub model: &'a mut Model,
+    pub warnings: &'a mut Vec<Fault>,
+    /// The checkpoint's tensors by name.
+    pub parts: BTreeMap<String, Node>,
+    /// What comes before the names of all but the head.
+    pub prefix: &'a str,
+    used: BTreeSet<String>,
+    /// By GGUF name.
+    pub made: BTreeMap<String, Origin>,
+    absent: Vec<String>,
+    unfit: Vec<String>,
+    /// By config key and by what is wrong, the biases that only one side would use.
+    odd_biases: BTreeMap<(&'a str, &'static str), Vec<String>>,
+}
+
 pub(super) fn convert(
     parts: Vec<Part>,
-    checkpoint: &Checkpoint,
+    architecture: &Architecture,
+    tower: &Tower,
     config: &Config,
     model: &mut Model,
     warnings: &mut Vec<Fault>,
 ) -> Result<()> {
-    let layers = config.size(Size::Layers)?;
-    if layers > parts.len() {
-        return Err(fault!(
-            "config.json has {layers} layers, the weights only {} tensors",
-            parts.len()
-        ));
-    }
-    let mut converter = Converter::new(parts, config);
-    let embedding = |prefix: &&&str| {
-        converter.parts.contains_key(&format!("{prefix}{}.weight", checkpoint.outer[0].names[0]))
+    let parts: BTreeMap<_, _> = parts.into_iter().map(|part| (part.name, part.node)).collect();
+    let has_layers = |prefix: &&&str| {
+        let layers = format!("{prefix}{}.", architecture.naming.layers);
+        parts.keys().any(|name| name.starts_with(&layers))
     };
-    let prefix = checkpoint.prefixes.iter().find(embedding).unwrap_or(&checkpoint.prefixes[0]);
-    for rule in checkpoint.outer {
-        converter.apply(rule, "", prefix)?;
+    let prefix = architecture.prefixes.iter().find(has_layers).unwrap_or(&architecture.prefixes[0]);
+    let (used, made, absent, unfit, odd_biases) = Default::default();
+    #[rustfmt::skip]
+    let mut converter = Converter {
+        architecture, config, model, warnings, parts, prefix, used, made, absent, unfit, odd_biases,
+    };
+    converter.find_tied_embedding(tower)?;
+    for param in tower.trunk().filter(|param| !param.sources.is_empty()) {
+        converter.convert(param, prefix)?;
     }
-    for layer in 0..layers {
-        let (gguf, own) =
-            (format!("blk.{layer}."), format!("{prefix}{}.{layer}.", checkpoint.layers));
-        for rule in checkpoint.layer.iter().copied().flatten() {
-            converter.apply(rule, &gguf, &own)?;
-        }
-    }
-    converter.head(warnings)?;
-    converter.check_all_is_used(warnings)?;
+    let copied_head = converter.head(tower)?;
+    converter.account_for_the_rest(tower.blocks.len())?;
 
     // By the checkpoint's names, as llama.cpp's converter does, however the model was sharded.
-    let mut made = Vec::from_iter(converter.made.iter());
-    made.sort_by_key(|(_, origin)| &origin.parts[0].name);
-    model.tensors.extend(made.into_iter().map(|(name, origin)| Tensor {
+    let Converter { made, model, .. } = converter;
+    let mut ordered = Vec::from_iter(&made);
+    ordered.sort_by_key(|(_, origin)| &origin.parts[0].name);
+    model.tensors.extend(ordered.into_iter().map(|(name, origin)| Tensor {
         checkpoint_name: Some(origin.parts[0].name.clone()),
         ..Tensor::new(name, origin.loaded.clone())
     }));
-    model.origins = Arc::new(converter.made);
+    model.tensors.extend(copied_head);
+    model.origins = Arc::new(made);
     Ok(())
 }
 
-struct Converter<'a> {
-    config: &'a Config,
-    parts: BTreeMap<String, Node>,
-    used: BTreeSet<String>,
-    /// By GGUF name.
-    made: BTreeMap<String, Origin>,
-    absent: Vec<String>,
-    unfit: Vec<String>,
-}
-
-impl<'a> Converter<'a> {
-    fn new(parts: Vec<Part>, config: &'a Config) -> Self {
-        let parts = parts.into_iter().map(|part| (part.name, part.node)).collect();
-        let (used, made, absent, unfit) = Default::default();
-        Self { config, parts, used, made, absent, unfit }
+impl Converter<'_> {
+    /// The first of a param's names that the checkpoint has.
+    pub fn find(&self, param: &Param, prefix: &str) -> Option<String> {
+        let mut names = param.sources.iter().map(|name| format!("{prefix}{name}"));
+        names.find(|name| self.parts.contains_key(&name.replace('#', "0")))
     }
 
-    fn name_of(&self, rule: &Rule, prefix: &str) -> Option<String> {
-        let mut names = rule.names.iter().map(|name| format!("{prefix}{name}"));
-        names.find(|name| self.parts.contains_key(&format!("{name}.weight")))
+    pub fn convert(&mut self, param: &Param, prefix: &str) -> Result<()> {
+        let found = self.find(param, prefix);
+        if found.is_none() && param.presence == Presence::Optional {
+            return Ok(());
+        }
+        let name = found.unwrap_or_else(|| format!("{prefix}{}", param.sources[0]));
+        let origin = self.origin(&name, Shape::new(param.shape.clone())?, &param.conversion);
+        self.made.extend(origin.map(|origin| (param.name.clone(), origin)));
+        bias_of(&name).map_or(Ok(()), |bias| self.bias(param, bias))
     }
 
-    fn apply(&mut self, rule: &Rule, gguf_prefix: &str, prefix: &str) -> Result<()> {
-        let shape = rule.shape.iter().map(|&size| self.config.size(size));
-        let shape = Shape::new(shape.collect::<Result<_>>()?)?;
-        let gguf = format!("{gguf_prefix}{}", rule.gguf);
-        let name = self.name_of(rule, prefix).unwrap_or(format!("{prefix}{}", rule.names[0]));
-        let weight = match rule.conversion {
-            Conversion::Experts { stacked, share } => {
-                self.experts(&name, &format!("{prefix}{stacked}"), share, &shape)
+    fn origin(&mut self, name: &str, shape: Shape, conversion: &Conversion) -> Option<Origin> {
+        let (matrices, height, width) = (shape.matrices(), shape.matrix_rows(), shape.width());
+        let same = shape.extents().to_vec();
+        let (stored, layout, edit) = match *conversion {
+            Conversion::None => (same, Layout::Same, None),
+            Conversion::Widen => (same, Layout::Same, Some(Edit::Widen)),
+            Conversion::PlusOne => (same, Layout::Same, Some(Edit::PlusOne)),
+            Conversion::Permute { head_dim } if shape.is_vector() => {
+                (same, Layout::Same, Some(Edit::Reorder(Layout::Permuted { head_dim })))
             }
-            conversion => self.single(format!("{name}.weight"), conversion, &shape)?,
-        };
-        self.made.extend(weight.map(|origin| (format!("{gguf}.weight"), origin)));
-        if self.parts.contains_key(&format!("{name}.bias")) {
-            let shape = Shape::new(vec![shape.extents()[0]])?;
-            let interleave = rule.conversion == Conversion::InterleaveHeads;
-            let conversion = if interleave { rule.conversion } else { Conversion::None };
-            let bias = self.single(format!("{name}.bias"), conversion, &shape)?;
-            self.made.extend(bias.map(|origin| (format!("{gguf}.bias"), origin)));
-        }
-        Ok(())
-    }
-
-    fn single(
-        &mut self,
-        name: String,
-        conversion: Conversion,
-        shape: &Shape,
-    ) -> Result<Option<Origin>> {
-        let is_vector = shape.extents().len() == 1;
-        let (layout, edit) = match conversion {
-            Conversion::InterleaveHeads if is_vector => {
-                (Layout::Same, Some(Edit::Reorder(self.halves()?)))
+            Conversion::Permute { head_dim } => (same, Layout::Permuted { head_dim }, None),
+            Conversion::Transpose => {
+                let whole = Slice { height, offset: 0, stride: width };
+                (vec![width, height], Layout::Transposed(whole), None)
             }
-            Conversion::InterleaveHeads => (self.halves()?, None),
-            Conversion::Transpose => (Layout::Transposed, None),
-            Conversion::PlusOne => (Layout::Same, Some(Edit::PlusOne)),
-            Conversion::Widen => (Layout::Same, Some(Edit::Widen)),
-            _ => (Layout::Same, is_vector.then_some(Edit::Widen)),
+            Conversion::Slice { offset, stride, transposed } => {
+                let slice = Slice { height, offset, stride };
+                match transposed {
+                    true => (vec![matrices * stride, height], Layout::Transposed(slice), None),
+                    false => (vec![matrices * stride, width], Layout::Slice(slice), None),
+                }
+            }
+            Conversion::Experts { ref stacked, part, parts } => {
+                let names = ["", ".weight"].map(|end| format!("{}{stacked}{end}", self.prefix));
+                let Some(stacked) = names.into_iter().find(|it| self.parts.contains_key(it)) else {
+                    return self.separate_experts(name, shape);
+                };
+                let slice = Slice { height, offset: part * height, stride: parts * height };
+                let layout = if parts == 1 { Layout::Same } else { Layout::Slice(slice) };
+                let part = self.take(stacked, &[matrices, slice.stride, width])?;
+                return Some(Origin::new(shape, vec![part], layout, None));
+            }
         };
-        let mut stored = shape.extents().to_vec();
-        if layout == Layout::Transposed {
-            stored.reverse();
-        }
-        Ok(self
-            .take(name, &stored)
-            .map(|part| Origin::new(shape.clone(), vec![part], layout, edit)))
+        self.take(name.into(), &stored).map(|part| Origin::new(shape, vec![part], layout, edit))
     }
 
-    fn halves(&self) -> Result<Layout> {
-        match self.config.size(Size::Head)? {
-            head if head % 2 == 0 && head > 0 => Ok(Layout::Halves { head }),
-            head => Err(fault!("config.json: rope turns pairs of values, and a head has {head}")),
-        }
-    }
-
-    fn experts(
-        &mut self,
-        name: &str,
-        stacked: &str,
-        share: Share,
-        shape: &Shape,
-    ) -> Option<Origin> {
-        let (experts, height, width) = (shape.matrices(), shape.matrix_rows(), shape.width());
-        let stacked = [stacked.to_owned(), format!("{stacked}.weight")];
-        if let Some(stacked) = stacked.into_iter().find(|name| self.parts.contains_key(name)) {
-            let (layout, rows) = match share {
-                Share::All => (Layout::Same, height),
-                _ => (Layout::Half { height, second: share == Share::SecondHalf }, 2 * height),
-            };
-            let part = self.take(stacked, &[experts, rows, width])?;
-            return Some(Origin::new(shape.clone(), vec![part], layout, None));
-        }
-        // More experts than tensors are found wanting without naming them all.
-        let parts: Vec<_> = (0..experts.min(self.parts.len()))
-            .map(|expert| format!("{}.weight", name.replace('#', &expert.to_string())))
-            .map(|name| self.take(name, &[height, width]))
+    fn separate_experts(&mut self, name: &str, shape: Shape) -> Option<Origin> {
+        let height = shape.matrix_rows();
+        // With more experts than tensors, some are absent: there is no need to name them all.
+        let parts: Vec<_> = (0..shape.matrices().min(self.parts.len() + 1))
+            .map(|expert| {
+                self.take(name.replace('#', &expert.to_string()), &[height, shape.width()])
+            })
             .collect();
         let parts = parts.into_iter().collect::<Option<Vec<_>>>()?;
-        if let Some(odd) =
-            parts.iter().find(|part| part.node.encoding() != parts[0].node.encoding())
-        {
+        if let Some(odd) = parts.iter().find(|it| it.node.encoding() != parts[0].node.encoding()) {
             self.unfit.push(format!("`{}` has another type than `{}`", odd.name, parts[0].name));
         }
-        Some(Origin::new(shape.clone(), parts, Layout::Experts { height }, None))
+        Some(Origin::new(shape, parts, Layout::Experts { height }, None))
+    }
+
+    /// Converts a bias that llama.cpp has a place for. One that is not zero must be used by both
+    /// llama.cpp and transformers, or by neither.
+    fn bias(&mut self, weight: &Param, name: String) -> Result<()> {
+        if !self.parts.contains_key(&name) && weight.bias != Presence::Required {
+            return Ok(());
+        }
+        let conversion = match weight.conversion {
+            Conversion::Permute { .. } => &weight.conversion,
+            _ => &Conversion::Widen,
+        };
+        let Some(origin) = self.origin(&name, Shape::new(vec![weight.outputs()])?, conversion)
+        else {
+            return Ok(());
+        };
+        let rule = self.architecture.biases.iter().find(|(part, _)| name.contains(part));
+        let is_loaded = match rule {
+            Some((_, flag)) => flag.map_or(Ok(true), |flag| self.config.flag(flag))?,
+            None => false,
+        };
+        let gguf = weight.bias_name();
+        if is_loaded != gguf.is_some()
+            && origin.loaded.rows(0..1)?.values.iter().any(|&it| it != 0.0)
+        {
+            let problem = match is_loaded {
+                true => "llama.cpp has no place in this architecture for",
+                false => "with this config.json, transformers ignores",
+            };
+            let setting = rule.and_then(|rule| rule.1).unwrap_or("bias");
+            self.odd_biases.entry((setting, problem)).or_default().push(format!("`{name}`"));
+        }
+        self.made.extend(gguf.map(|gguf| (gguf, origin)));
+        Ok(())
     }
 
     /// The tensor of this name, or else a note of what is wrong with it.
@@ -196,66 +205,43 @@ impl<'a> Converter<'a> {
         None
     }
 
-    fn head(&mut self, warnings: &mut Vec<Fault>) -> Result<()> {
-        let tied = self.config.flag("tie_word_embeddings")?;
-        let Some(name) = self.name_of(&HEAD, "") else {
-            let fault = fault!(
-                "config.json says that the head is not tied, but `lm_head.weight` is absent"
-            )
-            .hint("if the embedding is the head too, set `tie_word_embeddings` to true");
-            return if tied { Ok(()) } else { Err(fault) };
-        };
-        self.apply(&HEAD, "", "")?;
-        let [head, embedding] =
-            ["output.weight", "token_embd.weight"].map(|name| self.made.get(name));
-        if let (true, Some(head), Some(embedding)) = (tied, head, embedding) {
-            if are_equal(&head.loaded, &embedding.loaded)? {
-                self.made.remove("output.weight");
-            } else {
-                warnings.push(fault!(
-                    "config.json says that the head is tied, but `{name}.weight` differs from the \
-                     embedding, so both are kept"
-                ));
+    /// What lies beside the language model is left out, as transformers leaves it: a value head, an
+    /// image encoder, draft layers. A stranger inside it may change the result, and is an error.
+    fn account_for_the_rest(&mut self, n_layers: usize) -> Result<()> {
+        let layers = format!("{}{}.", self.prefix, self.architecture.naming.layers);
+        let drafts = n_layers..n_layers + self.config.count_or_zero("num_nextn_predict_layers")?;
+        let is_extra = |name: &str| match name.strip_prefix(&layers) {
+            Some(rest) => {
+                let number = rest.split('.').next().and_then(|number| number.parse().ok());
+                number.is_some_and(|number| drafts.contains(&number))
             }
-        }
-        Ok(())
-    }
-
-    fn check_all_is_used(&self, warnings: &mut Vec<Fault>) -> Result<()> {
+            None => {
+                self.prefix.is_empty()
+                    || !name.starts_with(self.prefix)
+                    || VISION.iter().any(|part| name.contains(part))
+            }
+        };
         let is_buffer = |name: &str| BUFFERS.iter().any(|end| name.ends_with(end));
-        let (vision, unknown): (Vec<_>, Vec<_>) = (self.parts.keys())
-            .filter(|name| !self.used.contains(*name) && !is_buffer(name))
-            .map(|name| format!("`{name}`"))
-            .partition(|name| VISION.iter().any(|part| name.contains(part)));
-        if !vision.is_empty() {
-            warnings.push(fault!("the {} tensors of the image encoder are left out", vision.len()));
-        }
+        let rest = self.parts.keys().filter(|name| !self.used.contains(*name) && !is_buffer(name));
+        // When weights are absent, the rest may be those under another name.
+        let (extra, unknown): (Vec<_>, Vec<_>) =
+            rest.partition(|name| self.absent.is_empty() && is_extra(name));
+        let [extra, unknown] =
+            [extra, unknown].map(|names| Vec::from_iter(names.iter().map(|it| format!("`{it}`"))));
         let lists = [("absent: ", &self.absent), ("", &self.unfit), ("unknown: ", &unknown)];
         let lines: Vec<_> = (lists.into_iter().filter(|(_, items)| !items.is_empty()))
             .map(|(label, items)| format!("{label}{}", some_of(items)))
             .collect();
-        if lines.is_empty() {
-            return Ok(());
+        if !lines.is_empty() {
+            return Err(fault!("the weights do not fit config.json:\n{}", lines.join("\n")));
         }
-        Err(fault!("the weights do not fit config.json:\n{}", lines.join("\n")))
+        if !extra.is_empty() {
+            let names = some_of(&extra);
+            self.warnings.push(fault!("left out, as no part of the text model: {names}"));
+        }
+        for ((setting, problem), names) in &self.odd_biases {
+            self.model.differ(setting, fault!("`{setting}`: {problem} {}", some_of(names)));
+        }
+        Ok(())
     }
-}
-
-/// Compares two stored matrices of one shape a piece at a time, so that memory stays bounded.
-fn are_equal(one: &Node, other: &Node) -> Result<bool> {
-    const PIECE_BYTES: usize = 4 << 20;
-    let (rows, step) = (one.shape().rows(), PIECE_BYTES.div_ceil(one.row_bytes()));
-    let reads = [one.root().1, other.root().1];
-    for start in (0..rows).step_by(step) {
-        let piece = start..rows.min(start + step);
-        let (one, other) = (reads[0].tile(piece.clone())?, reads[1].tile(piece.clone())?);
-        let same_bytes = one.encoding() == other.encoding() && one.bytes() == other.bytes();
-        if !same_bytes && one.values() != other.values() {
-            return Ok(false);
-        }
-        for extent in reads.iter().flat_map(|read| read.extents(piece.clone())) {
-            extent.file.release(extent.range);
-        }
-    }
-    Ok(true)
 }

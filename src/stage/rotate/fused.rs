@@ -4,12 +4,13 @@ use std::ops::Range;
 
 use super::Located;
 use super::keys::{Fused, Spec};
-use crate::arch::Norm;
 use crate::error::{Fault, Result, fault};
 use crate::flow::{Fact, Fold, Node, finite};
-use crate::model::{Model, Space, Tensor, Wires};
-use crate::stage::basis::{self, Hadamard, Scale, Side};
+use crate::model::ScaleGroups;
+use crate::model::{Model, Tensor};
+use crate::nn::Space;
 use crate::tensor::Shape;
+use crate::transform::basis::{self, Hadamard, Scale, Side};
 
 fn space(located: &Located<'_>) -> Fused {
     match located.spec {
@@ -46,10 +47,10 @@ pub(super) fn apply(
     if model.is_rotated_online() {
         return Err(after_online(located));
     }
-    let wires = Wires::of(model).map_err(|fault| located.blame("application", fault))?;
+    let groups = ScaleGroups::of(model).map_err(|fault| located.blame("application", fault))?;
     match space(located) {
-        Fused::Values => values(located, model, &wires),
-        Fused::Residual => residual(located, model, wires, warnings),
+        Fused::Values => values(located, model, &groups),
+        Fused::Residual => residual(located, model, groups, warnings),
     }
 }
 
@@ -65,11 +66,11 @@ fn change(located: &Located<'_>, width: usize, what: &str) -> Result<Hadamard> {
 }
 
 /// Attention mixes values across tokens only, so a rotation within each head passes through it.
-fn values(located: &Located<'_>, model: &mut Model, wires: &Wires) -> Result<()> {
-    for link in wires.links.iter().filter(|link| link.space == Space::Values) {
-        let change = change(located, link.run, "the head size")?;
-        rotate(model, &change, Side::Outputs(link.channels), &link.producers);
-        rotate(model, &change, Side::Inputs, &link.consumers);
+fn values(located: &Located<'_>, model: &mut Model, groups: &ScaleGroups) -> Result<()> {
+    for group in groups.groups.iter().filter(|group| group.space == Space::Values) {
+        let change = change(located, group.channels.head_dim, "the head size")?;
+        rotate(model, &change, Side::Outputs(group.channels.count), &group.producers);
+        rotate(model, &change, Side::Inputs, &group.consumers);
     }
     basis::mark(model, "fused values");
     Ok(())
@@ -79,79 +80,52 @@ fn values(located: &Located<'_>, model: &mut Model, wires: &Wires) -> Result<()>
 fn residual(
     located: &Located<'_>,
     model: &mut Model,
-    mut wires: Wires,
+    mut groups: ScaleGroups,
     warnings: &mut Vec<Fault>,
 ) -> Result<()> {
-    let width = model.tensors[wires.embedding].shape().width();
-    check_residual(model, &wires, width).map_err(|fault| {
+    let width = model.tensors[groups.embedding].shape().width();
+    let writers = groups.writers.map_err(|why| {
+        let fault = fault!("this model's residual stream cannot be rotated: {why}");
         located.blame("application", fault.hint("`{ fused = \"values\" }` works on it"))
     })?;
     let change = change(located, width, "the hidden size")?;
-    if let Some(head) = wires.links.last_mut().filter(|link| link.consumers.is_empty()) {
+    if let Some(head) = groups.groups.last_mut().filter(|group| group.consumers.is_empty()) {
         head.consumers.push(model.tensors.len());
-        warnings.push(located.blame("application", untie(model, wires.embedding)));
+        warnings
+            .push(located.blame("application", untie(model, groups.embedding, groups.head_names)));
     }
-    for link in wires.links.iter().filter(|link| link.space == Space::Normed) {
-        let norm = &mut model.tensors[link.producers[0]];
+    for group in groups.groups.iter().filter(|group| group.space == Space::Normed) {
+        let norm = &mut model.tensors[group.producers[0]];
         let gains = Fact::fold(&norm.name, vec![norm.node.clone()], Collect(norm.shape().clone()));
         Scale { side: Side::Outputs(width), factors: Scale::inverse(&gains) }
             .apply_to(norm, "folded into its consumers");
         // Exactly 1, also where the weight was 0.
         norm.node = Node::constant(norm.shape().clone(), vec![1.0; width]);
-        for &index in &link.consumers {
+        for &index in &group.consumers {
             Scale { side: Side::Inputs, factors: gains.clone() }
                 .apply_to(&mut model.tensors[index], "rotated");
         }
-        rotate(model, &change, Side::Inputs, &link.consumers);
+        rotate(model, &change, Side::Inputs, &group.consumers);
     }
-    rotate(model, &change, Side::Inputs, &[wires.embedding]);
-    rotate(model, &change, Side::Outputs(width), &wires.writers);
+    rotate(model, &change, Side::Inputs, &[groups.embedding]);
+    rotate(model, &change, Side::Outputs(width), &writers);
     basis::mark(model, "fused residual");
     Ok(())
 }
 
-fn check_residual(model: &Model, wires: &Wires, width: usize) -> Result<()> {
-    let norms = || wires.links.iter().filter(|link| link.space == Space::Normed);
-    let obstacles = [
-        (
-            wires.wiring.norm == Norm::Layer,
-            "its LayerNorm subtracts the mean, which a rotation changes",
-        ),
-        (
-            wires.wiring.norms_after_sublayers,
-            "it has a norm after each sublayer, whose weight has no matrix to move into",
-        ),
-        (norms().any(|link| link.producers.len() > 1), "its norms have a bias"),
-        (
-            norms().any(|link| link.channels != width)
-                || wires.writers.iter().any(|&index| model.tensors[index].outputs() != width),
-            "its tensors disagree on the hidden size",
-        ),
-    ];
-    match obstacles.into_iter().find(|(holds, _)| *holds) {
-        Some((_, why)) => Err(fault!("this model's residual stream cannot be rotated: {why}")),
-        None => Ok(()),
-    }
-}
-
 /// Adds a head of its own, and returns the warning that says what that costs.
-fn untie(model: &mut Model, embedding: usize) -> Fault {
+fn untie(model: &mut Model, embedding: usize, [name, source]: [String; 2]) -> Fault {
     let all: usize = model.tensors.iter().map(|tensor| tensor.shape().elements()).sum();
     let embedding = &mut model.tensors[embedding];
     // Importance on a tied embedding is the head's.
     let (importance, measured) = (embedding.importance.take(), embedding.measured.take());
-    let checkpoint_name = embedding.checkpoint_name.as_ref().map(|_| "lm_head.weight".into());
-    let head = Tensor {
-        name: "output.weight".into(),
-        checkpoint_name,
-        importance,
-        measured,
-        ..embedding.clone()
-    };
+    let checkpoint_name = embedding.checkpoint_name.as_ref().map(|_| source);
+    let head =
+        Tensor { name: name.clone(), checkpoint_name, importance, measured, ..embedding.clone() };
     let (weights, bytes) = (head.shape().elements(), head.node.bytes());
     model.tensors.push(head);
     let share = 100.0 * weights as f64 / all as f64;
-    fault!("the head is untied: `output.weight` adds {weights} weights ({share:.0}%), {bytes} bytes as the source stores them")
+    fault!("the head is untied: `{name}` adds {weights} weights ({share:.0}%), {bytes} bytes as the source stores them")
         .hint("`pipe plan` lists its bytes in each output")
 }
 

@@ -11,7 +11,7 @@ use crate::error::{Fault, Result, fault};
 use crate::model::matching::Matcher;
 use crate::model::rotation::{self, Application};
 use crate::model::{Model, Tensor};
-use crate::stage::basis::{Hadamard, Side};
+use crate::transform::basis::{Hadamard, Side};
 
 /// The spec's keys, parsed.
 fn parse(located: &Located<'_>) -> Result<(Matcher, Application)> {
@@ -98,7 +98,7 @@ fn choose(
     let is_matrix = |tensor: &Tensor| !tensor.shape().is_vector() && tensor.shape().elements() > 0;
     let lookup = application == Application::AfterEmbeddingLookup;
     let names_head = HEAD_NAMES.iter().any(|name| matcher.matches_name(name));
-    let known = arch::of(model).is_some();
+    let known = arch::of(&model.metadata).is_some();
     if known && !lookup && names_head && is_tied(model) {
         let fault =
             fault!("the output head is tied to the embedding, so it cannot be rotated alone");

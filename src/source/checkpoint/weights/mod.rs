@@ -11,9 +11,9 @@ use indexmap::IndexMap;
 
 pub(in crate::source) use shards::in_mistral_layout;
 
-use super::Part;
 use crate::arch::config::Config;
 use crate::error::{Result, fault};
+use crate::model::Part;
 use crate::source::weight_file::Stored;
 use crate::source::{Folder, adapter, wrappers};
 

@@ -18,42 +18,57 @@ pub(crate) struct Part {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Layout {
     Same,
-    /// Within each head of this many rows, the part has the even rows and then the odd ones.
-    Halves {
-        head: usize,
+    /// Within each head, the part has the even rows and then the odd ones.
+    Permuted {
+        head_dim: usize,
     },
     /// Each part is one matrix of this many rows.
     Experts {
         height: usize,
     },
-    /// Each matrix of this many rows is the first or second half of one of the part's.
-    Half {
-        height: usize,
-        second: bool,
-    },
-    /// Rows are the part's columns.
-    Transposed,
+    Slice(Slice),
+    /// Each matrix is the transpose of its slice.
+    Transposed(Slice),
+}
+
+/// Matrix i of a stack comes from the part's rows that start at `offset + i·stride`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Slice {
+    /// The rows of each matrix in GGUF.
+    pub height: usize,
+    pub offset: usize,
+    pub stride: usize,
+}
+
+impl Slice {
+    fn start(self, matrix: usize) -> usize {
+        self.offset + matrix * self.stride
+    }
 }
 
 impl Layout {
-    /// The part that holds a row, and the row or column in it.
+    /// The part that holds a row, and the row in it. For a transposed layout: the matrix, and the
+    /// column of its slice.
     fn place(self, row: usize) -> (usize, usize) {
         match self {
-            Self::Same | Self::Transposed => (0, row),
-            Self::Halves { head } => (0, row - row % head + row % 2 * (head / 2) + row % head / 2),
-            Self::Experts { height } => (row / height, row % height),
-            Self::Half { height, second } => {
-                (0, row + (row / height + usize::from(second)) * height)
+            Self::Same => (0, row),
+            Self::Permuted { head_dim } => {
+                (0, row - row % head_dim + row % 2 * (head_dim / 2) + row % head_dim / 2)
             }
+            Self::Experts { height } | Self::Transposed(Slice { height, .. }) => {
+                (row / height, row % height)
+            }
+            Self::Slice(slice) => (0, slice.start(row / slice.height) + row % slice.height),
         }
     }
 
-    /// The places of `rows`, in order, as runs of a part's rows.
-    pub fn runs(self, rows: Range<usize>) -> Vec<(usize, Range<usize>)> {
+    /// The places of `rows`, in order, with consecutive ones joined.
+    fn runs(self, rows: Range<usize>) -> Vec<(usize, Range<usize>)> {
         let together = match self {
-            Self::Same | Self::Transposed => rows.end.max(1),
-            Self::Halves { .. } => 1,
-            Self::Experts { height } | Self::Half { height, .. } => height,
+            Self::Same => rows.end.max(1),
+            Self::Permuted { .. } => 1,
+            Self::Experts { height } => height,
+            Self::Slice(slice) | Self::Transposed(slice) => slice.height,
         };
         let run = |index: usize| {
             let start = rows.start.max(index * together);
@@ -64,9 +79,40 @@ impl Layout {
     }
 }
 
+impl Layout {
+    /// The way back: calls `write` with the row and column in the part at which each run of `bytes`
+    /// belongs. `bytes` holds `rows` of the tensor, in values of `size` bytes.
+    pub fn scatter(
+        self,
+        rows: Range<usize>,
+        mut bytes: &[u8],
+        size: usize,
+        write: impl Fn(usize, usize, &[u8]) -> Result<()>,
+    ) -> Result<()> {
+        let row_bytes = bytes.len() / rows.len().max(1);
+        self.runs(rows).into_iter().try_for_each(|(matrix, run)| {
+            let bytes = bytes.split_off(..run.len() * row_bytes).expect("the runs cover the rows");
+            let Self::Transposed(slice) = self else { return write(run.start, 0, bytes) };
+            (0..row_bytes / size).try_for_each(|column| {
+                let values = bytes.chunks(row_bytes).flat_map(|row| &row[column * size..][..size]);
+                write(slice.start(matrix) + column, run.start, &Vec::from_iter(values.copied()))
+            })
+        })
+    }
+
+    /// Whether a tensor of this width fills only some of its part.
+    pub fn is_shared(self, width: usize) -> bool {
+        match self {
+            Self::Slice(_) => true,
+            Self::Transposed(slice) => slice.stride != width,
+            _ => false,
+        }
+    }
+}
+
 /// What `load` does to a tensor's values, beyond moving rows.
 #[derive(Clone, Copy)]
-pub(super) enum Edit {
+pub(crate) enum Edit {
     Widen,
     PlusOne,
     /// A vector's values move as the rows of its matrix do.
@@ -120,12 +166,15 @@ pub(crate) struct Origin {
 
 impl Origin {
     /// The parts have one encoding, and the shapes that `layout` needs to make `shape`.
-    pub(super) fn new(shape: Shape, parts: Vec<Part>, layout: Layout, edit: Option<Edit>) -> Self {
+    pub(crate) fn new(shape: Shape, parts: Vec<Part>, layout: Layout, edit: Option<Edit>) -> Self {
         let nodes: Vec<_> = parts.iter().map(|part| part.node.clone()).collect();
         let (first, encoding) = (nodes[0].clone(), nodes[0].encoding());
         let mut loaded = match layout {
             Layout::Same => first,
-            Layout::Transposed => Node::read(shape, encoding, Columns(first)),
+            Layout::Transposed(slice) => {
+                let columns = Columns { part: first, slice, width: shape.width() };
+                Node::read(shape, encoding, columns)
+            }
             _ => Node::read(shape, encoding, Rows { parts: nodes, layout }),
         };
         if let Some(edit) = edit {
@@ -172,26 +221,44 @@ impl Read for Rows {
     }
 }
 
-/// The transpose of a matrix of floats.
-struct Columns(Node);
+/// Transposes slices of a matrix of floats.
+struct Columns {
+    part: Node,
+    slice: Slice,
+    /// The rows of a slice, which become a row's values.
+    width: usize,
+}
+
+impl Columns {
+    /// For each matrix that `rows` touch: the part's rows and columns.
+    fn windows(&self, rows: Range<usize>) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
+        Layout::Transposed(self.slice).runs(rows).into_iter().map(|(matrix, columns)| {
+            (self.slice.start(matrix)..self.slice.start(matrix) + self.width, columns)
+        })
+    }
+}
 
 impl Read for Columns {
-    fn tile(&self, columns: Range<usize>) -> Result<Tile<'_>> {
-        let (encoding, height) = (self.0.encoding(), self.0.shape().rows());
-        let matrix = self.0.root().1.tile(0..height)?;
-        let size = encoding.row_bytes(1);
-        let mut bytes = vec![0; columns.len() * height * size];
-        for (row, stored) in matrix.bytes().chunks(self.0.row_bytes()).enumerate() {
-            let wanted = stored[columns.start * size..columns.end * size].chunks_exact(size);
-            for (value, column) in wanted.zip(bytes.chunks_exact_mut(height * size)) {
-                column[row * size..][..size].copy_from_slice(value);
+    fn tile(&self, rows: Range<usize>) -> Result<Tile<'_>> {
+        let size = self.part.encoding().row_bytes(1);
+        let mut bytes = vec![0; rows.len() * self.width * size];
+        let mut rest = &mut bytes[..];
+        for (rows, columns) in self.windows(rows) {
+            let out;
+            (out, rest) = rest.split_at_mut(columns.len() * self.width * size);
+            let matrix = self.part.root().1.tile(rows)?;
+            for (row, stored) in matrix.bytes().chunks(self.part.row_bytes()).enumerate() {
+                let wanted = stored[columns.start * size..columns.end * size].chunks_exact(size);
+                for (value, column) in wanted.zip(out.chunks_exact_mut(self.width * size)) {
+                    column[row * size..][..size].copy_from_slice(value);
+                }
             }
         }
-        Ok(Tile::encoded(encoding, height, bytes))
+        Ok(Tile::encoded(self.part.encoding(), self.width, bytes))
     }
 
-    fn extents(&self, _: Range<usize>) -> Vec<Extent> {
-        self.0.root().1.extents(0..self.0.shape().rows())
+    fn extents(&self, rows: Range<usize>) -> Vec<Extent> {
+        self.windows(rows).flat_map(|(rows, _)| self.part.root().1.extents(rows)).collect()
     }
 }
 
@@ -222,13 +289,16 @@ mod tests {
     #[test]
     fn every_layout_gives_the_right_rows_for_any_tile() {
         let halves = [0, 3, 1, 4, 2, 5, 6, 9, 7, 10, 8, 11];
-        check(&[12, 1], vec![counting(&[12, 1], 0)], Layout::Halves { head: 6 }, &halves);
+        check(&[12, 1], vec![counting(&[12, 1], 0)], Layout::Permuted { head_dim: 6 }, &halves);
         let experts = vec![counting(&[2, 1], 7), counting(&[2, 1], 3)];
         check(&[2, 2, 1], experts, Layout::Experts { height: 2 }, &[7, 8, 3, 4]);
-        for (second, rows) in [(false, [0, 1, 4, 5]), (true, [2, 3, 6, 7])] {
-            let layout = Layout::Half { height: 2, second };
+        for (offset, rows) in [(0, [0, 1, 4, 5]), (2, [2, 3, 6, 7])] {
+            let layout = Layout::Slice(Slice { height: 2, offset, stride: 4 });
             check(&[2, 2, 1], vec![counting(&[2, 4, 1], 0)], layout, &rows);
         }
-        check(&[3, 2], vec![counting(&[2, 3], 0)], Layout::Transposed, &[0, 3, 1, 4, 2, 5]);
+        let whole = Layout::Transposed(Slice { height: 3, offset: 0, stride: 2 });
+        check(&[3, 2], vec![counting(&[2, 3], 0)], whole, &[0, 3, 1, 4, 2, 5]);
+        let slices = Layout::Transposed(Slice { height: 2, offset: 1, stride: 3 });
+        check(&[2, 2, 2], vec![counting(&[6, 2], 0)], slices, &[2, 4, 3, 5, 8, 10, 9, 11]);
     }
 }

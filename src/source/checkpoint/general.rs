@@ -1,42 +1,11 @@
-//! The model keys and the general keys of a converted checkpoint.
+//! The `general.*` keys of a converted checkpoint.
 
-use super::rope;
 use crate::arch::config::Config;
-use crate::arch::{Architecture, Setting};
 use crate::error::Result;
-use crate::format::gguf::{Metadata, Value};
+use crate::format::gguf::Value;
 use crate::model::{Model, Tensor};
 use crate::quant::{Encoding, GgmlType};
 use crate::source::Folder;
-
-pub(super) fn of(architecture: &Architecture, config: &Config) -> Result<Metadata> {
-    let mut metadata = Metadata::from([
-        ("general.architecture".into(), architecture.name.into()),
-        ("general.type".into(), "model".into()),
-    ]);
-    for &(key, setting) in architecture.checkpoint.keys.iter().copied().flatten() {
-        let key = format!("{}.{key}", architecture.name);
-        metadata.extend(value(setting, config)?.map(|value| (key, value)));
-    }
-    Ok(metadata)
-}
-
-fn value(setting: Setting, config: &Config) -> Result<Option<Value>> {
-    let count = |count: usize| Value::U32(count as u32);
-    let number = |number: f64| Value::F32(number as f32);
-    Ok(match setting {
-        Setting::Size(size) => Some(count(config.size(size)?)),
-        Setting::StatedHeadSize => config.count_if_stated("head_dim")?.map(count),
-        Setting::Count(key) => Some(count(config.count(key)?)),
-        Setting::CountOrZero(key) => Some(count(config.count_if_stated(key)?.unwrap_or(0))),
-        Setting::Number(key) => Some(number(config.number(key)?)),
-        Setting::NumberIfStated(key) => config.number_if_stated(key)?.map(number),
-        Setting::RopeBase(assumed) => {
-            Some(rope::base(config)?).filter(|&base| Some(base) != assumed).map(number)
-        }
-        Setting::LocalRopeBase => Some(number(rope::local_base(config)?)),
-    })
-}
 
 /// Adds the general keys. They come from the files' contents, never from the folder's name.
 pub(super) fn describe(folder: &mut Folder, config: &Config, model: &mut Model) -> Result<()> {

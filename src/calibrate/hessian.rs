@@ -1,4 +1,4 @@
-//! Σ x·xᵀ over a matrix's inputs, as the square blocks on and below the diagonal.
+//! GPTQ's Hessian, Σ x·xᵀ over a matrix's inputs, stored as the square blocks on and below the diagonal.
 
 use rayon::prelude::*;
 
@@ -7,14 +7,14 @@ use crate::numeric::vectors::Vectors;
 
 const SIDE: usize = 256;
 
-pub(super) struct Products(Vec<f32>);
+pub(super) struct Hessian(Vec<f32>);
 
 /// Each block's row and column, in the order in which they are stored.
 fn blocks(width: usize) -> Vec<(usize, usize)> {
     (0..width.div_ceil(SIDE)).flat_map(|row| (0..=row).map(move |column| (row, column))).collect()
 }
 
-impl Products {
+impl Hessian {
     pub fn new(width: usize) -> Self {
         Self(vec![0.0; Self::length(width)])
     }
@@ -61,14 +61,13 @@ mod tests {
     use crate::numeric::random::Random;
 
     #[test]
-    fn products_follow_the_definition_across_blocks() {
+    fn sums_follow_the_definition_across_blocks() {
         let (tokens, width) = (7, 300);
         let inputs = Matrix { width, values: Random::new(1).normals(tokens * width) };
-        let mut products = Products::new(width);
-        products.add(&inputs.gather(0..3));
-        products.add(&inputs.gather(3..tokens));
-        for (at, found) in Products::unpack(products.values(), width).values.into_iter().enumerate()
-        {
+        let mut hessian = Hessian::new(width);
+        hessian.add(&inputs.gather(0..3));
+        hessian.add(&inputs.gather(3..tokens));
+        for (at, found) in Hessian::unpack(hessian.values(), width).values.into_iter().enumerate() {
             let expected: f32 = inputs.each_row().map(|x| x[at / width] * x[at % width]).sum();
             assert!((found - expected).abs() < 2e-3, "{at}");
         }

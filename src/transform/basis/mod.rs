@@ -6,14 +6,14 @@ mod scale;
 
 use std::sync::Arc;
 
-pub(super) use hadamard::Hadamard;
+pub(crate) use hadamard::Hadamard;
 pub(crate) use scale::Scale;
 
 use crate::format::gguf::{Array, Value};
 use crate::model::{Change, Model, Tensor};
 
 /// Lists the changes that cancel within the model, so that nothing else shows them.
-pub(super) const TRANSFORMS: &str = "pipe.transforms";
+pub(crate) const TRANSFORMS: &str = "pipe.transforms";
 
 /// Which side of a tensor a change acts on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -12,7 +12,7 @@ use crate::quant::{Covariance, Encoding, Importance};
 use crate::tensor::Shape;
 
 #[derive(Clone)]
-pub(in crate::stage) struct Hadamard {
+pub(crate) struct Hadamard {
     pub side: Side,
     /// Divides the channels, and on the output side the rows before them too.
     pub block: usize,

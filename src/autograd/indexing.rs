@@ -1,0 +1,91 @@
+//! Operations that move rows and columns.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::{Tape, Var};
+use crate::numeric::functions::dot;
+use crate::numeric::matrix::{Matrix, add_multiple};
+use crate::numeric::simd::dispatch;
+
+impl Tape<'_> {
+    pub fn columns(&mut self, input: &Var, columns: Range<usize>) -> Var {
+        let width = input.width;
+        self.step([input], input.view().columns(columns.clone()).to_matrix(), move |gradient| {
+            let mut whole = Matrix::zeros(gradient.rows(), width);
+            for (row, part) in whole.each_row_mut().zip(gradient.each_row()) {
+                row[columns.clone()].copy_from_slice(part);
+            }
+            [whole]
+        })
+    }
+
+    /// Joins the parts side by side, in halves, so that each value is copied log₂(parts) times.
+    pub fn concat(&mut self, parts: &[Var]) -> Var {
+        if let [only] = parts {
+            return only.clone();
+        }
+        let (left, right) = parts.split_at(parts.len() / 2);
+        let (left, right) = (self.concat(left), self.concat(right));
+        let rows: Vec<_> = left.each_row().zip(right.each_row()).flat_map(<[_; 2]>::from).collect();
+        let (middle, width) = (left.width, left.width + right.width);
+        self.step([&left, &right], Matrix { width, values: rows.concat() }, move |gradient| {
+            [0..middle, middle..width].map(|part| gradient.view().columns(part).to_matrix())
+        })
+    }
+
+    /// Takes these rows, each at most once.
+    pub fn gather(&mut self, input: &Var, rows: Vec<usize>) -> Var {
+        let count = input.rows();
+        self.step([input], input.gather(rows.iter().copied()), move |gradient| {
+            let mut whole = Matrix::zeros(count, gradient.width);
+            for (row, part) in rows.into_iter().zip(gradient.each_row()) {
+                whole.row_mut(row).copy_from_slice(part);
+            }
+            [whole]
+        })
+    }
+
+    /// Takes from each row its own `k` different columns, as `torch.gather` does.
+    pub fn pick(&mut self, input: &Var, columns: &[Vec<usize>]) -> Var {
+        let (width, columns) = (input.width, columns.to_vec());
+        let rows = input.each_row().zip(&columns);
+        let values = rows.flat_map(|(row, columns)| columns.iter().map(|&column| row[column]));
+        let picked = Matrix { width: columns[0].len(), values: values.collect() };
+        self.step([input], picked, move |gradient| {
+            let mut whole = Matrix::zeros(gradient.rows(), width);
+            for ((row, picked), columns) in
+                whole.each_row_mut().zip(gradient.each_row()).zip(columns)
+            {
+                columns.into_iter().zip(picked).for_each(|(column, value)| row[column] = *value);
+            }
+            [whole]
+        })
+    }
+
+    /// For the i-th place `(row, slot)`: `total[row] += weights[row, slot] · part[i]`.
+    pub fn scatter_add(
+        &mut self,
+        total: Var,
+        part: &Var,
+        weights: &Var,
+        places: Vec<(usize, usize)>,
+    ) -> Var {
+        let inputs = [total.step, part.step, weights.step];
+        let (part, weights) = (part.value.clone(), weights.value.clone());
+        let mut sum = Arc::unwrap_or_clone(total.value);
+        for (&(row, slot), part) in places.iter().zip(part.each_row()) {
+            add_multiple(sum.row_mut(row), part, weights.row(row)[slot]);
+        }
+        self.weighted_step(inputs, sum, move |gradient, _| {
+            let mut to_part = Matrix::zeros(part.rows(), part.width);
+            let mut to_weights = Matrix::zeros(weights.rows(), weights.width);
+            for (at, (row, slot)) in places.into_iter().enumerate() {
+                add_multiple(to_part.row_mut(at), gradient.row(row), weights.row(row)[slot]);
+                to_weights.row_mut(row)[slot] =
+                    dispatch!(simd => dot(simd, gradient.row(row), part.row(at)));
+            }
+            [gradient, to_part, to_weights]
+        })
+    }
+}

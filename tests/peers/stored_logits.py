@@ -1,0 +1,60 @@
+"""Makes tests/samples/logits/: for each tiny model, what transformers computes from weights that follow from their names.
+
+`cargo test` rebuilds those weights and checks pipe's forward pass. Run this file after adding an architecture.
+"""
+
+import json
+import math
+import sys
+import tempfile
+import zlib
+from pathlib import Path
+
+import checkpoints
+import numpy as np
+import safetensors.numpy
+import torch
+import transformers
+
+FOLDER = Path(__file__).resolve().parent.parent / "samples/logits"
+VOCABULARY = 32
+
+# More than the 64 queries that pipe's attention takes at a time.
+TOKENS = [(7 * at * at + 3 * at) % 29 + 3 for at in range(72)]
+POSITIONS = range(5, len(TOKENS), 6)
+
+
+def weights(name, shape, gain):
+    """SplitMix64 from the name's CRC-32, over ±0.125, or ±0.25 for a vector. A norm's gains lie around `gain`."""
+    steps = np.arange(1, math.prod(shape) + 1, dtype=np.uint64)
+    mixed = np.uint64(zlib.crc32(name.encode())) + steps * np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in [(30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)]:
+        mixed = (mixed ^ mixed >> np.uint64(shift)) * np.uint64(factor)
+    uniform = (mixed >> np.uint64(40)).astype(np.float32) / np.float32(1 << 24)
+    centre = np.float32(gain if len(shape) == 1 and name.endswith(".weight") else 0)
+    return (centre + (uniform - np.float32(0.5)) * np.float32(0.5 if len(shape) == 1 else 0.25)).reshape(shape)
+
+
+@torch.no_grad()
+def sample(name):
+    model_type, _, settings = checkpoints.MODELS[name]
+    # Gemma's norms add 1 to their weights.
+    gain = 0 if name.startswith("gemma") else 1
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        checkpoints.random_model(model_type, settings | dict(vocab_size=VOCABULARY)).save_pretrained(folder)
+        file = folder / "model.safetensors"
+        shapes = {name: list(tensor.shape) for name, tensor in sorted(safetensors.numpy.load_file(file).items())}
+        safetensors.numpy.save_file({name: weights(name, shape, gain) for name, shape in shapes.items()}, file)
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+        logits = model(torch.tensor([TOKENS])).logits[0]
+        config = json.loads((folder / "config.json").read_text())
+    rows = {str(at): [round(logit, 5) for logit in logits[at].tolist()] for at in POSITIONS}
+    return dict(config=config, shapes=shapes, gain=gain, tokens=TOKENS, tolerance=1e-3, logits=rows)
+
+
+if __name__ == "__main__":
+    FOLDER.mkdir(exist_ok=True)
+    for name in sys.argv[1:] or checkpoints.MODELS:
+        lines = (f'"{key}": {json.dumps(value, separators=(",", ":"))}' for key, value in sample(name).items())
+        (FOLDER / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
