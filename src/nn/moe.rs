@@ -145,7 +145,6 @@ impl Module for Moe {
 
     fn forward<'t>(&'t self, pass: &mut Pass<'t>, input: &Var) -> Var {
         let (chosen, weights) = self.route(pass, input);
-        let weights = pass.constant(Matrix::clone(&weights));
         let mut places = vec![Vec::new(); self.router.outputs()];
         for (token, experts) in chosen.into_iter().enumerate() {
             for (slot, expert) in experts.into_iter().enumerate() {

@@ -111,6 +111,107 @@ fn a_sequence_gives_the_same_logits_beside_others_of_any_length() {
     assert_eq!((batch.n_tokens(), batch.n_scored(), batch.longest()), (12, 5, 8));
 }
 
+/// A fixed linear function of the output of a block, or of the head.
+struct Objective {
+    block: Option<usize>,
+    coefficients: Matrix,
+}
+
+impl Objective {
+    fn part<'a>(&self, network: &'a Network, record: Record) -> Loaded<'a> {
+        self.block.map_or_else(|| network.head(record), |it| network.block(it, record)).unwrap()
+    }
+
+    /// Its value, and how many tokens each expert took.
+    fn at(&self, model: &Model, input: &Matrix) -> (f64, Vec<[usize; 2]>) {
+        let network = Network::of(model, input.rows()).unwrap();
+        let part = self.part(&network, Record::Nothing);
+        let (tape, output) = part.forward(input.clone());
+        let routing = tape.matmuls.iter().map(|it| [it.matrix, it.input.rows()]).collect();
+        (dot(&output.values, &self.coefficients.values), routing)
+    }
+}
+
+/// Compares a gradient with central differences, along itself and along a random direction.
+/// `moved` is the objective after adding a step, at most `longest`, to what the gradient is of.
+fn check_gradient(
+    what: &str,
+    gradient: &[f32],
+    longest: f64,
+    moved: impl Fn(&[f32]) -> (f64, Vec<[usize; 2]>),
+) {
+    let length = dot(gradient, gradient).sqrt();
+    for direction in [gradient.to_vec(), Random::new(5).normals(gradient.len())] {
+        let unit = 1.0 / dot(&direction, &direction).sqrt();
+        // A token that changes its experts makes a jump, so the step shrinks until none does.
+        let slope =
+            [1.0, 0.5, 0.25, 0.125].map(|part| part * longest).into_iter().find_map(|step| {
+                let [ahead, behind] = [step, -step].map(|step| {
+                    moved(&Vec::from_iter(direction.iter().map(|it| it * (step * unit) as f32)))
+                });
+                (ahead.1 == behind.1).then(|| (ahead.0 - behind.0) / (2.0 * step))
+            });
+        let (found, expected) = (unit * dot(gradient, &direction), slope.expect(what));
+        assert!(
+            (found - expected).abs() < 0.01 * length,
+            "{what}: {found} for {expected} of {length}"
+        );
+    }
+}
+
+#[test]
+fn gradients_of_activations_and_weights_agree_with_finite_differences() {
+    for (name, sample) in Sample::all() {
+        let model = sample.model();
+        // Attention takes 64 queries at a time. With experts, few tokens keep clear of ties.
+        let tokens = if model.hyperparameter("expert_count").is_some() { 6 } else { 70 };
+        let (network, mut random) = (Network::of(&model, tokens).unwrap(), Random::new(4));
+        let mut normals = |width| Matrix { width, values: random.normals(tokens * width) };
+        for block in [Some(0), Some(network.layers() - 1), None] {
+            let input = normals(network.hidden());
+            let width = block.map_or(network.vocabulary(), |_| network.hidden());
+            let objective = Objective { block, coefficients: normals(width) };
+            let part = objective.part(&network, Record::Weights);
+            let (mut tape, output) = part.forward(input.clone());
+            let gradients = tape.backward(&output, objective.coefficients.clone());
+            check_gradient(
+                &format!("{name}, input of {block:?}"),
+                &gradients.input.values,
+                0.1,
+                |step| {
+                    let mut input = input.clone();
+                    add_multiple(&mut input.values, step, 1.0);
+                    objective.at(&model, &input)
+                },
+            );
+            for (index, tensor) in model.tensors.iter().enumerate() {
+                let in_block =
+                    block.is_some_and(|it| tensor.name.starts_with(&format!("blk.{it}.")));
+                let (shape, mut gradient) = (tensor.shape(), vec![0.0; tensor.shape().elements()]);
+                let mut found = gradients.weights.range((index, 0)..(index + 1, 0)).peekable();
+                if found.peek().is_none() {
+                    // The selection bias only chooses experts.
+                    assert!(!in_block || tensor.name.contains("exp_probs_b"), "{}", tensor.name);
+                    continue;
+                }
+                for (&(_, matrix), part) in found {
+                    let size = part.values.len();
+                    gradient[matrix * size..][..size].copy_from_slice(&part.values);
+                }
+                // A step in a matrix is multiplied by an input, whose norm is about 8.
+                let longest = if shape.is_vector() { 0.1 } else { 0.025 };
+                check_gradient(&format!("{name}, {}", tensor.name), &gradient, longest, |step| {
+                    let (mut model, mut rows) =
+                        (model.clone(), tensor.rows(0..shape.rows()).unwrap());
+                    add_multiple(&mut rows.values, step, 1.0);
+                    model.tensors[index].node = Node::constant(shape.clone(), rows.values);
+                    objective.at(&model, &input)
+                });
+            }
+        }
+    }
+}
+
 #[test]
 fn a_model_that_departs_from_its_architecture_is_refused() {
     let message = |sample, context, edit: &dyn Fn(&mut Model)| {
