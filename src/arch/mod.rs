@@ -10,13 +10,16 @@ pub(crate) mod transformers;
 mod gemma2;
 mod gemma3;
 mod gpt2;
+mod granite;
 mod llama;
 mod mistral;
 mod mixtral;
+mod olmo2;
 mod phi3;
 mod qwen2;
 mod qwen3;
 mod qwen3_moe;
+mod smollm3;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -41,6 +44,9 @@ const ALL: &[Architecture] = &[
     gemma3::GEMMA3,
     phi3::PHI3,
     gpt2::GPT2,
+    olmo2::OLMO2,
+    smollm3::SMOLLM3,
+    granite::GRANITE,
 ];
 
 pub(crate) struct Architecture {

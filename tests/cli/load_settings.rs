@@ -60,7 +60,9 @@ fn what_llama_cpp_would_not_honour_is_refused_until_the_recipe_accepts_it() {
         ("truncate", checkpoint("Llama", yarn(json!({ "truncate": false })))),
         ("rope_scaling", checkpoint("Llama", both_tables)),
         ("attention_bias", biased("Llama", json!({}), "self_attn.o_proj")),
+        ("mlp_bias", biased("SmolLM3", json!({ "mlp_bias": true }), "mlp.down_proj")),
         ("bias", biased("Mistral", json!({}), "self_attn.o_proj")),
+        ("no_rope_layers", checkpoint("SmolLM3", json!({ "no_rope_layers": [0] }))),
         ("tie_word_embeddings", checkpoint("Gemma2", json!({}))),
         ("query_pre_attn_scalar", gemma(json!({ "query_pre_attn_scalar": 24 }))),
         ("attn_logit_softcapping", gemma(json!({ "attn_logit_softcapping": null }))),
@@ -114,6 +116,7 @@ fn the_context_is_cut_to_a_window_that_llama_cpp_ignores() {
         ("Qwen2", qwen(true, 0), 32),
         ("Qwen2", qwen(true, 1), 128),
         ("Qwen2", qwen(false, 0), 128),
+        ("SmolLM3", by_type, 32),
     ] {
         let model = checkpoint(family, keys.clone()).project().converted();
         assert_eq!(setting(&model, "context_length"), Some(Value::U32(context)), "{family} {keys}");

@@ -42,6 +42,7 @@ GEMMA3_ROPE = dict(
     sliding_attention=dict(rope_type="default", rope_theta=1e3),
 )
 QWEN3_MOE = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32, head_dim=32, norm_topk_prob=True)
+GRANITE = dict(attention_multiplier=0.2, embedding_multiplier=3.0, residual_multiplier=0.6, logits_scaling=2.0)
 
 # A name, then transformers' `model_type`, the kind of tokenizer and the config.
 MODELS = {
@@ -58,6 +59,9 @@ MODELS = {
     "phi3": ("phi3", "pieces", SIZES | dict(original_max_position_embeddings=256)),
     "phi3-long": ("phi3", "pieces", SIZES | dict(original_max_position_embeddings=32, rope_parameters=LONG_ROPE)),
     "gpt2": ("gpt2", "bpe", dict(n_embd=64, n_layer=2, n_head=4, n_positions=256, n_ctx=256)),
+    "olmo2": ("olmo2", "bpe", SIZES),
+    "smollm3": ("smollm3", "bpe", SIZES | dict(num_hidden_layers=4)),
+    "granite": ("granite", "bpe", SIZES | GRANITE | dict(attention_bias=True, tie_word_embeddings=True)),
 }  # fmt: skip
 
 
