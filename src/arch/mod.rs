@@ -7,6 +7,7 @@ pub(crate) mod role;
 mod rope_keys;
 pub(crate) mod transformers;
 
+mod deepseek_v3;
 mod gemma2;
 mod gemma3;
 mod gpt2;
@@ -47,6 +48,7 @@ const ALL: &[Architecture] = &[
     olmo2::OLMO2,
     smollm3::SMOLLM3,
     granite::GRANITE,
+    deepseek_v3::DEEPSEEK_V3,
 ];
 
 pub(crate) struct Architecture {

@@ -7,6 +7,7 @@
 mod attention;
 mod block;
 mod hparams;
+mod mla;
 mod mlp;
 mod moe;
 mod norm;
@@ -19,6 +20,7 @@ mod wiring;
 pub(crate) use attention::{Attention, QkNorm};
 pub(crate) use block::Block;
 pub(crate) use hparams::{Hparams, Layer};
+pub(crate) use mla::Mla;
 pub(crate) use mlp::Mlp;
 pub(crate) use moe::{Gating, Moe};
 use norm::Norm;

@@ -97,7 +97,7 @@ fn every_architecture_computes_the_logits_of_transformers() {
 
 #[test]
 fn a_sequence_gives_the_same_logits_beside_others_of_any_length() {
-    for name in ["gpt2", "mixtral"] {
+    for name in ["gpt2", "deepseek-v3"] {
         let sample = Sample::named(name);
         let network = Network::of(&sample.model(), sample.tokens.len()).unwrap();
         let sequences = [&sample.tokens[3..8], &sample.tokens[..], &sample.tokens[9..10]];

@@ -43,6 +43,10 @@ GEMMA3_ROPE = dict(
 )
 QWEN3_MOE = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32, head_dim=32, norm_topk_prob=True)
 GRANITE = dict(attention_multiplier=0.2, embedding_multiplier=3.0, residual_multiplier=0.6, logits_scaling=2.0)
+DEEPSEEK = dict(num_key_value_heads=4, q_lora_rank=96, kv_lora_rank=32, qk_nope_head_dim=32, qk_rope_head_dim=16)
+DEEPSEEK |= dict(v_head_dim=32, first_k_dense_replace=1, moe_intermediate_size=32, n_shared_experts=2)
+DEEPSEEK |= dict(n_routed_experts=12, n_group=3, topk_group=2, num_experts_per_tok=3)
+DEEPSEEK_YARN = YARN | dict(mscale=0.7, mscale_all_dim=0.7, beta_fast=32.0, beta_slow=1.0)
 
 # A name, then transformers' `model_type`, the kind of tokenizer and the config.
 MODELS = {
@@ -62,6 +66,9 @@ MODELS = {
     "olmo2": ("olmo2", "bpe", SIZES),
     "smollm3": ("smollm3", "bpe", SIZES | dict(num_hidden_layers=4)),
     "granite": ("granite", "bpe", SIZES | GRANITE | dict(attention_bias=True, tie_word_embeddings=True)),
+    "deepseek-v3": ("deepseek_v3", "bpe", SIZES | DEEPSEEK | dict(rope_parameters=DEEPSEEK_YARN)),
+    "deepseek-v3-lite": ("deepseek_v3", "bpe", SIZES | DEEPSEEK | dict(
+        q_lora_rank=None, v_head_dim=16, n_group=1, topk_group=1, norm_topk_prob=False)),
 }  # fmt: skip
 
 
