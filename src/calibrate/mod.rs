@@ -6,6 +6,7 @@ mod hessian;
 pub(crate) mod imatrix;
 mod moments;
 mod sensitivity;
+pub(crate) mod text;
 
 use std::sync::Arc;
 

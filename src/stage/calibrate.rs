@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::imatrix_weight::{describe, refuse_transformed};
-use super::text::Text;
-use super::{Binder, Edge, Stage};
+use super::text::{self, Text};
+use super::{Binder, Edge, Paths, Stage};
 use crate::calibrate::{Calibration, Measured};
 use crate::error::{Fault, Result, fault};
 use crate::flow::{Output, Provenance};
@@ -17,9 +17,9 @@ use crate::runner::Network;
 #[derive(Debug, serde::Deserialize, schemars::JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Calibrate {
-    /// A text file, like what the model will read.
-    text: String,
-    /// How many chunks to take from its start. By default, all.
+    /// Plain text or JSON Lines, like what the model will read: a file or a list of files.
+    text: Paths,
+    /// How many chunks to take from the files' starts, in all. By default, all.
     #[schemars(range(min = 1))]
     chunks: Option<u32>,
     /// The tokens in a chunk.
@@ -73,7 +73,7 @@ impl Stage for Calibrate {
         let calibration = Arc::new(Calibration::new(network, text.chunks, name, self.covariance));
         if let Some(path) = &self.save {
             binder.faults.extend(refuse_transformed(&input.metadata).err());
-            binder.outputs.push(imatrix(path, calibration.clone(), text.file));
+            binder.outputs.push(imatrix(path, calibration.clone(), text.files));
         }
         if !self.covariance && input.tensors.iter().any(|tensor| tensor.rotations() > 0) {
             let warning = fault!(
@@ -96,7 +96,7 @@ impl Stage for Calibrate {
     }
 
     fn reads(&self) -> Vec<(String, &str)> {
-        vec![("/text".into(), &self.text)]
+        self.text.by_key(text::KEY)
     }
 
     fn writes(&self) -> Vec<(&'static str, &str)> {
@@ -104,7 +104,7 @@ impl Stage for Calibrate {
     }
 }
 
-fn imatrix(path: &str, calibration: Arc<Calibration>, text: Arc<InputFile>) -> Output {
+fn imatrix(path: &str, calibration: Arc<Calibration>, texts: Vec<Arc<InputFile>>) -> Output {
     Output::report(Some(path.into()), calibration.moments.needs(), move || {
         let Calibration { network, batch, moments, .. } = &*calibration;
         let entries = moments.get().value.iter().map(|(&index, sums)| Measurements {
@@ -113,7 +113,7 @@ fn imatrix(path: &str, calibration: Arc<Calibration>, text: Arc<InputFile>) -> O
             counts: sums.counts.iter().map(|&count| count as f32).collect(),
         });
         to_gguf(
-            &Provenance::name_of(&text),
+            &texts.iter().map(|text| Provenance::name_of(text)).collect::<Vec<_>>(),
             [batch.sequences().len(), batch.longest()],
             &entries.collect::<Vec<_>>(),
         )

@@ -1,7 +1,7 @@
 //! `evaluate`: runs a model beside its reference, and gates the release on how far they differ.
 
-use super::text::Text;
-use super::{Binder, Edge, Stage};
+use super::text::{self, Text};
+use super::{Binder, Edge, Paths, Stage};
 use crate::error::{Fault, Result, fault};
 use crate::flow::Provenance;
 use crate::measure::scores::{self, Contender};
@@ -16,9 +16,9 @@ const CONTEXT: usize = 512;
 #[derive(Debug, serde::Deserialize, schemars::JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Evaluate {
-    /// A text file that calibration never saw.
-    text: String,
-    /// How many chunks of 512 tokens to take from its start. By default, all.
+    /// Plain text or JSON Lines that calibration never saw: a file or a list of files.
+    text: Paths,
+    /// How many chunks of 512 tokens to take from the files' starts, in all. By default, all.
     #[schemars(range(min = 1))]
     chunks: Option<u32>,
     /// The stage to compare with. By default, the `load`.
@@ -70,7 +70,7 @@ impl Stage for Evaluate {
     }
 
     fn reads(&self) -> Vec<(String, &str)> {
-        vec![("/text".into(), &self.text)]
+        self.text.by_key(text::KEY)
     }
 
     fn writes(&self) -> Vec<(&'static str, &str)> {

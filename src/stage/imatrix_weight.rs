@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{Binder, Edge, Stage};
+use super::{Binder, Edge, Paths, Stage};
 use crate::arch::role::Role;
 use crate::calibrate::imatrix::{Gaps, Source};
 use crate::error::{Fault, Result, fault};
@@ -17,18 +17,10 @@ use crate::quant::Importance;
 #[serde(deny_unknown_fields)]
 pub(super) struct ImatrixWeight {
     /// An importance matrix (GGUF, legacy `.dat` or HExState's), or a list of them to merge.
-    file: Files,
+    file: Paths,
     /// What to do when a matrix that is to be quantized has no entry.
     #[serde(default)]
     missing: Missing,
-}
-
-/// A path, or a list of paths.
-#[derive(Debug, serde::Deserialize, schemars::JsonSchema)]
-#[serde(untagged)]
-enum Files {
-    One(String),
-    Several(#[schemars(length(min = 1))] Vec<String>),
 }
 
 /// What becomes of a matrix with no entry. Embeddings and the output head never need one.
@@ -61,12 +53,7 @@ impl Stage for ImatrixWeight {
     }
 
     fn reads(&self) -> Vec<(String, &str)> {
-        match &self.file {
-            Files::One(path) => vec![("/file".to_owned(), path)],
-            Files::Several(paths) => {
-                (0..).zip(paths).map(|(index, path)| (format!("/file/{index}"), &**path)).collect()
-            }
-        }
+        self.file.by_key("/file")
     }
 
     fn bind(&self, input: &Model, binder: &mut Binder<'_>) -> Result<Model> {

@@ -7,6 +7,7 @@ mod equalize;
 mod evaluate;
 mod imatrix_weight;
 mod load;
+mod paths;
 mod quantize;
 mod rotate;
 mod stats;
@@ -16,6 +17,7 @@ use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::de::DeserializeOwned;
 
 pub(crate) use binder::{Binder, Input};
+use paths::Paths;
 pub(crate) use text::Texts;
 
 use crate::error::{Fault, Result};

@@ -1,81 +1,83 @@
-//! A folder's tokenizer as GGUF's `tokenizer.*` keys, and those keys as a tokenizer.
+//! Converts a folder's tokenizer to GGUF's `tokenizer.*` keys, and runs those keys on text.
+//!
+//! `definition` is the tokenizer as transformers reads it, `keys` states it in GGUF, `runtime`
+//! tokenizes by those keys as llama.cpp does, and `probe` checks that the first and last agree.
 
-mod bpe;
-mod chat;
-mod cutting;
-mod files;
-mod sentencepiece;
-mod special;
-mod splitting;
-mod vocabulary;
+mod definition;
+mod keys;
+mod phi3;
+mod pre_tokenizer;
+mod probe;
+mod runtime;
 
-pub(crate) use cutting::Tokenizer;
-use files::Files;
-use vocabulary::Vocabulary;
+use definition::{Definition, Files};
+pub(crate) use phi3::keep_stripping;
+use probe::Probe;
+pub(crate) use runtime::{ChatTemplate, Tokenizer};
 
-use crate::arch::Architecture;
 use crate::arch::config::Config;
 use crate::error::{Result, fault};
-use crate::format::gguf::{Array, Value};
 use crate::model::Model;
 use crate::source::Folder;
 
 const MODEL: &str = "tokenizer.ggml.model";
 const PRE: &str = "tokenizer.ggml.pre";
+const CHAT_TEMPLATE: &str = "tokenizer.chat_template";
 
-/// The config's vocabulary size has been checked against the embedding.
+/// What the tokenizer must know of the model's weights.
+#[derive(Clone, Copy)]
+pub(crate) struct Embedding<'a> {
+    pub rows: usize,
+    /// Tokens that the family's own tokenizer has and its embedding has no row for.
+    pub spare_tokens: &'a [&'a str],
+    /// Whether the model pools its states into one vector, and so generates no text.
+    pub is_pooled: bool,
+}
+
+/// llama.cpp's `llama_token_type`. SentencePiece uses the same numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum TokenType {
+    Normal = 1,
+    Unknown = 2,
+    Control = 3,
+    UserDefined = 4,
+    Unused = 5,
+    Byte = 6,
+}
+
+/// Adds the `tokenizer.*` keys to a model, and records where llama.cpp would tokenize otherwise.
+/// It may change `general.name`, which llama.cpp's tokenizer reads.
 pub(crate) fn read(
     folder: &mut Folder,
     config: &Config,
-    architecture: &Architecture,
     model: &mut Model,
+    embedding: Embedding<'_>,
 ) -> Result<()> {
-    let files = Files::read(folder)?;
-    let Some(mut vocabulary) = base_vocabulary(folder, &files, model)? else {
+    let files = Files::read(folder, config)?;
+    let templates = keys::chat_templates(folder, &files)?;
+    let Some(mut definition) = Definition::read(folder, &files, model)? else {
         let fault = fault!("the folder has no tokenizer.json, tokenizer.model or vocab.json");
         let hint =
             format!("copy the tokenizer into it, or set metadata = {{ \"{MODEL}\" = \"none\" }}");
         model.unsettled.push((MODEL.into(), fault.hint(hint)));
         return Ok(());
     };
-    vocabulary.add(&files);
-    let rows = config.count("vocab_size")?;
-    vocabulary.write(rows, architecture.spare_tokens, &mut model.metadata)?;
-    special::write(&files, config, rows, &mut model.metadata);
-    // Only llama.cpp's SentencePiece tokenizer adds the space, but its converter writes the key.
-    if let (Some("llama"), Some(add)) =
-        (model.architecture_name(), files.settings["add_prefix_space"].as_bool())
-    {
-        model.metadata.insert("tokenizer.ggml.add_space_prefix".into(), Value::Bool(add));
-    }
-    chat::write(folder, &files.settings["chat_template"], &mut model.metadata)
+    definition.has_chat_template = !templates.is_empty();
+    definition.add_tokens(&files, &templates, embedding.rows, model)?;
+    phi3::adapt(&mut definition, model);
+    let pre = keys::write_names(&definition, model);
+    let special = keys::special_tokens(&definition, &files, pre, embedding, model);
+    // The probe takes its part of the vocabulary first, so that the rest can move into the keys.
+    let probe = pre.map(|pre| Probe::new(&definition, pre, embedding.rows)).transpose()?.flatten();
+    keys::write_vocabulary(definition, embedding, &mut model.metadata)?;
+    model.metadata.extend(special.into_iter().chain(templates));
+    probe.map_or(Ok(()), |probe| probe.check(model))
 }
 
-/// The tokens before any were added. Sets the keys that say how text is cut into them.
-fn base_vocabulary(
-    folder: &mut Folder,
-    files: &Files,
-    model: &mut Model,
-) -> Result<Option<Vocabulary>> {
-    let byte_level = files.pipeline.as_ref().is_some_and(|pipeline| pipeline.is_byte_level());
-    let pieces = if folder.has(sentencepiece::FILE) && !byte_level {
-        sentencepiece::read(&*folder.open(sentencepiece::FILE)?)?
-    } else {
-        match bpe::read(folder, files)? {
-            None => return Ok(None),
-            Some(bpe) if bpe.byte_fallback && !byte_level => bpe.into_pieces(),
-            Some(bpe) => {
-                model.metadata.insert(MODEL.into(), "gpt2".into());
-                match splitting::name(files, bpe.ignore_merges) {
-                    Ok(name) => drop(model.metadata.insert(PRE.into(), name.into())),
-                    Err(fault) => model.unsettled.push((PRE.into(), fault)),
-                }
-                let merges = Array::String(bpe.merges.iter().map(bpe::Merge::to_gguf).collect());
-                model.metadata.insert("tokenizer.ggml.merges".into(), merges.into());
-                return Ok(Some(bpe.into_tokens()));
-            }
-        }
-    };
-    model.metadata.extend([(MODEL.into(), "llama".into()), (PRE.into(), "default".into())]);
-    Ok(Some(pieces))
+/// Published chat templates have a few tens of kB at most.
+fn check_template_size(name: &str, bytes: usize) -> Result<()> {
+    match bytes > 1 << 20 {
+        true => Err(fault!("{name} has {bytes} bytes, and the limit for a chat template is 1 MiB")),
+        false => Ok(()),
+    }
 }

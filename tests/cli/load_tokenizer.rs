@@ -2,14 +2,28 @@
 
 use serde_json::json;
 
-use crate::support::{Checkpoint, Gguf, Value, conversion};
+use crate::support::{Checkpoint, Gguf, Project, Value, conversion};
 
-fn list<'a>(model: &'a Gguf, key: &str) -> &'a [Value] {
+pub fn list<'a>(model: &'a Gguf, key: &str) -> &'a [Value] {
     let Value::Array(items) = &model.metadata[key] else { panic!("{key} is no array") };
     items
 }
 
-fn splitting_by(pattern: &str) -> Checkpoint {
+/// A key under `tokenizer.ggml.`.
+pub fn key(model: &Gguf, key: &str) -> Option<Value> {
+    model.metadata.get(&format!("tokenizer.ggml.{key}")).cloned()
+}
+
+/// The conversion is refused for this setting alone.
+#[track_caller]
+pub fn is_refused_for(project: &Project, setting: &str) {
+    let accept = format!("accept = [{setting:?}]");
+    project.plan(&[]).fails_with(&[&accept]);
+    let accepting = conversion("hf").replace("source =", &format!("{accept}\nsource ="));
+    project.recipe(accepting).run(&[]).succeeds();
+}
+
+fn with_pattern(pattern: &str) -> Checkpoint {
     let mut checkpoint = Checkpoint::llama();
     checkpoint.tokenizer["pre_tokenizer"] = json!({ "type": "Sequence", "pretokenizers": [
         { "type": "Split", "pattern": { "Regex": pattern }, "behavior": "Isolated", "invert": false },
@@ -21,7 +35,7 @@ fn splitting_by(pattern: &str) -> Checkpoint {
 #[test]
 fn a_known_pattern_is_recognised_whatever_tokens_were_added() {
     let qwen2 = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
-    let mut checkpoint = splitting_by(qwen2);
+    let mut checkpoint = with_pattern(qwen2);
     checkpoint.tokenizer["added_tokens"][1]["content"] = json!("\n\n");
     let model = checkpoint.project().converted();
     assert_eq!(model.metadata["tokenizer.ggml.pre"], "qwen2".into());
@@ -30,7 +44,7 @@ fn a_known_pattern_is_recognised_whatever_tokens_were_added() {
 
 #[test]
 fn an_unknown_pattern_is_shown_and_metadata_settles_it() {
-    let project = splitting_by(r"\p{Han}+").project();
+    let project = with_pattern(r"\p{Han}+").project();
     project.is_refused(&[r"\p{Han}+", "tokenizer.ggml.pre"]);
     project.recipe(conversion("hf") + "metadata = { 'tokenizer.ggml.pre' = 'kimi-k2' }");
     assert_eq!(project.converted().metadata["tokenizer.ggml.pre"], "kimi-k2".into());
@@ -42,6 +56,44 @@ fn a_normalizer_that_llama_cpp_would_skip_is_not_passed_over() {
     let mut checkpoint = Checkpoint::llama();
     checkpoint.tokenizer["normalizer"] = json!({ "type": "Lowercase" });
     checkpoint.project().is_refused(&["Lowercase"]);
+    is_refused_for(&checkpoint.project(), "normalizer");
+}
+
+#[test]
+fn an_option_that_llama_cpps_bpe_lacks_is_named() {
+    for (setting, value) in [("dropout", json!(0.1)), ("end_of_word_suffix", json!("</w>"))] {
+        let mut checkpoint = Checkpoint::llama();
+        checkpoint.tokenizer["model"][setting] = value;
+        is_refused_for(&checkpoint.project(), setting);
+    }
+}
+
+#[test]
+fn ignore_merges_is_refused_where_it_changes_a_token() {
+    let mut checkpoint = Checkpoint::llama();
+    checkpoint.tokenizer["model"]["ignore_merges"] = json!(true);
+    checkpoint.project().converted();
+    let vocab = checkpoint.tokenizer["model"]["vocab"].as_object_mut().unwrap();
+    let id = vocab.remove("t7").unwrap();
+    vocab.insert("zebra".into(), id);
+    is_refused_for(&checkpoint.project(), "ignore_merges");
+}
+
+#[test]
+fn files_that_disagree_on_an_added_token_are_refused_if_the_model_can_meet_it() {
+    let project = Checkpoint::llama().project();
+    let stale = json!({ "added_tokens_decoder": { "63": { "content": "<old>" } } });
+    let model = project.write("hf/tokenizer_config.json", stale.to_string()).converted();
+    assert_eq!(list(&model, "tokenizer.ggml.tokens")[63], "tool".into());
+    is_refused_for(project.write("hf/chat_template.jinja", "<old>"), "added_tokens");
+}
+
+#[test]
+fn a_chat_template_past_the_limit_is_refused() {
+    let (project, long) = (Checkpoint::llama().project(), "x".repeat((1 << 20) + 1));
+    project.write("hf/tokenizer_config.json", json!({ "chat_template": long }).to_string());
+    project.is_refused(&["`chat_template`", "1 MiB"]);
+    project.write("hf/chat_template.jinja", long).is_refused(&["chat_template.jinja", "1 MiB"]);
 }
 
 #[test]

@@ -79,6 +79,8 @@ impl Gguf {
                 Err(fault) => export.faults.push(about_key(fault, key)),
             }
         }
+        let renamed = crate::tokenizer::keep_stripping(model, &mut metadata);
+        export.warnings.extend(renamed.map(|warning| about_key(warning, "general.name")));
         if !export.bare {
             export
                 .faults

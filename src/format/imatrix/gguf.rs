@@ -56,13 +56,13 @@ pub(crate) struct Measurements<'a> {
 
 /// A whole file, measured on `count` chunks of `size` tokens.
 pub(crate) fn to_gguf(
-    dataset: &str,
+    datasets: &[String],
     [count, size]: [usize; 2],
     entries: &[Measurements<'_>],
 ) -> Result<Vec<u8>> {
     let keys = [
         ("general.type", "imatrix".into()),
-        ("imatrix.datasets", Array::strings([dataset]).into()),
+        ("imatrix.datasets", Array::strings(datasets).into()),
         ("imatrix.chunk_count", Value::U32(count as u32)),
         ("imatrix.chunk_size", Value::U32(size as u32)),
     ];

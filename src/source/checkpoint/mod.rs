@@ -31,10 +31,11 @@ pub(super) fn open(folder: &mut Folder) -> Result<Model> {
     // An adapter may change the config, so the weights' headers come first.
     let weights = weights::read(folder, &mut config)?;
     let mut keys = architecture.keys(&config)?;
-    pooling::read(folder, &mut keys)?;
+    let is_pooled = pooling::read(folder, &mut keys)?;
     folder.warnings.append(&mut keys.warnings);
     let mut model = model_of(keys)?;
-    let tower = architecture.tower_for_checkpoint(&model.metadata, config.count("vocab_size")?);
+    let rows = config.count("vocab_size")?;
+    let tower = architecture.tower_for_checkpoint(&model.metadata, rows);
     let tower = tower.map_err(|fault| fault.about(CONFIG))?;
     tensors::convert(
         weights.parts,
@@ -45,7 +46,9 @@ pub(super) fn open(folder: &mut Folder) -> Result<Model> {
         &mut folder.warnings,
     )?;
     general::describe(folder, &config, &mut model)?;
-    tokenizer::read(folder, &config, architecture, &mut model)?;
+    let embedding =
+        tokenizer::Embedding { rows, spare_tokens: architecture.spare_tokens, is_pooled };
+    tokenizer::read(folder, &config, &mut model, embedding)?;
     header_keys::restore(&weights.metadata, &mut model);
     model.config = Some(stated.into());
     Ok(model)

@@ -21,8 +21,9 @@ struct Module {
     r#type: String,
 }
 
-/// Sets `pooling_type` if the folder has one.
-pub(super) fn read(folder: &mut Folder, keys: &mut Keys<'_>) -> Result<()> {
+/// Sets `pooling_type` if the folder pools its states, and returns whether it does.
+pub(super) fn read(folder: &mut Folder, keys: &mut Keys<'_>) -> Result<bool> {
+    let mut is_pooled = false;
     let modules: Vec<Module> = folder.json_if_present(MODULES)?.unwrap_or_default();
     for Module { path, r#type } in modules {
         match r#type.rsplit('.').next().unwrap_or_default() {
@@ -33,6 +34,7 @@ pub(super) fn read(folder: &mut Folder, keys: &mut Keys<'_>) -> Result<()> {
             {
                 let file = format!("{path}/config.json");
                 pooling(&file, &folder.json(&file)?, keys);
+                is_pooled = true;
             }
             "Pooling" => return Err(fault!("{MODULES} lists {path}, which is outside its folder")),
             other => {
@@ -41,7 +43,7 @@ pub(super) fn read(folder: &mut Folder, keys: &mut Keys<'_>) -> Result<()> {
             }
         }
     }
-    Ok(())
+    Ok(is_pooled)
 }
 
 fn pooling(file: &str, settings: &Map<String, Json>, keys: &mut Keys<'_>) {

@@ -7,6 +7,7 @@ mod gguf;
 pub mod hub;
 mod llama;
 mod mnn;
+pub mod pieces;
 mod project;
 mod random;
 pub mod simd;

@@ -1,4 +1,4 @@
-//! Chat templates.
+//! The folder's chat templates, which are stored unchanged.
 
 use std::collections::BTreeMap;
 
@@ -7,6 +7,8 @@ use serde::Deserialize;
 use crate::error::{Result, fault};
 use crate::format::gguf::{Array, Metadata, Value};
 use crate::source::Folder;
+use crate::tokenizer::definition::Files;
+use crate::tokenizer::{CHAT_TEMPLATE, check_template_size};
 
 const FILE: &str = "chat_template.jinja";
 const NAMED_FILES: &str = "additional_chat_templates";
@@ -25,12 +27,9 @@ struct Named {
     template: String,
 }
 
-/// `stated` is tokenizer_config.json's `chat_template`. A file of its own wins over it.
-pub(super) fn write(
-    folder: &mut Folder,
-    stated: &serde_json::Value,
-    metadata: &mut Metadata,
-) -> Result<()> {
+/// The `tokenizer.chat_template*` keys. A template in its own file wins over tokenizer_config.json's.
+pub fn chat_templates(folder: &mut Folder, files: &Files) -> Result<Metadata> {
+    let stated = &files.settings["chat_template"];
     let legacy: Option<serde_json::Value> = folder.json_if_present("chat_template.json")?;
     let mut templates = BTreeMap::new();
     for stated in legacy.iter().map(|legacy| &legacy["chat_template"]).chain([stated]) {
@@ -45,23 +44,27 @@ pub(super) fn write(
             None => {}
         }
     }
-    if folder.has(FILE) {
-        templates.insert(DEFAULT.into(), folder.text(FILE)?);
+    let named = folder.list(NAMED_FILES, ".jinja").into_iter();
+    let named =
+        named.map(|it| (key_name(it.trim_end_matches(".jinja")), format!("{NAMED_FILES}/{it}")));
+    for (name, file) in
+        folder.has(FILE).then(|| (DEFAULT.into(), FILE.into())).into_iter().chain(named)
+    {
+        check_template_size(&file, folder.open(&file)?.bytes().len())?;
+        templates.insert(name, folder.text(&file)?);
     }
-    for file in folder.list(NAMED_FILES, ".jinja") {
-        let name = key_name(file.trim_end_matches(".jinja"));
-        templates.insert(name, folder.text(&format!("{NAMED_FILES}/{file}"))?);
+    for template in templates.values() {
+        check_template_size("`chat_template`", template.len())?;
     }
-    if let Some(template) = templates.remove(DEFAULT) {
-        metadata.insert("tokenizer.chat_template".into(), Value::String(template));
-    }
+    let mut metadata = Metadata::new();
+    metadata.extend(templates.remove(DEFAULT).map(|it| (CHAT_TEMPLATE.into(), Value::String(it))));
     if !templates.is_empty() {
-        metadata.insert("tokenizer.chat_templates".into(), Array::strings(templates.keys()).into());
+        metadata.insert(format!("{CHAT_TEMPLATE}s"), Array::strings(templates.keys()).into());
     }
     for (name, template) in templates {
-        metadata.insert(format!("tokenizer.chat_template.{name}"), Value::String(template));
+        metadata.insert(format!("{CHAT_TEMPLATE}.{name}"), Value::String(template));
     }
-    Ok(())
+    Ok(metadata)
 }
 
 fn key_name(name: &str) -> String {

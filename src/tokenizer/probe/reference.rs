@@ -1,0 +1,148 @@
+//! Tokenizes the probe as the folder defines it, with the library that transformers uses.
+//!
+//! Building a whole BPE there is slow and large. So the texts are split into words first, and the
+//! BPE gets only the tokens that occur in those words, which gives the same result.
+
+use std::collections::HashMap;
+
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use tokenizers::models::bpe::{BPE, Merges, Vocab};
+use tokenizers::{
+    AddedToken, AddedVocabulary, Model, NormalizerWrapper, OffsetReferential, OffsetType,
+    PreTokenizedString, PreTokenizer, PreTokenizerWrapper, Result, Token,
+};
+
+use crate::tokenizer::TokenType;
+use crate::tokenizer::definition::{Added, Definition, Prefix};
+
+/// `added` must hold every added token that occurs in the texts.
+pub fn tokenize(
+    definition: &Definition,
+    added: &[&Added],
+    texts: &[&str],
+) -> Result<Vec<Vec<u32>>> {
+    let mut words = split(definition, added, texts)?;
+    let model = pruned_bpe(definition, &words)?;
+    let ids = |words: &mut PreTokenizedString| {
+        words.tokenize(|word| model.tokenize(word.get()))?;
+        Ok(parts(words).into_iter().flat_map(|(_, tokens)| tokens).map(|it| it.id).collect())
+    };
+    words.iter_mut().map(ids).collect()
+}
+
+/// Each part's text, and its tokens if it has them yet.
+fn parts(text: &PreTokenizedString) -> Vec<(&str, &[Token])> {
+    let parts = text.get_splits(OffsetReferential::Normalized, OffsetType::None).into_iter();
+    parts.map(|(text, _, tokens)| (text, tokens.as_deref().unwrap_or_default())).collect()
+}
+
+fn step<T: DeserializeOwned>(json: &Value) -> Result<T> {
+    // Some of the library's types borrow from their input, so they cannot be read from a `Value`.
+    Ok(serde_json::from_str(&json.to_string())?)
+}
+
+/// Takes out the added tokens, normalizes the rest and splits it into words.
+fn split(
+    definition: &Definition,
+    added: &[&Added],
+    texts: &[&str],
+) -> Result<Vec<PreTokenizedString>> {
+    let sequence = serde_json::json!({ "type": "Sequence", "normalizers": definition.normalizers });
+    let normalizer: NormalizerWrapper = step(&sequence)?;
+    let mut pre_tokenizers = Vec::<PreTokenizerWrapper>::new();
+    for mut json in definition.pre_tokenizers.iter().cloned() {
+        // The library requires this of a ByteLevel step, though it changes no token.
+        json["trim_offsets"] = false.into();
+        pre_tokenizers.push(step(&json)?);
+    }
+    let ids: Vocab = added.iter().map(|token| (definition.raw_text(token), token.id)).collect();
+    let tokens = added.iter().map(|token| AddedToken {
+        content: definition.raw_text(token),
+        single_word: token.single_word,
+        lstrip: token.lstrip,
+        rstrip: token.rstrip,
+        normalized: token.normalized.unwrap_or(!token.special),
+        special: token.special,
+    });
+    let mut vocabulary = AddedVocabulary::new();
+    let holder = BPE::builder().vocab_and_merges(ids, Merges::new()).build()?;
+    vocabulary.add_tokens(tokens, &holder, Some(&normalizer))?;
+
+    let has_metaspace_prefix = definition.prefix.is_some_and(|prefix| prefix != Prefix::Never)
+        && definition.normalizers.iter().all(|step| step["type"] != "Prepend");
+    let split = |text: &&str| {
+        let extract = |text: &str| vocabulary.extract_and_normalize(Some(&normalizer), text);
+        let mut text = match has_metaspace_prefix {
+            true => extract(&with_prefixes(text, &extract(text), definition, added)),
+            false => extract(text),
+        };
+        pre_tokenizers.iter().try_for_each(|step| step.pre_tokenize(&mut text))?;
+        Ok(text)
+    };
+    texts.iter().map(split).collect()
+}
+
+/// llama.cpp puts a space at the start and after every marker, even before another space. The
+/// published tokenizers of Llama 2 and Mistral do not, so this departure is no difference.
+fn with_prefixes(
+    text: &str,
+    parts: &PreTokenizedString,
+    definition: &Definition,
+    added: &[&Added],
+) -> String {
+    let (mut prefixed, mut gets_prefix, mut shift) = (text.to_owned(), true, 0);
+    for (_, (start, _), tokens) in parts.get_splits(OffsetReferential::Original, OffsetType::Byte) {
+        let id = tokens.iter().flatten().next().map(|token| token.id);
+        let token = added.iter().find(|token| Some(token.id) == id);
+        if gets_prefix && token.is_none_or(|token| definition.is_left_to_merges(token)) {
+            prefixed.insert(start + shift, '▁');
+            shift += '▁'.len_utf8();
+        }
+        gets_prefix = token.is_some_and(|token| token.is_marker());
+    }
+    prefixed
+}
+
+fn pruned_bpe(definition: &Definition, texts: &[PreTokenizedString]) -> Result<BPE> {
+    let longest = definition.vocab.keys().map(String::len).max().unwrap_or(0);
+    let mut kept = HashMap::new();
+    let mut keep = |text: &str| kept.extend(definition.vocab.get_key_value(text));
+    for (word, _) in texts.iter().flat_map(parts).filter(|(_, tokens)| tokens.is_empty()) {
+        for (start, _) in word.char_indices() {
+            let ends = start + 1..=word.len().min(start + longest);
+            ends.filter_map(|end| word.get(start..end)).for_each(&mut keep);
+        }
+    }
+    (0..=u8::MAX).for_each(|byte| keep(&format!("<0x{byte:02X}>")));
+    definition.unk_token.as_deref().map(keep);
+    let vocab: Vocab = kept.iter().map(|(&text, entry)| (text.clone(), entry.id)).collect();
+
+    let is_kept = |halves: &[&str; 2]| {
+        halves.iter().all(|half| vocab.contains_key(*half)) && vocab.contains_key(&halves.concat())
+    };
+    let pairs: Vec<_> = match &definition.merges {
+        Some(merges) => merges.iter().map(|merge| merge.halves()).filter(is_kept).collect(),
+        // SentencePiece joins any two pieces that make a third, the best score first.
+        None => {
+            let mut pieces: Vec<_> = kept.into_iter().collect();
+            pieces.retain(|(_, it)| matches!(it.kind, TokenType::Normal | TokenType::UserDefined));
+            pieces.sort_by(|(a, one), (b, other)| {
+                other.score.total_cmp(&one.score).then((b.len(), one.id).cmp(&(a.len(), other.id)))
+            });
+            let halves = pieces.into_iter().flat_map(|(text, _)| {
+                text.char_indices().skip(1).map(|(at, _)| text.split_at(at).into())
+            });
+            halves.filter(is_kept).collect()
+        }
+    };
+    let merges = pairs.into_iter().map(|[left, right]| (left.into(), right.into())).collect();
+    let mut builder = (BPE::builder().vocab_and_merges(vocab, merges).cache_capacity(0))
+        .byte_fallback(definition.prefix.is_some())
+        .ignore_merges(definition.ignore_merges);
+    if let Some(token) = definition.unk_token.clone().filter(|it| definition.vocab.contains_key(it))
+    {
+        builder = builder.unk_token(token);
+    }
+    builder.build()
+}
