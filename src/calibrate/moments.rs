@@ -8,7 +8,7 @@ use rayon::prelude::*;
 use super::hessian::Hessian;
 use crate::autograd::Matmul;
 use crate::error::{Result, some_of};
-use crate::flow::{Measurement, TaskContext};
+use crate::flow::{Carry, Measurement, TaskContext};
 use crate::numeric::matrix::Matrix;
 use crate::numeric::simd::dispatch;
 use crate::quant::Importance;
@@ -55,15 +55,20 @@ pub(super) fn task(
         (spec.cost, spec.memory) = (1.6 * spec.cost, spec.memory + 3 * widest * widest);
     }
     spec.task(move |context| {
-        let mut summing = Summing {
-            network: &network,
-            context,
-            hessians: covariance.then(BTreeMap::new),
-            moments: Moments::new(),
-        };
-        network.run(&batch, &mut summing, context.progress)?;
+        let start = || Ok(Carry { value: Moments::new(), matrices: network.embed(&batch)? });
+        // The parts are the blocks, and then the head.
+        let carry = context.in_parts(network.layers() + 1, start, |part, carry, progress| {
+            let Carry { value: moments, matrices: states } = carry;
+            let hessians = covariance.then(BTreeMap::new);
+            let mut summing = Summing { network: &network, context, moments, hessians };
+            match part < network.layers() {
+                true => network.advance(part, states, &mut summing, progress),
+                false => network.hook_head(states, &mut summing),
+            }
+        });
+        let moments = carry?.value;
         let mut unseen = Vec::new();
-        for (&index, sums) in &summing.moments {
+        for (&index, sums) in &moments {
             let experts = (0..sums.counts.len()).filter(|&expert| sums.counts[expert] == 0);
             unseen.extend(
                 experts.map(|expert| {
@@ -77,14 +82,14 @@ pub(super) fn task(
                 some_of(&unseen)
             ));
         }
-        Ok(summing.moments)
+        Ok(moments)
     })
 }
 
 struct Summing<'a> {
     network: &'a Network,
     context: &'a TaskContext<'a>,
-    moments: Moments,
+    moments: &'a mut Moments,
     /// The present block's, by file. Absent when no covariance is wanted.
     hessians: Option<BTreeMap<String, Hessian>>,
 }

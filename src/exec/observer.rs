@@ -10,7 +10,7 @@ pub trait Observer: Sync {
     /// Takes a message that the user may want to see now, such as what the run is waiting for.
     fn note(&self, _message: &str) {}
 
-    /// Whether to stop. The next run goes on from the tensors that this one finished.
+    /// Whether to stop. The next run goes on from the tensors and blocks that this one finished.
     fn interrupted(&self) -> bool {
         false
     }

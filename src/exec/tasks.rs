@@ -31,14 +31,17 @@ pub(super) fn run(
     if fs::remove_dir_all(&whole).is_ok() {
         observer.note(&format!("{} is damaged, so it is measured again", whole.display()));
     }
-    let _ = fs::remove_dir_all(&partial);
-    fs::create_dir(&partial).map_err(unwritable)?;
-    task.run(&TaskContext::new(&partial, progress, &|message| observer.note(message)))
-        .and_then(|()| pool.require_unchanged(&spec.needs))
-        .and_then(|()| {
+    // It may hold the checkpoint of an earlier attempt.
+    fs::create_dir_all(&partial).map_err(unwritable)?;
+    let (note, unchanged) = (|it: &str| observer.note(it), || pool.require_unchanged(&spec.needs));
+    let result =
+        task.run(&TaskContext::new(&partial, progress, &note, &unchanged)).and_then(|()| {
             sync(&partial).and_then(|()| fs::rename(&partial, &whole)).map_err(unwritable)
-        })
-        .inspect_err(|_| drop(fs::remove_dir_all(&partial)))?;
+        });
+    if result.is_err() && !observer.interrupted() {
+        let _ = fs::remove_dir_all(&partial);
+    }
+    result?;
     // JSON has no NaN or infinity, so a result with one does not load.
     if !task.load(cache) {
         let _ = fs::remove_dir_all(&whole);

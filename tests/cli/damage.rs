@@ -90,11 +90,22 @@ fn nothing_of_a_damaged_interrupted_run_is_published() {
     project.recipe(chain(&[("load", "source = 'model.gguf'"), encode]));
     project.run(&["--out", "plain"]).succeeds();
     let recipe = Recipe::read(project.path("recipe.toml")).unwrap();
-    let plan = recipe.plan(&Options::new(project.path("dist"))).unwrap();
-    plan.run(&StopAt(0.6, false.into())).unwrap_err();
-    damage(&project, ".journal", |bytes| assert!(!bytes.is_empty()));
-    damage(&project, ".part", |bytes| bytes.fill(0x55));
-    project.run(&[]).succeeds();
+    let options = Options::new(project.path("dist")).threads(1.try_into().unwrap());
+    recipe.plan(&options).unwrap().run(&StopAt(0.6, false.into())).unwrap_err();
+    let lock = project.json("plain/recipe.lock");
+    // Only the tensors after the first stay as they were.
+    damage(&project, ".part", |bytes| {
+        let before = bytes.clone();
+        bytes.fill(0x55);
+        for tensor in &lock["outputs"][0]["tensors"].as_array().unwrap()[1..] {
+            let [start, count] =
+                ["offset", "bytes"].map(|it| tensor[it].as_u64().unwrap() as usize);
+            bytes[start..][..count].copy_from_slice(&before[start..][..count]);
+        }
+    });
+    // Only the build that began a run resumes it, so this is not left to the binary.
+    let summary = recipe.plan(&options).unwrap().run(&()).unwrap().to_json();
+    assert!(computed_and_reused(&serde_json::from_str(&summary).unwrap()).1 > 0, "{summary}");
     assert!(release(&project, "dist") == release(&project, "plain"));
 }
 

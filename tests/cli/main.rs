@@ -26,6 +26,7 @@ mod pipelines;
 mod publishing;
 mod quantize;
 mod resuming;
+mod resuming_tasks;
 mod running;
 mod safetensors_files;
 mod sharing_out;

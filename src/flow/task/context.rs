@@ -6,8 +6,8 @@ use std::sync::{Mutex, MutexGuard};
 
 use serde::Serialize;
 
-use super::Checksums;
 use super::result::changed;
+use super::{Checksums, RESULT};
 use crate::error::{Fault, Result};
 use crate::format::checksum;
 
@@ -17,6 +17,8 @@ pub(crate) struct TaskContext<'a> {
     pub progress: &'a (dyn Fn(f64) -> Result<()> + Sync),
     /// Shows the user a message.
     pub note: &'a (dyn Fn(&str) + Sync),
+    /// Fails if something that the task reads has changed, so that nothing may be saved.
+    pub(super) require_unchanged: &'a (dyn Fn() -> Result<()> + Sync),
     checksums: Mutex<Checksums>,
 }
 
@@ -25,8 +27,9 @@ impl<'a> TaskContext<'a> {
         folder: &'a Path,
         progress: &'a (dyn Fn(f64) -> Result<()> + Sync),
         note: &'a (dyn Fn(&str) + Sync),
+        require_unchanged: &'a (dyn Fn() -> Result<()> + Sync),
     ) -> Self {
-        Self { folder, progress, note, checksums: Mutex::default() }
+        Self { folder, progress, note, require_unchanged, checksums: Mutex::default() }
     }
 
     /// Writes a file for [`TaskResult::floats`](super::TaskResult::floats) to open.
@@ -54,11 +57,23 @@ impl<'a> TaskContext<'a> {
         Ok(bytemuck::pod_collect_to_vec(&bytes))
     }
 
-    /// Writes a value, and with it the checksums of the files written so far.
+    /// Writes the task's value, and removes its checkpoint and what earlier attempts left.
+    pub(super) fn write_result(&self, value: &impl Serialize) -> Result<()> {
+        (self.require_unchanged)()?;
+        for entry in fs::read_dir(self.folder).into_iter().flatten().flatten() {
+            if !self.checksums().contains_key(&*entry.file_name().to_string_lossy()) {
+                let _ = fs::remove_file(entry.path());
+            }
+        }
+        self.write_record(RESULT, value)
+    }
+
+    /// Writes a value with the checksums of the files so far, or else leaves the old record.
     pub(super) fn write_record(&self, name: &str, value: &impl Serialize) -> Result<()> {
-        let (path, line) =
-            (self.folder.join(name), checksum::to_line(&(&*self.checksums(), value)));
-        fs::write(&path, line).map_err(|cause| Fault::io("write", &path, cause))
+        let (path, staged) = (self.folder.join(name), self.folder.join(format!("{name}.new")));
+        fs::write(&staged, checksum::to_line(&(&*self.checksums(), value)))
+            .and_then(|()| fs::rename(&staged, &path))
+            .map_err(|cause| Fault::io("write", &path, cause))
     }
 
     pub(super) fn checksums(&self) -> MutexGuard<'_, Checksums> {

@@ -1,6 +1,7 @@
 //! Work on a whole model, such as running it. Its result is cached on disk, and made only once.
 
 mod context;
+mod parts;
 mod result;
 
 use std::path::Path;
@@ -10,6 +11,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub(crate) use context::TaskContext;
+pub(crate) use parts::Carry;
 pub(crate) use result::{Floats, TaskResult};
 
 use super::{Fact, Job};
@@ -64,12 +66,12 @@ where
     }
 
     fn run(&self, context: &TaskContext<'_>) -> Result<()> {
-        context.write_record(RESULT, &(self.work)(context)?)
+        context.write_result(&(self.work)(context)?)
     }
 
     fn load(&self, cache: &Path) -> bool {
         if !self.is_done()
-            && let Some(result) = TaskResult::read(&cache.join(&self.spec.name), RESULT)
+            && let Some(result) = TaskResult::read(&cache.join(&self.spec.name))
         {
             let _ = self.result.set(result.into());
         }

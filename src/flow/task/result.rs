@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use serde::de::DeserializeOwned;
 
-use super::Checksums;
+use super::{Checksums, RESULT};
 use crate::error::{Fault, Result, fault};
 use crate::format::{InputFile, Stamp, checksum};
 
@@ -29,18 +29,32 @@ impl Floats {
     }
 }
 
-impl<T> TaskResult<T> {
+/// A stored value, and the files that belong to it.
+pub(super) struct Record<T> {
+    pub value: T,
+    pub checksums: Checksums,
+    stamps: BTreeMap<String, Stamp>,
+}
+
+impl<T: DeserializeOwned> Record<T> {
     /// Returns nothing if the record, or any file that it lists, is missing or damaged.
-    pub(super) fn read(folder: &Path, record: &str) -> Option<Self>
+    pub fn read(folder: &Path, name: &str) -> Option<Self> {
+        let (checksums, value): (Checksums, T) =
+            checksum::from_line(&fs::read(folder.join(name)).ok()?)?;
+        let verify = |(name, &sum): (&String, &u32)| {
+            checksum::verify_file(&folder.join(name), sum).map(|stamp| (name.clone(), stamp))
+        };
+        let stamps = checksums.iter().map(verify).collect::<Option<_>>()?;
+        Some(Self { value, checksums, stamps })
+    }
+}
+
+impl<T> TaskResult<T> {
+    pub(super) fn read(folder: &Path) -> Option<Self>
     where
         T: DeserializeOwned,
     {
-        let (checksums, value): (Checksums, T) =
-            checksum::from_line(&fs::read(folder.join(record)).ok()?)?;
-        let verify = |(name, sum): (String, u32)| {
-            checksum::verify_file(&folder.join(&name), sum).map(|stamp| (name, stamp))
-        };
-        let stamps = checksums.into_iter().map(verify).collect::<Option<_>>()?;
+        let Record { value, stamps, .. } = Record::read(folder, RESULT)?;
         Some(Self { value, folder: folder.into(), stamps, mapped: Mutex::default() })
     }
 
