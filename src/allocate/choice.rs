@@ -4,7 +4,7 @@ use super::eligible::{exemption, fitting, for_kernel};
 use super::mix::Mix;
 use super::presets::Preset;
 use super::target::SizeTarget;
-use crate::arch::role::{HEAD_NAMES, Role, is_tied};
+use crate::arch::role::{HEAD_NAMES, Role};
 use crate::error::{Fault, fault};
 use crate::model::matching::Matcher;
 use crate::model::{Model, Tensor};
@@ -76,7 +76,7 @@ impl Policy {
 
     /// One choice for each tensor, in order. Those that are left to a target keep their types.
     pub fn choose<'a>(&self, model: &'a Model) -> Vec<Choice<'a>> {
-        let tied = is_tied(model);
+        let tied = model.is_tied();
         let otherwise: Box<dyn Fn(&Tensor) -> _> = match self.basis {
             Basis::Type(encoding) => {
                 Box::new(move |_| (encoding, "the stage's type".into(), Decider::Type))
@@ -107,7 +107,7 @@ impl Policy {
 
     /// A fault for each rule that should decide a tensor and does not.
     pub fn idle_rules(&self, model: &Model, choices: &[Choice<'_>]) -> Vec<Fault> {
-        let tied = is_tied(model);
+        let tied = model.is_tied();
         let idle = self.rules.iter().enumerate().filter(|(index, rule)| {
             !rule.optional && !choices.iter().any(|choice| choice.by == Decider::Rule(*index))
         });

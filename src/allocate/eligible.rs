@@ -22,7 +22,13 @@ pub(super) fn exemption(tensor: &Tensor, model: &Model) -> Option<&'static str> 
     (tensor.exemption)
         .or((tensor.shape().elements() == 0).then_some("an empty tensor"))
         .or(is_integer.then_some("an integer tensor"))
-        .or_else(|| never_quantized(tensor, model.architecture_name().unwrap_or_default()))
+        .or_else(|| {
+            never_quantized(
+                &tensor.name,
+                tensor.shape(),
+                model.architecture_name().unwrap_or_default(),
+            )
+        })
 }
 
 /// A grid's block counts input channels, and in a convolution each has a whole kernel of weights.

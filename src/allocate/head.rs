@@ -4,7 +4,7 @@
 //! stream, so E[x²] ≈ γ²·E[z²] + β². The stream's large channels last from layer to layer. So E[z²]
 //! comes from the importance behind the last block's norm, or is 1 where there is none.
 
-use crate::arch::role::{self, EMBEDDING, FINAL_NORM, Role, block_of, is_tied};
+use crate::arch::role::{self, EMBEDDING, FINAL_NORM, Role, block_of};
 use crate::flow::{Fact, Job, Node};
 use crate::model::{Model, Tensor, rotation};
 use crate::numeric::functions::median;
@@ -13,7 +13,7 @@ use crate::quant::Importance;
 /// `None` unless the tensor is the head, has no importance and reads the final norm directly.
 pub(super) fn estimate(model: &Model, tensor: &Tensor) -> Option<Fact<Importance>> {
     let is_head = match tensor.name.as_str() {
-        EMBEDDING => is_tied(model) && model.hyperparameter("pooling_type").unwrap_or(0) == 0,
+        EMBEDDING => model.is_tied() && model.hyperparameter("pooling_type").unwrap_or(0) == 0,
         name => Role::of(name) == Role::Head,
     };
     let shape = tensor.shape();

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::eligible::exemption;
 use super::presets::{Family, Preset};
-use crate::arch::role::{Role, block_of, is_experts, is_tied, layer_of, needs_8_bits};
+use crate::arch::role::{Role, block_of, is_experts, layer_of, needs_8_bits};
 use crate::format::gguf::{Array, Value};
 use crate::model::{Model, Tensor};
 use crate::quant::GgmlType;
@@ -92,7 +92,7 @@ impl<'a> Mix<'a> {
         Self {
             preset,
             architecture: model.architecture_name().unwrap_or_default(),
-            tied: is_tied(model),
+            tied: model.is_tied(),
             has_imatrix: model.tensors.iter().any(|tensor| tensor.importance.is_some()),
             layers: model.hyperparameter("block_count").unwrap_or_else(named_layers),
             experts: model.hyperparameter("expert_count").unwrap_or(0),

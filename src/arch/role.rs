@@ -1,8 +1,8 @@
 //! What a tensor's name says about it. This follows `src/llama-quant.cpp` in llama.cpp, so it
 //! serves a GGUF of any architecture.
 
-use crate::model::{Model, Tensor};
 pub(crate) use crate::nn::EMBEDDING;
+use crate::tensor::Shape;
 
 /// The output head's name in a GGUF, then in a checkpoint.
 pub(crate) const HEAD_NAMES: [&str; 2] = ["output.weight", "lm_head.weight"];
@@ -49,11 +49,6 @@ impl Role {
             _ => PARTS.iter().find(|(part, _)| name.contains(part)).map_or(Self::Other, |it| it.1),
         }
     }
-}
-
-/// Whether the embedding is the output head too.
-pub(crate) fn is_tied(model: &Model) -> bool {
-    !model.tensors.iter().any(|tensor| Role::of(&tensor.name) == Role::Head)
 }
 
 /// The first number among a name's dotted parts: 3 for `blk.3.attn_q.weight`.
@@ -163,12 +158,15 @@ const CONTROLS_OF: &[(&str, Parts)] = &[
 ];
 
 /// What the tensor is, if its name or shape says that it is never quantized.
-pub(crate) fn never_quantized(tensor: &Tensor, architecture: &str) -> Option<&'static str> {
-    let name = tensor.name.as_str();
+pub(crate) fn never_quantized(
+    name: &str,
+    shape: &Shape,
+    architecture: &str,
+) -> Option<&'static str> {
     let is_control = has_any(name, CONTROLS) || has_any_for(architecture, name, CONTROLS_OF);
     let kinds = [
         (name.contains("_norm.weight"), "a norm"),
-        (tensor.shape().rows() == 1, "a vector"),
+        (shape.rows() == 1, "a vector"),
         (!name.ends_with("weight"), "a tensor whose name does not end in `weight`"),
         (has_any(name, ROUTERS), "an expert router"),
         (has_any(name, TABLES), "a position or type table"),
@@ -176,7 +174,7 @@ pub(crate) fn never_quantized(tensor: &Tensor, architecture: &str) -> Option<&'s
         (has_any(name, CODEBOOKS), "an audio codebook"),
         (is_control, "a small control tensor"),
         (
-            architecture == "clip" && !is_projection(tensor),
+            architecture == "clip" && !is_projection(name, shape),
             "an mmproj tensor that is no projection",
         ),
     ];
@@ -185,15 +183,14 @@ pub(crate) fn never_quantized(tensor: &Tensor, architecture: &str) -> Option<&'s
 
 /// Whether mtmd only ever multiplies by this tensor of an mmproj. It convolves with others,
 /// transposes them or reads them on the host, which all need floats, and no rule names those.
-fn is_projection(tensor: &Tensor) -> bool {
+fn is_projection(name: &str, shape: &Shape) -> bool {
     #[rustfmt::skip]
     const IN_BLOCKS: Parts = &[
         "attn_q.", "attn_k.", "attn_v.", "attn_qkv.", "attn_out.", "attn_output.",
         "ffn_up", "ffn_gate", "ffn_down",
     ];
     const NOT_MULTIPLIED: Parts = &["input_projection", "conv", "emb", "pos", "query", "newline"];
-    let name = tensor.name.as_str();
     let in_projector = name.starts_with("mm.") && !has_any(name, NOT_MULTIPLIED);
-    let is_matrix = tensor.shape().extents().len() == 2 || is_experts(name);
+    let is_matrix = shape.extents().len() == 2 || is_experts(name);
     is_matrix && (in_projector || name.contains(".blk.") && has_any(name, IN_BLOCKS))
 }

@@ -30,7 +30,7 @@ pub(crate) struct Feedback {
 impl Feedback {
     /// Absent unless its covariance is measured. `name` changes with the tensor and its changes.
     pub fn of(tensor: &Tensor, name: impl FnOnce() -> String) -> Option<Self> {
-        let measured = tensor.measured.clone().filter(|_| tensor.has_covariance())?;
+        let measured = Measured::of(tensor).cloned().filter(|_| tensor.has_covariance())?;
         let (tensor, width) = (tensor.clone(), tensor.shape().width());
         let spec = TaskSpec {
             name: format!("factor-{}", name()),

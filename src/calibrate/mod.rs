@@ -8,6 +8,7 @@ mod moments;
 mod sensitivity;
 pub(crate) mod text;
 
+use std::any::Any;
 use std::sync::Arc;
 
 pub(crate) use factor::Feedback;
@@ -16,7 +17,7 @@ pub(crate) use sensitivity::Sensitivities;
 
 use crate::error::Result;
 use crate::flow::{Measurement, Node};
-use crate::model::{Change, Tensor};
+use crate::model::{Calibrated, Change, Tensor};
 use crate::numeric::matrix::Matrix;
 use crate::runner::{Batch, Network};
 use crate::tensor::Shape;
@@ -48,7 +49,18 @@ impl Calibration {
     }
 }
 
+impl Calibrated for Measured {
+    fn has_covariance(&self) -> bool {
+        self.calibration.has_covariance
+    }
+}
+
 impl Measured {
+    /// Absent unless `calibrate` gave the tensor its importance.
+    pub fn of(tensor: &Tensor) -> Option<&Self> {
+        (tensor.measured.as_deref()? as &dyn Any).downcast_ref()
+    }
+
     /// The changes of basis on the tensor's columns since it was measured.
     pub fn changes<'a>(&self, tensor: &'a Tensor) -> Vec<&'a dyn Change> {
         let before = self.calibration.network.model.tensors[self.index].changes.len();

@@ -11,9 +11,10 @@ use std::sync::Arc;
 
 pub(crate) use origin::{Edit, Layout, Origin, Part, Slice};
 pub(crate) use scale_groups::{Group, OpenGroup, ScaleGroups};
-pub(crate) use tensor::{Change, Rounding, Tensor};
+pub(crate) use tensor::{Calibrated, Change, Rounding, Tensor};
 
 use crate::arch;
+use crate::arch::role::Role;
 use crate::error::{Fault, Result};
 use crate::format::gguf::{Metadata, Value};
 use crate::format::mnn::Net;
@@ -70,6 +71,11 @@ impl Model {
 
     pub fn architecture_name(&self) -> Option<&str> {
         self.metadata.get("general.architecture")?.as_str()
+    }
+
+    /// Whether the embedding is the output head too.
+    pub fn is_tied(&self) -> bool {
+        !self.tensors.iter().any(|tensor| Role::of(&tensor.name) == Role::Head)
     }
 
     pub fn is_rotated_online(&self) -> bool {

@@ -1,9 +1,9 @@
 //! A tensor as some stage has it: its names, how to compute it, and what was done to it.
 
+use std::any::Any;
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::calibrate::Measured;
 use crate::error::Result;
 use crate::flow::{Fact, Node};
 use crate::numeric::matrix::Matrix;
@@ -23,12 +23,17 @@ pub(crate) struct Tensor {
     pub exemption: Option<&'static str>,
     pub importance: Option<Fact<Importance>>,
     /// Where `calibrate` gave it its importance, what else that can tell of it.
-    pub measured: Option<Measured>,
+    pub measured: Option<Arc<dyn Calibrated>>,
     /// The changes of basis since `load`, first first.
     pub changes: Vec<Arc<dyn Change>>,
     pub rounding: Option<Rounding>,
     /// Why it has its type.
     pub reason: String,
+}
+
+/// A tensor's place in a calibration, which holds a model and so is defined above this layer.
+pub(crate) trait Calibrated: Any + Send + Sync {
+    fn has_covariance(&self) -> bool;
 }
 
 /// An invertible change to a tensor that the model as a whole makes up for.
@@ -78,8 +83,7 @@ impl Tensor {
 
     /// Whether the covariance of its inputs is measured.
     pub fn has_covariance(&self) -> bool {
-        self.shape().matrices() == 1
-            && self.measured.as_ref().is_some_and(|it| it.calibration.has_covariance)
+        self.shape().matrices() == 1 && self.measured.as_ref().is_some_and(|it| it.has_covariance())
     }
 
     /// How often its columns have been rotated since `load`.

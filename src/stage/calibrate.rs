@@ -88,7 +88,7 @@ impl Stage for Calibrate {
             let tensor = &mut model.tensors[index];
             tensor.importance =
                 Some(calibration.moments.map(move |kept| kept.value[&index].importance()));
-            tensor.measured = Some(Measured { calibration: calibration.clone(), index });
+            tensor.measured = Some(Arc::new(Measured { calibration: calibration.clone(), index }));
             entries += 1;
         }
         describe(&mut model.metadata, &[], entries, calibration.batch.sequences().len());

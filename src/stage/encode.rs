@@ -137,7 +137,7 @@ impl Encode {
         }
         let fault = fault!(
             "the model has an online Hadamard rotation: a runtime that does not apply it, such as \
-             transformers or llama.cpp build 9222, loads the file and prints nonsense"
+             transformers or an older llama.cpp, loads the file and prints nonsense"
         );
         let hint = "say `runtime = \"hadamard\"` if yours applies it, or use a fused rotation, \
                     which runs anywhere";

@@ -2,4 +2,5 @@
 
 pub(crate) mod basis;
 pub(crate) mod equalize;
+pub(crate) mod rotate;
 pub(crate) mod strength;

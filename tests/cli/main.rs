@@ -7,6 +7,7 @@ mod gguf_output;
 mod importance;
 mod init;
 mod inspect;
+mod layers;
 mod load_adapter;
 mod load_adapter_kinds;
 mod load_folder;

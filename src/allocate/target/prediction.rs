@@ -5,7 +5,7 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use crate::allocate::rounding::Rounder;
-use crate::arch::role::{Role, is_tied};
+use crate::arch::role::Role;
 use crate::autograd::activation_block;
 use crate::calibrate::{Measured, Sensitivities, follow, undo};
 use crate::error::Result;
@@ -33,7 +33,7 @@ impl Subject {
     pub fn new(model: &Model, tensor: &Tensor, rounder: &Rounder, types: Vec<Encoding>) -> Self {
         let role = Role::of(&tensor.name);
         let is_looked_up = role == Role::Embedding;
-        let is_multiplied = !is_looked_up || is_tied(model);
+        let is_multiplied = !is_looked_up || model.is_tied();
         let usual = match role {
             Role::Embedding if is_multiplied => usual_cost(role) + usual_cost(Role::Head),
             Role::Embedding | Role::Head => usual_cost(role),
@@ -72,7 +72,7 @@ impl Subject {
             sample.truncate(1);
             sample[0] = 0..exact.rows();
         }
-        let measured = self.tensor.measured.as_ref().filter(|_| self.is_multiplied);
+        let measured = Measured::of(&self.tensor).filter(|_| self.is_multiplied);
         let product = sensitivities.zip(measured).and_then(|(kept, measured)| {
             Some((*kept.value.products.get(&measured.index)?, kept, measured))
         });
@@ -217,7 +217,7 @@ pub(super) fn task(
     subjects: Vec<Subject>,
     ancestors: &Provenance,
 ) -> Measurement<Vec<Vec<f64>>> {
-    let measured = model.tensors.iter().find_map(|tensor| tensor.measured.as_ref());
+    let measured = model.tensors.iter().find_map(Measured::of);
     let sensitivities = measured.map(|measured| measured.calibration.sensitivities.clone());
     let asked = subjects
         .iter()

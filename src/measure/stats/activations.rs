@@ -9,6 +9,7 @@ use super::Big;
 use super::measures::Values;
 use super::tally::Tally;
 use crate::autograd::Matmul;
+use crate::calibrate::Measured;
 use crate::error::Result;
 use crate::flow::{GROUP_ROWS, Measurement};
 use crate::model::Tensor;
@@ -19,8 +20,7 @@ pub(crate) type Activations = Measurement<BTreeMap<usize, Values>>;
 
 /// Runs the calibration's text again, for those of the tensors that it measured.
 pub(crate) fn task(tensors: &[&Tensor], big: Big) -> Option<Activations> {
-    let calibration =
-        tensors.iter().find_map(|tensor| tensor.measured.as_ref())?.calibration.clone();
+    let calibration = tensors.iter().find_map(|tensor| Measured::of(tensor))?.calibration.clone();
     let rule = match big {
         Big::Magnitude(magnitude) => format!("{:x}", magnitude.to_bits()),
         Big::Relative { sigma } => format!("{:x}s", sigma.to_bits()),

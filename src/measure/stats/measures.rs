@@ -7,6 +7,7 @@ use super::activations::Activations;
 use super::difference::Error;
 use super::moments::{Summary, finite};
 use super::tally::{EXPONENTS, Tally, Tallying};
+use crate::calibrate::Measured;
 use crate::flow::Fact;
 use crate::model::Tensor;
 use crate::tensor::Shape;
@@ -135,7 +136,7 @@ impl Measures {
                 .map(|it| it.get().channels.iter().copied().map(f64::from).collect()),
             error: error.map(|it| *it.get()),
             activations: activations
-                .zip(tensor.measured.as_ref())
+                .zip(Measured::of(&tensor))
                 .map(|(all, own)| all.get().value[&own.index].clone()),
         })
     }

@@ -5,6 +5,8 @@ use std::num::NonZeroU32;
 use std::sync::Arc;
 
 use super::{Application, Permutation, Rotation, Signs, Spec, add, names};
+use crate::arch::hadamard::{ARCHITECTURES, GROUPED, groups_heads, transforms_input};
+use crate::arch::role::EMBEDDING;
 use crate::error::{Fault, Result, fault, some_of};
 use crate::format::gguf::{Array, Metadata, Value};
 use crate::model::Model;
@@ -12,32 +14,14 @@ use crate::model::Model;
 pub(super) const PREFIX: &str = "prism.hadamard.";
 const TRANSFORM: &str = "normalized-sylvester-walsh-hadamard";
 const AXIS: &str = "input-last-dimension";
-const EMBEDDING: &str = "token_embd.weight";
-const HEAD: &str = "output.weight";
-
-/// Those whose runtimes transform the input of every projection.
-const ARCHITECTURES: &[&str] = &["llama", "qwen3", "qwen3moe", "qwen35", "qwen35moe", "qwen3next"];
-
-#[rustfmt::skip]
-const PROJECTIONS: &[&str] = &[
-    "attn_q", "attn_k", "attn_v", "attn_qkv", "attn_gate", "attn_output", "ssm_out",
-    "ffn_gate", "ffn_up", "ffn_down", "ffn_gate_exps", "ffn_up_exps", "ffn_down_exps",
-    "ffn_gate_up_exps", "ffn_gate_shexp", "ffn_up_shexp", "ffn_down_shexp",
-];
-
-/// `attn_q` for `blk.3.attn_q.weight`.
-fn projection(name: &str) -> Option<&str> {
-    let (layer, kind) = name.strip_prefix("blk.")?.strip_suffix(".weight")?.split_once('.')?;
-    (layer.parse::<u32>().is_ok() && PROJECTIONS.contains(&kind)).then_some(kind)
-}
 
 fn width(model: &Model, name: &str) -> usize {
     model.tensor(name).map_or(0, |tensor| tensor.shape().width())
 }
 
-/// What `gdn_v_grouped` means for a tensor: `ssm_out`'s value heads are grouped by key head.
+/// What `gdn_v_grouped` means for a tensor: its value heads are grouped by key head.
 fn grouping(model: &Model, name: &str) -> Option<Permutation> {
-    projection(name).filter(|kind| *kind == "ssm_out")?;
+    groups_heads(name).then_some(())?;
     let (keys, values) =
         (model.hyperparameter("ssm.group_count")?, model.hyperparameter("ssm.time_step_rank")?);
     let extent = |number: Option<usize>| NonZeroU32::new(number?.try_into().ok()?);
@@ -79,7 +63,7 @@ pub(super) fn keys(model: &Model, rotations: &[Rotation]) -> Result<Metadata> {
             "give every online spec one `block_size`",
         ));
     }
-    let tied = !embeddings.is_empty() && model.tensor(HEAD).is_none();
+    let tied = !embeddings.is_empty() && model.is_tied();
     let signs = sign_table(model, rotations)?;
     let explicit = signs.values().flatten().any(|sign| *sign != 1);
     let integers = |numbers: Vec<i32>| explicit.then(|| Array::I32(numbers).into());
@@ -112,7 +96,7 @@ fn listed(rotations: &[Rotation], matmul: bool) -> Result<Vec<&str>> {
     });
     let names: Vec<_> = chosen.flat_map(|rotation| &rotation.tensors).map(String::as_str).collect();
     let applied = |name: &str| {
-        if matmul { name == HEAD || projection(name).is_some() } else { name == EMBEDDING }
+        if matmul { transforms_input(name) } else { name == EMBEDDING }
     };
     let strangers: Vec<_> =
         names.iter().filter(|name| !applied(name)).map(|name| format!("`{name}`")).collect();
@@ -149,7 +133,7 @@ fn is_grouped(model: &Model, rotations: &[Rotation]) -> Result<bool> {
         let stated = |name: &str| grouping(model, name).filter(|_| grouped);
         if let Some(name) = tensors.iter().find(|name| spec.permutation() != stated(name)) {
             let what = format!(
-                "the column order of `{name}`: their one permutation groups the value heads of every `ssm_out`"
+                "the column order of `{name}`: their one permutation groups the value heads of every `{GROUPED}`"
             );
             return Err(unstatable(what, "leave `input_permutation` out"));
         }

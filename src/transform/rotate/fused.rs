@@ -3,11 +3,10 @@
 use std::ops::Range;
 
 use super::Located;
-use super::keys::{Fused, Spec};
+use super::spec::{Fused, Spec};
 use crate::error::{Fault, Result, fault};
 use crate::flow::{Fact, Fold, Node, finite};
-use crate::model::ScaleGroups;
-use crate::model::{Model, Tensor};
+use crate::model::{Model, ScaleGroups, Tensor};
 use crate::nn::Space;
 use crate::tensor::Shape;
 use crate::transform::basis::{self, Hadamard, Scale, Side};
@@ -15,7 +14,7 @@ use crate::transform::basis::{self, Hadamard, Scale, Side};
 fn space(located: &Located<'_>) -> Fused {
     match located.spec {
         Spec::Fused { application, .. } => application.fused,
-        _ => unreachable!("the stage sorts online specs out"),
+        _ => unreachable!("`locate` sorts online specs out"),
     }
 }
 

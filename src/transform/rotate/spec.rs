@@ -18,7 +18,7 @@ const LARGEST_AUTO: usize = 1024;
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(untagged, deny_unknown_fields)]
 #[schemars(rename = "HadamardSpec")]
-pub(super) enum Spec {
+pub(crate) enum Spec {
     /// Rotates the columns of matrices. The runtime must rotate their inputs.
     BeforeMatmul {
         #[serde(rename = "application")]
@@ -54,27 +54,27 @@ pub(super) enum Spec {
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[schemars(inline)]
-pub(super) enum BeforeMatmul {
+pub(crate) enum BeforeMatmul {
     BeforeMatmul,
 }
 
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[schemars(inline)]
-pub(super) enum AfterEmbeddingLookup {
+pub(crate) enum AfterEmbeddingLookup {
     AfterEmbeddingLookup,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Fusion {
+pub(crate) struct Fusion {
     pub fused: Fused,
 }
 
 /// An inner space of the model.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
-pub(super) enum Fused {
+pub(crate) enum Fused {
     /// Each attention head's values.
     Values,
     /// The residual stream. This unties a tied head.
@@ -84,7 +84,7 @@ pub(super) enum Fused {
 /// A power of two that divides the width, or by default "auto": the largest, up to 1024.
 #[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
 #[serde(untagged)]
-pub(super) enum BlockSize {
+pub(crate) enum BlockSize {
     Fixed(NonZeroU32),
     Auto(Auto),
 }
@@ -92,14 +92,14 @@ pub(super) enum BlockSize {
 #[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 #[schemars(inline)]
-pub(super) enum Auto {
+pub(crate) enum Auto {
     Auto,
 }
 
 /// One ±1 for each channel of the full width.
 #[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
-pub(super) enum Signs {
+pub(crate) enum Signs {
     /// All +1.
     #[default]
     Identity,
@@ -110,6 +110,11 @@ pub(super) enum Signs {
 }
 
 impl Spec {
+    /// Whether the runtime must take part in it.
+    pub fn is_online(&self) -> bool {
+        !matches!(self, Self::Fused { .. })
+    }
+
     pub fn transform(&self) -> (BlockSize, &Signs) {
         let (Self::BeforeMatmul { block_size, signs, .. }
         | Self::AfterEmbeddingLookup { block_size, signs, .. }

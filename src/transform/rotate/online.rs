@@ -4,9 +4,9 @@ use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::Located;
-use super::keys::Spec;
+use super::spec::Spec;
 use crate::arch;
-use crate::arch::role::{HEAD_NAMES, POSITION_EMBEDDING, Role, is_tied};
+use crate::arch::role::{EMBEDDING, HEAD_NAMES, POSITION_EMBEDDING, Role};
 use crate::error::{Fault, Result, fault};
 use crate::model::matching::Matcher;
 use crate::model::rotation::{self, Application};
@@ -24,7 +24,7 @@ fn parse(located: &Located<'_>) -> Result<(Matcher, Application)> {
         Spec::AfterEmbeddingLookup { r#match, .. } => {
             (r#match, None, Application::AfterEmbeddingLookup)
         }
-        Spec::Fused { .. } => unreachable!("the stage sorts fused specs out"),
+        Spec::Fused { .. } => unreachable!("`locate` sorts fused specs out"),
     };
     if let Application::BeforeMatmul { input_permutation: Some(permutation) } = application
         && permutation.width().is_none()
@@ -99,10 +99,12 @@ fn choose(
     let lookup = application == Application::AfterEmbeddingLookup;
     let names_head = HEAD_NAMES.iter().any(|name| matcher.matches_name(name));
     let known = arch::of(&model.metadata).is_some();
-    if known && !lookup && names_head && is_tied(model) {
+    if known && !lookup && names_head && model.is_tied() {
         let fault =
             fault!("the output head is tied to the embedding, so it cannot be rotated alone");
-        return Err(blame(fault.hint("rotate both with a spec that matches `token_embd.weight` and says `after_embedding_lookup`")));
+        return Err(blame(fault.hint(format!(
+            "rotate both with a spec that matches `{EMBEDDING}` and says `after_embedding_lookup`"
+        ))));
     }
     if matched.is_empty() {
         return Err(matcher.nothing_in(&model.tensors));
