@@ -4,12 +4,14 @@ import json
 import shutil
 
 import checkpoints
+import numpy as np
 import peers
 import pytest
 import safetensors.torch
+import stored_logits
 import torch
 import transformers
-from checkpoints import MODELS, llama_cpp_logits, read, relative_error
+from checkpoints import MODELS, llama_cpp_logits, read, relative_error, tolerance, worst_error
 from huggingface_hub import snapshot_download
 
 # ggml looks GELU up in a table of halves, which alone gives about 1e-3.
@@ -65,8 +67,17 @@ def test_tensors_and_keys_are_the_converters(saved, run_recipe, tmp_path, monkey
 
 
 def test_llama_cpp_computes_what_transformers_does(saved, run_recipe):
-    _, folder, expected = saved
-    assert relative_error(llama_cpp_logits(run_recipe(recipe(folder, AS_F32)) / "out.gguf"), expected) < SAME_LOGITS
+    name, folder, expected = saved
+    found = llama_cpp_logits(run_recipe(recipe(folder, AS_F32)) / "out.gguf")
+    assert relative_error(found, expected) < SAME_LOGITS
+    assert worst_error(found, expected) < tolerance(name)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_stored_logits_are_those_of_transformers(name):
+    stored, fresh = json.loads((stored_logits.FOLDER / f"{name}.json").read_text()), stored_logits.sample(name)
+    assert stored["shapes"] == fresh["shapes"]
+    assert worst_error(*(np.array(list(it["logits"].values())) for it in (stored, fresh))) < 1e-4
 
 
 def test_transformers_loads_a_quantized_checkpoint(saved, run_recipe):
@@ -91,10 +102,10 @@ GEMMAS = {"gemma2", "gemma3"}
 TRANSFORMS = {
     "equalize": (("equalize", "strength = 1"), set()),
     "values": (fused("values"), set()),
-    "residual": (fused("residual"), GEMMAS | {"gpt2"}),
+    "residual": (fused("residual"), GEMMAS | {"gpt2", "olmo2"}),
     "online": (
         ("rotate", f"hadamard = [{{ {ONLINE}, block_size = 32, signs = {{ seed = 1 }} }}]"),
-        GEMMAS | {"gpt2", "qwen2", "phi3", "phi3-long"},
+        {name for name in MODELS if not name.startswith(("llama", "mistral", "mixtral", "qwen3"))},
     ),
 }
 
@@ -120,7 +131,8 @@ def test_a_transform_keeps_the_logits_or_is_refused(saved, weighted, transform, 
             run_recipe(text)
         return
     output = run_recipe(text) / "out.gguf"
-    assert relative_error(llama_cpp_logits(output), expected) < SAME_LOGITS
+    found = llama_cpp_logits(output)
+    assert relative_error(found, expected) < SAME_LOGITS and worst_error(found, expected) < tolerance(name)
     changed, plain = read(output)[1], read(run_recipe(recipe(folder, AS_F32)) / "out.gguf")[1]
     assert changed["blk.0.attn_output.weight"] != plain["blk.0.attn_output.weight"]
 
@@ -132,10 +144,10 @@ def test_transformers_runs_a_transformed_checkpoint(saved, weighted, run_recipe)
     assert relative_error(checkpoints.logits_of_weights(dist, folder), expected) < 1e-4
 
 
-@pytest.mark.parametrize("name", ["mixtral", "qwen3moe"])
+@pytest.mark.parametrize("name", ["mixtral", "qwen3moe", "deepseek-v3"])
 def test_experts_may_be_saved_stacked(name, run_recipe, tmp_path):
     expected = checkpoints.save(name, tmp_path / "hf", save_original_format=False)
-    assert "model.layers.0.mlp.experts.gate_up_proj" in safetensors.torch.load_file(tmp_path / "hf/model.safetensors")
+    assert "model.layers.1.mlp.experts.gate_up_proj" in safetensors.torch.load_file(tmp_path / "hf/model.safetensors")
     assert relative_error(llama_cpp_logits(run_recipe(recipe("hf", AS_F32)) / "out.gguf"), expected) < SAME_LOGITS
 
 
