@@ -7,7 +7,7 @@ use miette::SourceSpan;
 
 pub(crate) type Result<T, E = Fault> = std::result::Result<T, E>;
 
-/// One thing that is wrong, or worth a warning.
+/// One error or warning.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]
 pub(crate) struct Fault {
@@ -78,7 +78,7 @@ pub(crate) fn nearest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) 
     let name = name.to_lowercase();
     known
         .into_iter()
-        // Too far apart by length alone, and comparing a very long text is slow.
+        // Skips names whose length alone rules them out, since comparing a very long text is slow.
         .filter(|known| name.len() <= 8 * known.len())
         .map(|known| {
             (1.0 - strsim::normalized_damerau_levenshtein(&name, &known.to_lowercase()), known)

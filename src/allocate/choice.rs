@@ -34,7 +34,7 @@ pub(crate) enum Basis {
 pub(crate) struct Choice<'a> {
     pub tensor: &'a Tensor,
     pub encoding: Encoding,
-    /// The type that was asked for, when the rows do not fit it.
+    /// The type that was asked for, if its block size does not divide the row width.
     pub fell_back_from: Option<Encoding>,
     pub reason: String,
     pub by: Decider,
@@ -55,7 +55,7 @@ impl Choice<'_> {
         self.encoding == self.tensor.node.encoding()
     }
 
-    /// The JSON pointer of the recipe key that decided it.
+    /// The JSON pointer of the recipe key that decided the type.
     pub fn key(&self) -> String {
         match self.by {
             Decider::Rule(index) => format!("/rules/{index}/type"),
@@ -74,7 +74,7 @@ impl Policy {
         }
     }
 
-    /// One choice for each tensor, in order. Those that are left to a target keep their types.
+    /// One choice for each tensor, in order. Tensors left to a `target` keep their types for now.
     pub fn choose<'a>(&self, model: &'a Model) -> Vec<Choice<'a>> {
         let tied = model.is_tied();
         let otherwise: Box<dyn Fn(&Tensor) -> _> = match self.basis {
@@ -105,7 +105,7 @@ impl Policy {
         model.tensors.iter().map(choose).collect()
     }
 
-    /// A fault for each rule that should decide a tensor and does not.
+    /// A fault for each rule that decides no tensor's type and is not `optional`.
     pub fn idle_rules(&self, model: &Model, choices: &[Choice<'_>]) -> Vec<Fault> {
         let tied = model.is_tied();
         let idle = self.rules.iter().enumerate().filter(|(index, rule)| {
@@ -141,7 +141,7 @@ impl Rule {
     }
 }
 
-/// Applies the fallback, and adds what that did to the reason.
+/// Applies the fallback type where it is needed, and notes that in the reason.
 fn settle(tensor: &Tensor, asked: Option<Encoding>, mut reason: String, by: Decider) -> Choice<'_> {
     let (held, width) = (tensor.node.encoding(), tensor.shape().width());
     let asked = asked.map(|asked| for_kernel(asked, tensor));

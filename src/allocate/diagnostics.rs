@@ -1,4 +1,4 @@
-//! What is wrong with the chosen types, or worth a warning.
+//! Errors and warnings about the chosen types.
 
 use std::collections::BTreeMap;
 
@@ -49,7 +49,8 @@ fn names<'a>(choices: impl IntoIterator<Item = &'a Choice<'a>>) -> Vec<String> {
     choices.into_iter().map(|choice| format!("`{}`", choice.tensor.name)).collect()
 }
 
-/// With importance, every matrix that is rounded needs its own. Without, some types cannot be had.
+/// With an imatrix, every quantized matrix but the head and the embedding needs an entry. Without
+/// one, the types that require importance are refused.
 fn lacking_importance(choices: &[Choice<'_>], preset: Option<&Preset>) -> Option<Fault> {
     let has_imatrix = choices.iter().any(|choice| choice.tensor.importance.is_some());
     let lacks = |choice: &&Choice<'_>| {
@@ -74,7 +75,8 @@ fn lacking_importance(choices: &[Choice<'_>], preset: Option<&Preset>) -> Option
     })
 }
 
-/// One fault for each type and row width that its block does not divide, with the fallback type.
+/// One fault for each type and row width that the type's block size does not divide, paired with
+/// the fallback type.
 fn misfits(choices: &[Choice<'_>]) -> impl Iterator<Item = (Fault, Encoding)> {
     let mut groups = BTreeMap::<_, Vec<_>>::new();
     for choice in choices {

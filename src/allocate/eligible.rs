@@ -15,7 +15,7 @@ pub(crate) enum Fallback {
     Error,
 }
 
-/// What the tensor is, if it is of a kind that is never quantized.
+/// A description of the tensor, if it is of a kind that is never quantized.
 pub(super) fn exemption(tensor: &Tensor, model: &Model) -> Option<&'static str> {
     use GgmlType::{I8, I16, I32, I64};
     let is_integer = matches!(tensor.node.encoding(), Encoding::Ggml(I8 | I16 | I32 | I64));
@@ -31,7 +31,8 @@ pub(super) fn exemption(tensor: &Tensor, model: &Model) -> Option<&'static str> 
         })
 }
 
-/// A grid's block counts input channels, and in a convolution each has a whole kernel of weights.
+/// Adapts an MNN grid to a convolution: its block size counts input channels, and each channel has
+/// a whole kernel of weights.
 pub(super) fn for_kernel(asked: Encoding, tensor: &Tensor) -> Encoding {
     match asked {
         Encoding::Grid(grid @ Grid { block: Some(block), .. }) => {

@@ -26,14 +26,15 @@ pub(super) fn estimate(model: &Model, tensor: &Tensor) -> Option<Fact<Importance
     let needs = [norm.needs(), stream.needs()].concat();
     Some(Fact::after(needs, move || {
         let mut moments = norm.output_moments(stream.get());
-        // A guess must not write a channel off, least of all in a head that is also looked up.
+        // This is only an estimate, so no channel may get an importance near zero, especially in a
+        // head that is also the embedding.
         let floor = median(&moments);
         moments.iter_mut().for_each(|moment| *moment += floor);
         Importance::from_moments(&moments, width)
     }))
 }
 
-/// By this recipe, or before the model was saved.
+/// Whether the tensor was rotated, by this recipe or before the model was saved.
 fn is_rotated(model: &Model, tensor: &Tensor) -> bool {
     let mut online = rotation::read(model).into_iter().flatten();
     tensor.rotations() > 0 || online.any(|rotation| rotation.tensors.contains(&tensor.name))
@@ -76,7 +77,7 @@ impl Norm {
         self.bias.iter().chain([&self.weight]).flat_map(Node::needs).collect()
     }
 
-    /// γ²·E[z²] + β² for each channel. The vectors are read out of turn, which spares a pass.
+    /// γ²·E[z²] + β² for each channel. γ and β are read directly, not by a job, to save a pass.
     fn output_moments(&self, stream: &[f64]) -> Vec<f64> {
         // A vector that cannot be read fails the run when it is copied to the output.
         let squares = |node: Option<&Node>| match node.map(|node| node.rows(0..1)) {

@@ -67,7 +67,7 @@ impl When {
     }
 }
 
-/// A preset, and what its conditions ask about one model.
+/// A preset, and the properties of one model that its conditions test.
 pub(super) struct Mix<'a> {
     preset: &'a Preset,
     architecture: &'a str,
@@ -76,7 +76,7 @@ pub(super) struct Mix<'a> {
     layers: usize,
     experts: usize,
     n_gqa: usize,
-    /// How many tensors have the role of values.
+    /// The number of attention value tensors.
     values: usize,
     /// Each quantizable tensor's place among those of its role, by layer and then by name.
     places: BTreeMap<&'a str, usize>,

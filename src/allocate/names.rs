@@ -106,7 +106,7 @@ impl JsonSchema for PresetName {
     }
 }
 
-/// An `enum` cannot ignore case, so a pattern admits the other spellings.
+/// A JSON schema's `enum` cannot ignore case, so a pattern admits the other spellings.
 fn names_in_any_case(description: &str, names: impl Iterator<Item = &'static str>) -> Schema {
     let names: Vec<_> = names.collect();
     let either_case = |letter: char| match letter.is_ascii_alphabetic() {

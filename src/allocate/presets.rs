@@ -15,7 +15,7 @@ pub(crate) struct Preset {
     pub file_type: Option<u32>,
     /// The type of a tensor that no exception covers. Absent for a plain copy.
     pub base: Option<GgmlType>,
-    /// Its own exceptions, which come between those of its family.
+    /// The preset's own exceptions, which apply between its family's two lists.
     own: &'static [Exception],
     pub(super) family: Family,
 }
@@ -26,7 +26,7 @@ pub(super) type Exception = (Role, &'static [When], GgmlType);
 /// Presets that share exceptions.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Family {
-    /// It has no exceptions but the preset's own.
+    /// No shared exceptions: only the preset's own apply.
     Plain,
     Standard,
     /// The IQ1 and IQ2 presets, which llama.cpp decides in a branch of their own.

@@ -1,4 +1,4 @@
-//! Rounds tiles to their tensors' types, and measures the error.
+//! Quantizes tiles to their tensors' types, and measures the quantization error.
 
 use std::ops::Range;
 
@@ -46,7 +46,7 @@ fn apply(tensor: &Tensor, choice: &Choice<'_>, rounder: Rounder) -> Tensor {
     Tensor { node, rounding, reason, ..tensor.clone() }
 }
 
-/// The rows of a tensor and their importance. As a fold, it compares exact with rounded rows.
+/// A tensor's shape and importance. As a fold, it sums the tensor's quantization error.
 #[derive(Clone)]
 struct Rows {
     shape: Shape,
@@ -92,7 +92,7 @@ pub(crate) struct Rounder {
 }
 
 impl Rounder {
-    /// One for each tensor of the model.
+    /// One rounder for each tensor of the model.
     pub fn for_each(model: &Model, effort: Effort, ancestors: &Provenance) -> Vec<Self> {
         model.tensors.iter().map(|tensor| Self::new(model, tensor, effort, ancestors)).collect()
     }
@@ -106,7 +106,7 @@ impl Rounder {
         }
     }
 
-    /// Floats need neither importance nor feedback, and so wait for neither.
+    /// Drops importance and error feedback for a float type, so that it waits for neither.
     fn for_type(mut self, encoding: Encoding) -> Self {
         if !encoding.is_quantized() {
             (self.feedback, self.rows.importance) = (None, None);
@@ -118,7 +118,7 @@ impl Rounder {
         self.feedback.iter().flat_map(Feedback::needs).chain(self.rows.needs()).collect()
     }
 
-    /// `values` are `rows` of the tensor.
+    /// Quantizes `values`, which are `rows` of the tensor.
     pub fn round(
         &self,
         encoding: Encoding,
@@ -152,7 +152,7 @@ impl Rounder {
         self.rows.group(rows, &[exact, rounded])
     }
 
-    /// Rough nanoseconds a value.
+    /// The estimated nanoseconds per value.
     pub fn cost(&self, encoding: Encoding) -> f32 {
         let searching = encoding.cost();
         if !encoding.is_quantized() {
@@ -193,7 +193,7 @@ impl Map for Round {
     }
 }
 
-/// Passes the bytes on, so that a NaN is refused whether or not its tensor changes type.
+/// Copies a tensor and checks it, so that a NaN is refused even if the type does not change.
 struct CheckedCopy(Shape);
 
 impl Map for CheckedCopy {

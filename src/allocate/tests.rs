@@ -1,4 +1,4 @@
-//! Awkward weights through rounding, for every type that can be written.
+//! Quantizes edge-case weights to every type that can be written.
 
 use super::*;
 use crate::error::Result;
@@ -25,7 +25,7 @@ fn weights(rows: usize) -> Vec<f32> {
     Random::new(7).normals(rows * WIDTH).iter().map(|x| 0.05 * x).collect()
 }
 
-/// The head, because no type demands importance for it.
+/// A test tensor. It is named as the output head, for which no type requires importance.
 fn head(extents: &[usize], values: &[f32], covariance: Option<Covariance>) -> Tensor {
     let shape = Shape::new(extents.to_vec()).unwrap();
     let channels =

@@ -1,4 +1,4 @@
-//! Faults and warnings, drawn with the lines of the recipe that they blame.
+//! Faults and warnings, rendered with the lines of the recipe that they point to.
 
 use std::fmt;
 use std::sync::Arc;

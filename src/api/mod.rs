@@ -1,5 +1,4 @@
-//! The library's whole surface. What is here is kept for ever, so it is small and its fields are
-//! private.
+//! The library's public API. It must stay stable, so it is small and its fields are private.
 
 mod error;
 mod inspect;

@@ -94,8 +94,8 @@ impl Options {
         Self { locked, ..self }
     }
 
-    /// Whether to hide the progress of downloads, and every warning but that a cached copy stands
-    /// in for what the Hub has now.
+    /// Whether to hide download progress and warnings. The warning that a cached copy is used in
+    /// place of the Hub's current one still shows.
     #[must_use]
     pub fn quiet(self, quiet: bool) -> Self {
         Self { quiet, ..self }
@@ -123,7 +123,7 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// What is allowed, but may not be meant.
+    /// Warnings about what is allowed but may be a mistake.
     pub fn warnings(&self) -> &[Diagnostic] {
         &self.warnings
     }

@@ -32,7 +32,7 @@ impl Verification {
         Self { rebuild, ..self }
     }
 
-    /// Supplies the rebuild with a file or folder that has moved. It is known by its hash.
+    /// Supplies the rebuild with a file or folder that has moved. It is matched by its hash.
     #[must_use]
     pub fn input(mut self, path: impl Into<PathBuf>) -> Self {
         self.inputs.push(path.into());

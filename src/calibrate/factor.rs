@@ -1,5 +1,5 @@
-//! The Cholesky factor that error feedback reads: of a measured Hessian, damped, in the tensor's
-//! present basis.
+//! The Cholesky factor for GPTQ's error feedback. The measured Hessian is damped, moved to the
+//! tensor's current basis, and factored.
 
 use rayon::prelude::*;
 
@@ -13,11 +13,12 @@ use crate::quant::Factor;
 
 const FILE: &str = "factor";
 
-/// A covariance overfits its text, so each diagonal entry h grows by these multiples of the median
-/// and of itself. With much less, the gain is lost on other text.
+/// A Hessian overfits its calibration text, so each diagonal entry h grows by these multiples of
+/// the median entry and of h. With much less damping, the gain is lost on other text.
 const DAMPING: (f32, f32) = (2.0, 0.6);
 
-/// A share of the mean, which keeps the factoring stable in f32 once channels are mixed.
+/// After a rotation, this share of the mean diagonal entry is added to the diagonal, to keep the
+/// factorization stable in f32.
 const RIDGE: f32 = 0.005;
 
 /// A tensor's Cholesky factor, on disk.
@@ -28,7 +29,8 @@ pub(crate) struct Feedback {
 }
 
 impl Feedback {
-    /// Absent unless its covariance is measured. `name` changes with the tensor and its changes.
+    /// `None` unless the tensor's Hessian is measured. `name` gives the cache key, which must cover
+    /// the tensor and its changes of basis.
     pub fn of(tensor: &Tensor, name: impl FnOnce() -> String) -> Option<Self> {
         let measured = Measured::of(tensor).cloned().filter(|_| tensor.has_covariance())?;
         let (tensor, width) = (tensor.clone(), tensor.shape().width());
@@ -49,17 +51,18 @@ impl Feedback {
         self.task.needs()
     }
 
-    /// The numbers for [`Factor::new`].
+    /// Maps the stored factor, for [`Factor::new`].
     pub fn open(&self) -> Result<Floats> {
         self.task.get().floats(FILE, Factor::length(self.width))
     }
 }
 
-/// Damping comes before any rotation, while each channel still has its own importance.
+/// The damped Hessian in the tensor's current basis. Damping comes before any rotation, while each
+/// channel still has its own importance.
 fn damped(measured: &Measured, tensor: &Tensor) -> Result<Matrix> {
-    let (kept, width) = (measured.calibration.moments.get(), tensor.shape().width());
-    let file = kept.value[&measured.index].hessian.as_deref().unwrap_or_default();
-    let hessian = Hessian::unpack(kept.floats(file, Hessian::length(width))?.get(), width);
+    let (moments, width) = (measured.calibration.moments.get(), tensor.shape().width());
+    let file = moments.value[&measured.index].hessian.as_deref().unwrap_or_default();
+    let hessian = Hessian::unpack(moments.floats(file, Hessian::length(width))?.get(), width);
     let changes = measured.changes(tensor);
     let (scalings, rest) =
         changes.split_at(changes.iter().take_while(|it| !it.mixes_columns()).count());

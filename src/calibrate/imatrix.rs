@@ -45,7 +45,7 @@ impl Source {
         }
     }
 
-    /// Refuses an imatrix of another model. Returns a note on the entries that match no tensor.
+    /// Refuses an imatrix of another model. Returns a warning about entries that match no tensor.
     pub fn check_fit(&self, model: &Model) -> Result<Option<Fault>> {
         let (path, mut used, mut misfits) = (&self.path, BTreeSet::new(), Vec::new());
         for tensor in &model.tensors {
@@ -82,7 +82,7 @@ fn misfit(entry: &Entry, tensor: &Tensor) -> Option<String> {
     }
 }
 
-/// Where calibration left no data.
+/// The experts and channels for which calibration has no data.
 #[derive(Default)]
 pub(crate) struct Gaps {
     experts: Vec<String>,

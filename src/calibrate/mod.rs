@@ -32,7 +32,7 @@ pub(crate) struct Calibration {
     pub sensitivities: Measurement<Sensitivities>,
 }
 
-/// A tensor's place in a calibration.
+/// A calibration, and which of its tensors this is.
 #[derive(Clone)]
 pub(crate) struct Measured {
     pub calibration: Arc<Calibration>,
@@ -72,8 +72,8 @@ impl Measured {
     }
 }
 
-/// Maps a matrix's inputs into its changed basis. They rotate as its columns do, and are divided by
-/// what its columns are multiplied by.
+/// Maps a matrix's input activations into its changed basis: they are rotated like its columns, and
+/// divided by the columns' scale factors.
 pub(crate) fn follow(changes: &[&dyn Change], inputs: Matrix) -> Result<Matrix> {
     let change = |node: Node, change: &&dyn Change| {
         if change.mixes_columns() { change.apply(&node) } else { change.undo(&node) }
@@ -81,7 +81,7 @@ pub(crate) fn follow(changes: &[&dyn Change], inputs: Matrix) -> Result<Matrix> 
     through(inputs, |node| changes.iter().fold(node, change))
 }
 
-/// Rows as they were before the changes.
+/// Maps weight rows back to the basis that they had before the changes.
 pub(crate) fn undo(changes: &[&dyn Change], rows: Matrix) -> Result<Matrix> {
     through(rows, |node| changes.iter().rev().fold(node, |node, change| change.undo(&node)))
 }

@@ -14,16 +14,16 @@ use crate::numeric::simd::dispatch;
 use crate::quant::Importance;
 use crate::runner::{Batch, Hook, Network};
 
-/// By tensor.
+/// The sums for each matrix, by tensor index.
 pub(crate) type Moments = BTreeMap<usize, Sums>;
 
 #[derive(serde::Serialize, serde::Deserialize)]
 pub(crate) struct Sums {
-    /// The tokens that each expert saw.
+    /// The number of tokens that each expert saw.
     pub counts: Vec<u32>,
     /// Σx² for each channel of each expert.
     pub squares: Vec<f32>,
-    /// The file with its [`Hessian`], which matrices with one input share. Experts have none.
+    /// The name of its [`Hessian`]'s file, shared by matrices with one input. Experts have none.
     pub(super) hessian: Option<String>,
 }
 
@@ -90,7 +90,7 @@ struct Summing<'a> {
     network: &'a Network,
     context: &'a TaskContext<'a>,
     moments: &'a mut Moments,
-    /// The present block's, by file. Absent when no covariance is wanted.
+    /// The current block's Hessians, by file name. `None` unless `covariance` is set.
     hessians: Option<BTreeMap<String, Hessian>>,
 }
 

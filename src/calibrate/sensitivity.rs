@@ -1,9 +1,10 @@
-//! How far an error in each matrix moves the model's predictions.
+//! How far an error in each matrix moves the model's predictions, from the Fisher information.
 //!
-//! With labels drawn from the model itself, and g the gradient of their log-likelihood at a matrix's
-//! output, errors e in its rows cost a KL divergence of about ½·Σ g[row]²·(e[row]·x)² for an input x.
-//! A row's error is in proportion to its length, so one number for each token stands for the rows.
-//! Tokens count as independent, which understates an error that attention gathers from many alike.
+//! With labels sampled from the model itself, and g the gradient of their log-likelihood at a
+//! matrix's output, errors e in its rows cost a KL divergence of about ½·Σ g[row]²·(e[row]·x)² for
+//! an input x. A row's error is proportional to its norm, so the sum over rows reduces to one
+//! number per token. Tokens are treated as independent, which understates an error that attention
+//! accumulates over many similar tokens.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -22,20 +23,22 @@ use crate::runner::{Batch, Loaded, Network, Sequence};
 /// How many tokens are measured, in sequences from all over the text.
 const TOKENS: usize = 2048;
 
-/// How many inputs of each matrix are kept.
+/// How many input vectors are sampled for each matrix.
 const SAMPLES: usize = 128;
 
-/// Each number is the divergence for a relative squared error of 1 that favours no channel.
+/// Each number is the KL divergence per unit of relative squared error, for an error that is spread
+/// evenly over the channels.
 #[derive(Default, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Sensitivities {
-    /// By tensor.
+    /// The sensitivity of each matmul, by tensor index.
     pub products: BTreeMap<usize, f64>,
-    /// The embedding's, as a lookup table.
+    /// The sensitivity of the embedding lookup.
     pub lookup: f64,
 }
 
 impl TaskResult<Sensitivities> {
-    /// Inputs of a matrix without experts, drawn by how much they matter, each with a mean square of 1.
+    /// Sampled inputs of a matrix without experts, `[SAMPLES, width]`. They are drawn in proportion
+    /// to their Fisher weight, and each is scaled to a mean square of 1.
     pub fn samples(&self, tensor: usize, width: usize) -> Result<Matrix> {
         Ok(Matrix {
             width,
@@ -53,7 +56,8 @@ pub(super) fn task(network: Arc<Network>, all: &Batch, name: &str) -> Measuremen
     spec.task(move |context| measure(&network, &batch, context))
 }
 
-/// The forward pass saves each block's input, and the backward pass runs each block again from it.
+/// Uses gradient checkpointing: the forward pass saves each block's input, and the backward pass
+/// runs each block again from it.
 fn measure(network: &Network, batch: &Batch, context: &TaskContext<'_>) -> Result<Sensitivities> {
     let (layers, width) = (network.layers(), network.hidden());
     let progress = |steps: usize| (context.progress)(steps as f64 / (3 * layers) as f64);
@@ -101,8 +105,8 @@ fn measure(network: &Network, batch: &Batch, context: &TaskContext<'_>) -> Resul
     Ok(found)
 }
 
-/// The gradient at a sequence's last states of the negative log-likelihood of labels that are drawn
-/// from the model's own predictions.
+/// Samples labels from the model's own predictions, and returns the gradient of their negative
+/// log-likelihood with respect to the sequence's final hidden states.
 fn from_sampled_labels(
     head: &Loaded<'_>,
     state: &Matrix,

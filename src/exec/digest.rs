@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use sha2::{Digest, Sha256};
 
-/// The bytes to read at a time: they stay in cache for both sums.
+/// The bytes to read at a time, few enough to stay in the CPU cache for both checksums.
 pub(crate) const CHUNK: usize = 256 << 10;
 
 #[derive(Clone)]

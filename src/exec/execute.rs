@@ -59,7 +59,7 @@ fn execute(
         let recorded = recorder.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
         finalized.and(recorded)
     });
-    // A changed input explains any other fault, and spoils the reports too.
+    // A changed input may be the cause of any other fault, and invalidates the reports too.
     let unchanged = pool.require_unchanged(&with_needs(jobs));
     let are_sound = unchanged.is_ok() && !pool.observer.interrupted();
     Execution {

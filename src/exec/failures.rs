@@ -1,5 +1,5 @@
-//! Decides what a fault stops. It fails every model, but reports that do not need the failed job
-//! go on, since they explain the failure.
+//! Decides which jobs a fault stops. Every model output fails, but reports that do not need the
+//! failed job go on, since they help to explain the failure.
 
 use std::collections::HashMap;
 use std::sync::Mutex;
@@ -13,8 +13,8 @@ use crate::plan::with_needs;
 
 const NEVER: usize = usize::MAX;
 
-/// Tiles are known by their numbers. Those before a faulty one still run in full, so the fault with
-/// the lowest number is the same whatever the threads did.
+/// Tiles are numbered, and all those before a failed one still run. So the fault with the lowest
+/// number is the same however the threads were scheduled.
 pub(super) struct Failures {
     /// By job id, the indices of the reports that need the job.
     reports: HashMap<usize, Vec<usize>>,
@@ -57,7 +57,7 @@ impl Failures {
             || self.reports_needing(job).any(|at| tile < at.load(SeqCst))
     }
 
-    /// Whether no further tile is worth running.
+    /// Whether so much has failed that no further tile needs to run.
     pub fn is_total(&self) -> bool {
         self.any() && self.intact_reports().next().is_none()
     }

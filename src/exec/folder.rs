@@ -1,4 +1,4 @@
-//! The output folder, and pipe's state in it. One run has it at a time, or any number of shards.
+//! The output folder, and pipe's state in it. It is locked by one run, or by any number of shards.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -10,7 +10,7 @@ use crate::error::{Fault, Result};
 use crate::flow::OpenFiles;
 use crate::plan::{Artifact, Plan, ReleaseFiles};
 
-/// The file in `.pipe/` that runs lock.
+/// The lock file in `.pipe/`.
 const TURN: &str = "turn";
 
 pub(crate) struct OutputFolder {

@@ -18,17 +18,17 @@ pub(super) const MOST_LAG: usize = 1 << 30;
 pub(crate) struct InputHasher(Vec<FileHasher>);
 
 struct FileHasher {
-    /// One file, as each stage that reads it has opened it.
+    /// The handles of one file, one for each stage that has opened it.
     files: Vec<Arc<InputFile>>,
     state: Mutex<Sha256>,
     /// The bytes hashed so far. It changes only while `state` is locked.
     position: AtomicUsize,
-    /// The offset up to which the tiles want it hashed.
+    /// The offset up to which hashing has been requested.
     requested: AtomicUsize,
 }
 
 impl InputHasher {
-    /// `known` gives the hashes that earlier runs found.
+    /// `known` looks up a hash that an earlier run cached.
     pub fn new(sources: &[Source], known: impl Fn(&InputFile) -> Option<[u8; 32]>) -> Self {
         let mut unknown = indexmap::IndexMap::<_, Vec<_>>::new();
         for file in sources.iter().map(|source| &source.file) {
@@ -57,8 +57,8 @@ impl InputHasher {
         self.0.iter().flat_map(|hasher| &hasher.files).all(|file| file.sha256.get().is_some())
     }
 
-    /// Requests the hash up to the end of an extent that a tile is about to read. With many threads
-    /// the hash falls behind: then this takes a step itself, and returns the extent that it read.
+    /// Requests hashing up to the end of an extent that a tile is about to read. If hashing has
+    /// fallen behind, as with many threads, this hashes a step itself and returns the extent read.
     pub fn follow(&self, extent: &Extent) -> Option<Extent> {
         let hasher = self.0.iter().find(|hasher| hasher.files[0].path() == extent.file.path())?;
         hasher.requested.fetch_max(extent.range.end, Relaxed);
@@ -70,7 +70,8 @@ impl InputHasher {
         self.0.iter().for_each(|hasher| hasher.requested.store(hasher.length(), Relaxed));
     }
 
-    /// Takes a requested step in a file that no other thread is hashing. Returns what it read.
+    /// Hashes one requested step of a file that no other thread is hashing. Returns the extent
+    /// read.
     pub fn step(&self) -> Option<Extent> {
         let mut due =
             self.0.iter().filter(|it| it.position.load(Relaxed) < it.requested.load(Relaxed));

@@ -13,7 +13,7 @@ use crate::quant::Loss;
 #[derive(serde::Serialize, serde::Deserialize)]
 pub(super) struct Entry {
     pub region: Range<u64>,
-    /// Of the region's bytes.
+    /// The CRC-32 of the region's bytes.
     pub crc32: u32,
     pub loss: Option<Loss>,
 }
@@ -23,7 +23,7 @@ pub(super) fn path_of(part: &Path) -> PathBuf {
     part.with_extension("journal")
 }
 
-/// Passes over a line that is damaged, or that a crash cut short.
+/// Reads the entries, skipping any line that is damaged or that a crash cut short.
 pub(super) fn read(part: &Path) -> Vec<Entry> {
     let Ok(length) = part.metadata().map(|part| part.len()) else { return Vec::new() };
     let journal = fs::read(path_of(part)).unwrap_or_default();
@@ -32,7 +32,7 @@ pub(super) fn read(part: &Path) -> Vec<Entry> {
 }
 
 pub(super) fn append(part: &Path, entries: &[Entry]) -> Result<()> {
-    // Each line starts with its break, which ends a line that was cut short.
+    // The newline comes first, so that it ends any earlier line that a crash cut short.
     let lines: String = entries.iter().map(|it| format!("\n{}", checksum::to_line(it))).collect();
     let path = path_of(part);
     let file = File::options().append(true).create(true).open(&path);

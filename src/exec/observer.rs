@@ -4,10 +4,10 @@ use crate::error::{Fault, fault};
 
 /// Follows a run, and can stop it. Its methods are called from any thread; `()` ignores them all.
 pub trait Observer: Sync {
-    /// About this fraction of the work is done.
+    /// Called with the estimated fraction of the work that is done.
     fn progress(&self, _fraction: f64) {}
 
-    /// Takes a message that the user may want to see now, such as what the run is waiting for.
+    /// Called with a message to show now, such as what the run is waiting for.
     fn note(&self, _message: &str) {}
 
     /// Whether to stop. The next run goes on from the tensors and blocks that this one finished.

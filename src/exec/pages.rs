@@ -13,7 +13,7 @@ const BATCH: usize = 40 << 20;
 pub(super) struct MappedPages(Mutex<Vec<Extent>>);
 
 impl MappedPages {
-    /// Takes an extent that has been read, and releases it with the next batch.
+    /// Queues an extent that has been read, to be released with the next batch.
     pub fn release_later(&self, extent: Extent) {
         let Extent { file, range: Range { start, end } } = extent.with_neighbours();
         let mut mapped = held(&self.0);

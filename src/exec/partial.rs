@@ -25,7 +25,7 @@ pub(crate) struct PartialFile<'a> {
     pub(super) pieces: Vec<Piece>,
     /// The jobs that can be neither resumed nor left to a shard.
     other_jobs: Vec<Job>,
-    /// The tensors that were found finished, each with its loss.
+    /// The tensors that a shard or an earlier run finished, each with its loss.
     reused: HashMap<String, Option<Loss>>,
     /// The bounds of the pieces that are not yet written.
     unwritten: Mutex<BTreeSet<(u64, u64)>>,
@@ -110,10 +110,10 @@ impl<'a> PartialFile<'a> {
         }
     }
 
-    /// Takes a step of finalizing while tiles still run, unless another thread is at it. The inputs
-    /// must be hashed. Returns the number of bytes that it hashed.
+    /// Does one step of finalizing while tiles still run, unless another thread is doing one. The
+    /// inputs must already be hashed. Returns the number of bytes hashed.
     pub(super) fn finalize_early(&self) -> Result<usize> {
-        // Otherwise the header may depend on jobs that have not run.
+        // If other jobs remain, the header may depend on them.
         let only_pieces = self.other_jobs.is_empty();
         let (Some(Size::Exact(length)), true) = (self.artifact.output.size(), only_pieces) else {
             return Ok(0);
@@ -148,7 +148,7 @@ impl<'a> PartialFile<'a> {
         held(&self.finalizing).digester.clone()
     }
 
-    /// The sum over the rounded tensors of a finalized file, if it has any.
+    /// The total quantization error of a finalized file, if it has quantized tensors.
     pub fn loss(&self) -> Option<Loss> {
         let mut total = None::<Loss>;
         for tensor in self.artifact.output.tensors() {
@@ -190,7 +190,7 @@ fn create(path: &Path, is_new: bool, size: Option<Size>, is_whole: bool) -> io::
     Ok(())
 }
 
-/// Finds a full disk before the work instead of after it, where the file system can tell.
+/// Preallocates the file where the file system can, so that a full disk fails before the work.
 #[cfg(target_os = "linux")]
 fn reserve(file: &File, bytes: u64) -> io::Result<()> {
     use rustix::io::Errno;

@@ -7,7 +7,7 @@ use crate::flow::{Fact, Job};
 use crate::plan::Artifact;
 use crate::quant::Loss;
 
-/// A run of bytes of one output that one job writes. It is mostly a whole tensor.
+/// A byte range of one output that one job writes, usually a whole tensor.
 pub(super) struct Piece {
     pub tensor: String,
     pub region: Range<u64>,

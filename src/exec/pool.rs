@@ -57,7 +57,7 @@ impl<'a> WorkerPool<'a> {
         jobs.iter().filter_map(Job::task).try_for_each(Task::require_unchanged)
     }
 
-    /// Fails if an input now reads as zeros. It makes no system call while all is well.
+    /// Fails if a read of an input has failed. It makes a system call only in that case.
     pub(super) fn require_readable(&self) -> Result<()> {
         self.inputs.iter().filter(|file| file.is_lost()).try_for_each(|it| it.require_unchanged())
     }

@@ -6,8 +6,8 @@ use std::sync::{Condvar, Mutex, PoisonError};
 use super::held;
 use crate::plan::{Group, Pass};
 
-/// The newest tile is at most this many tiles a worker ahead of the oldest unfinished one. Folds
-/// merge in order, so that bounds what they buffer while one thread stalls.
+/// The newest tile is at most this many tiles per worker ahead of the oldest unfinished one. Folds
+/// merge in order, so this bounds what they buffer while one thread stalls.
 const WINDOW: usize = 32;
 
 pub(super) struct Queue<'a> {
@@ -22,7 +22,7 @@ struct State {
     tile: usize,
     number: usize,
     running: BTreeSet<usize>,
-    /// By group.
+    /// The number of unfinished tiles in each group.
     tiles_left: Vec<usize>,
     waiting: usize,
 }

@@ -15,7 +15,7 @@ use crate::quant::Loss;
 /// A piece that needs no computing, and the loss that it had.
 pub(super) type Reused = (Piece, Option<Loss>);
 
-/// Takes from `pieces` those that the destination's own file, at `part`, already holds.
+/// Removes from `pieces`, and returns, those that the destination's own file `part` already holds.
 pub(super) fn from_own(
     part: &Path,
     destination: &Destination,
@@ -24,7 +24,8 @@ pub(super) fn from_own(
     take(part, destination, pieces, |_, _| Ok(()))
 }
 
-/// Takes from `pieces` those that the shards' files beside `part` hold, and copies them.
+/// Removes from `pieces`, and returns, those that the shards' files beside `part` hold. Their bytes
+/// are copied to the destination.
 pub(super) fn from_shards(
     part: &Path,
     destination: &Destination,

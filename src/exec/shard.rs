@@ -48,7 +48,7 @@ pub(crate) fn write_shard(
     shard: Shard,
 ) -> Result<Counts> {
     let (share, name) = (share(artifacts, shard), format!("{}-of-{}", shard.index, shard.count));
-    // A scheduler may start a task again while its first attempt still runs.
+    // Slurm may restart a shard while its first attempt still runs.
     let turn = folder.work().join(format!("{name}.turn"));
     let _lock = lock_file(&turn, Access::Exclusive, &folder.out, pool.observer)?;
     let mut files = Vec::new();
@@ -63,8 +63,8 @@ pub(crate) fn write_shard(
     execution.fault.map_or(Ok(execution.counts), Err)
 }
 
-/// The ids of a shard's jobs: a stretch of the source, with its share of the cost. All the types of
-/// one tensor go to one shard, so that the shards together read the source once.
+/// The ids of a shard's jobs: a contiguous range of the source, with about 1/N of the cost. All
+/// quantizations of one tensor go to one shard, so that the shards together read the source once.
 fn share(artifacts: &[&Artifact], shard: Shard) -> HashSet<usize> {
     let pieces = artifacts.iter().flat_map(|artifact| Piece::all_of(artifact));
     let writers: Vec<_> = pieces.map(|piece| piece.writer().clone()).collect();

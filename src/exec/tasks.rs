@@ -10,7 +10,7 @@ use super::pool::WorkerPool;
 use crate::error::{Fault, Result, fault};
 use crate::flow::{Job, Task, TaskContext};
 
-/// Ends the name of an unfinished task's folder.
+/// The suffix of an unfinished task's folder.
 pub(super) const PARTIAL: &str = ".part";
 
 /// Of the shards that need the same task, one runs it and the others wait.
@@ -56,8 +56,8 @@ fn sync(folder: &Path) -> io::Result<()> {
         .try_for_each(|entry| File::options().append(true).open(entry?.path())?.sync_data())
 }
 
-/// Loads the cached results that these jobs need. Checking a result reads all of it, so this
-/// passes over those that only a finished task needed.
+/// Loads the cached results that these jobs need. Verifying a result reads all of it, so this skips
+/// those that only a finished task needed.
 pub(super) fn load_results(jobs: &[Job], cache: &Path) {
     let (mut pending, mut seen) = (jobs.to_vec(), HashSet::new());
     while let Some(job) = pending.pop() {

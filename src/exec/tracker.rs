@@ -14,11 +14,11 @@ use crate::plan::Group;
 
 pub(super) struct PieceTracker<'a> {
     files: &'a [PartialFile<'a>],
-    /// By job id, the indices of the file and the piece of each piece that waits for the job.
+    /// By job id, the (file, piece) indices of the pieces that wait for the job.
     waiting: HashMap<usize, Vec<(usize, usize)>>,
-    /// By file and piece.
+    /// The number of unfinished jobs, by file and piece.
     jobs_left: Mutex<Vec<Vec<usize>>>,
-    /// Leads to [`record`], with each entry's file.
+    /// The channel to [`record`]. Each entry comes with its file's index.
     recorder: Sender<(usize, Entry)>,
 }
 

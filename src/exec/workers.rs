@@ -16,7 +16,7 @@ use crate::error::Result;
 use crate::flow::{Extent, Task, Tiles};
 use crate::plan::Pass;
 
-/// Rough nanoseconds to hash a byte.
+/// The estimated nanoseconds to hash a byte.
 const HASHING_COST: f64 = 0.6;
 
 /// An output's header holds the inputs' hashes, so its own hash cannot start before theirs end. For
@@ -28,12 +28,12 @@ pub(super) struct Workers<'a> {
     files: &'a [PartialFile<'a>],
     hasher: Option<&'a InputHasher>,
     pub failures: Failures,
-    /// The whole run's cost, and how much of it is done, in rough nanoseconds.
+    /// The whole run's cost, and how much of it is done, in estimated nanoseconds.
     cost: f64,
     spent: AtomicU64,
 }
 
-/// When the inputs are hashed during one pass.
+/// The schedule for hashing the inputs during one pass.
 #[derive(Clone, Copy)]
 struct HashTiming {
     /// Whether each tile has its input hashed up to its own rows.

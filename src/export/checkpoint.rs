@@ -1,5 +1,5 @@
 //! The model as its Hugging Face checkpoint holds it: the names, stacking and row order that `load`
-//! converted from. A source that is no checkpoint keeps its own.
+//! converted from. Any other source keeps its own.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -62,7 +62,8 @@ impl Group<'_> {
         self.members.iter().any(|(tensor, _)| tensor.name == name)
     }
 
-    /// Whether each part has one rotation at most, along its last axis. A header can state no other.
+    /// Whether a safetensors header can record the rotations: each part may have at most one, along
+    /// its last axis.
     pub fn can_state(&self, rotations: &[Rotation]) -> bool {
         let spec = |tensor: &Tensor| {
             let rotation = rotations.iter().find(|one| one.tensors.contains(&tensor.name));
@@ -170,7 +171,7 @@ struct Scatter {
     destination: Destination,
     part: TensorInfo,
     layout: Layout,
-    /// Of the tensor in GGUF's layout.
+    /// The row width of the tensor in GGUF's layout.
     width: usize,
 }
 

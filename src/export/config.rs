@@ -11,10 +11,10 @@ type Config = Map<String, Value>;
 
 const TIED: &str = "tie_word_embeddings";
 
-/// The keys under which a config describes towers that `load` leaves out.
+/// The config keys of the vision and audio towers, which `load` leaves out.
 const TOWERS: [&str; 2] = ["vision_config", "audio_config"];
 
-/// The source's config with what the recipe made untrue corrected, if there is any such thing.
+/// The source's config, corrected for what the recipe changed. `None` if it needs no correction.
 pub(crate) fn corrected(model: &Model) -> Result<Option<Config>> {
     let Some(source) = model.config.as_deref() else { return Ok(None) };
     let is_stated = |key: &&str| source.get(*key).is_some_and(Value::is_object);

@@ -95,7 +95,7 @@ impl Files<'_> {
     }
 }
 
-/// The form that each item takes if it is not quantized.
+/// The form in which each item is stored if it is not quantized.
 fn floats(items: &[Item<'_>]) -> Vec<Form> {
     let is_half = |item: &Item<'_>| item.tensor.node.encoding() == Encoding::Ggml(GgmlType::F16);
     items.iter().map(|item| if is_half(item) { Form::F16 } else { Form::F32 }).collect()

@@ -55,7 +55,7 @@ pub(crate) struct Export<'a> {
     pub warnings: &'a mut Vec<Fault>,
 }
 
-/// Says how to mend a fault, and that `bare` accepts it.
+/// Adds a hint: how to fix the fault, and that `bare = true` accepts it.
 fn unless_bare(fault: Fault, mend: &str) -> Fault {
     fault.hint(format!("{mend}. Or, to write the tensors all the same, say `bare = true`"))
 }

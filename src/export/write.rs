@@ -21,7 +21,7 @@ pub(super) fn write_rows(
         destination: destination.clone(),
         region: offset..offset + node.bytes() as u64,
         row_bytes: node.row_bytes() as u64,
-        // `quantize` has checked what it rounded.
+        // `quantize` has already checked the tensors that it rounded for NaN and infinity.
         check: tensor.rounding.is_none(),
     };
     Job::new(&tensor.name, vec![node.clone()], Arc::new(sink))
@@ -72,7 +72,7 @@ impl Sink for WriteRows {
     }
 }
 
-/// Refuses NaN and infinity in a tile of floats. The common types are not decoded to find out.
+/// Refuses NaN and infinity in a tile of floats. The common types are checked without decoding.
 pub(super) fn require_finite(first_row: usize, tile: &Tile<'_>) -> Result<()> {
     let is = |kind| tile.encoding() == Encoding::Ggml(kind);
     let suspect = if is(GgmlType::F16) {

@@ -1,4 +1,4 @@
-//! Small results that are known from the start, or once some jobs have run.
+//! Facts: small lazy values, known either from the start or once some jobs have run.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -17,7 +17,7 @@ pub(crate) trait Fold: Send + Sync + 'static {
 
     fn merge(&self, total: &mut Self::Part, next: Self::Part);
 
-    /// The jobs behind the facts that `group` uses.
+    /// The jobs that compute the facts that `group` uses.
     fn needs(&self) -> Vec<Job> {
         Vec::new()
     }
@@ -42,7 +42,8 @@ impl<T: Send + Sync + 'static> Fact<T> {
         Self::after(Vec::new(), || value)
     }
 
-    /// Computed once, when first asked for. `compute` may use the facts that `needs` stand behind.
+    /// A fact that is computed once, on first use. `compute` may read the facts that `needs`
+    /// compute.
     pub fn after(needs: Vec<Job>, compute: impl FnOnce() -> T + Send + 'static) -> Self {
         Self { needs: needs.into(), value: Arc::new(LazyLock::new(Box::new(compute))) }
     }
@@ -65,7 +66,7 @@ impl<T: Send + Sync + 'static> Fact<T> {
         Fact::after(self.needs(), move || map(this.get()))
     }
 
-    /// Whoever calls [`get`](Self::get) declares these as its needs.
+    /// The jobs that must finish before [`get`](Self::get) is called.
     pub fn needs(&self) -> Vec<Job> {
         self.needs.to_vec()
     }

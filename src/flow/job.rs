@@ -6,12 +6,12 @@ use std::sync::Arc;
 use super::{Node, Task, Tile, Tiles};
 use crate::error::Result;
 
-/// Takes each row once, in tiles that come in any order and on any thread.
+/// Consumes each row once, in tiles that come in any order and on any thread.
 pub(crate) trait Sink: Send + Sync {
     /// `tiles` holds `rows` of each of the job's inputs.
     fn take(&self, rows: Range<usize>, tiles: &[&Tile<'_>]) -> Result<()>;
 
-    /// The jobs behind the facts that `take` uses. They finish in an earlier pass.
+    /// The jobs that compute the facts that `take` uses. They finish in an earlier pass.
     fn needs(&self) -> Vec<Job> {
         Vec::new()
     }
@@ -22,7 +22,7 @@ pub(crate) trait Sink: Send + Sync {
         None
     }
 
-    /// Whether its region ends up with the bytes of its one input, as they are.
+    /// Whether it writes the bytes of its one input to its region unchanged.
     fn is_verbatim(&self) -> bool {
         false
     }
@@ -79,12 +79,12 @@ impl Job {
         self.sink()?.region()
     }
 
-    /// The node whose bytes its region ends up with, as they are.
+    /// The node whose bytes the job writes to its region unchanged, if there is one.
     pub fn verbatim(&self) -> Option<&Node> {
         self.inputs().first().filter(|_| self.sink().is_some_and(Sink::is_verbatim))
     }
 
-    /// It is equal for clones of one job. It is an address, so no result may depend on its order.
+    /// An id that clones of one job share. It is an address, so no result may depend on its order.
     pub fn id(&self) -> usize {
         Arc::as_ptr(&self.0).addr()
     }

@@ -15,7 +15,7 @@ use crate::tensor::Shape;
 pub(crate) trait Read: Send + Sync {
     fn tile(&self, rows: Range<usize>) -> Result<Tile<'_>>;
 
-    /// What `tile` touches. The executor orders, hashes and releases the input by it.
+    /// The input ranges that `tile` reads. The executor orders, hashes and releases input by them.
     fn extents(&self, rows: Range<usize>) -> Vec<Extent>;
 }
 
@@ -33,12 +33,13 @@ pub(crate) trait Map: Send + Sync {
         1
     }
 
-    /// The jobs behind the facts that `apply` uses. They finish in an earlier pass.
+    /// The jobs that compute the facts that `apply` uses. They finish in an earlier pass.
     fn needs(&self) -> Vec<Job> {
         Vec::new()
     }
 
-    /// Rough nanoseconds a value, for the time estimate and for sharing out work.
+    /// The estimated nanoseconds per value, for the time estimate and for dividing work among
+    /// shards.
     fn cost(&self) -> f32 {
         0.2
     }
@@ -112,7 +113,7 @@ impl Node {
         self.encoding().bytes(self.shape())
     }
 
-    /// It is equal for clones of one node. It is an address, so no result may depend on its order.
+    /// An id that clones of one node share. It is an address, so no result may depend on its order.
     pub fn id(&self) -> usize {
         Arc::as_ptr(&self.0).addr()
     }
@@ -143,12 +144,12 @@ impl Node {
         }
     }
 
-    /// The jobs behind the facts that its maps use.
+    /// The jobs that compute the facts that its maps use.
     pub fn needs(&self) -> Vec<Job> {
         self.maps().flat_map(|(_, map)| map.needs()).collect()
     }
 
-    /// Computes any rows at once, for a task. The input that they came from is released.
+    /// Computes rows immediately, for a task, and releases the input pages that they came from.
     pub fn rows(&self, rows: Range<usize>) -> Result<Matrix> {
         let (multiple, width) = (self.row_multiple(), self.shape().width());
         let end = rows.end.next_multiple_of(multiple).min(self.shape().rows());

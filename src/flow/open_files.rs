@@ -10,8 +10,8 @@ use indexmap::IndexMap;
 /// Half of macOS's default limit of open files, and an eighth of Linux's.
 const MOST_OPEN: usize = 128;
 
-/// The files that a run opened last. Tiles go in source order, so of a split model's parts only
-/// one or two are in use at a time.
+/// The most recently opened files. Tiles go in source order, so only one or two parts of a split
+/// model are in use at a time.
 #[derive(Clone, Default)]
 pub(crate) struct OpenFiles(Arc<Mutex<IndexMap<PathBuf, Arc<File>>>>);
 

@@ -8,7 +8,7 @@ use sha2::{Digest, Sha256};
 
 use crate::format::InputFile;
 
-/// Tells builds of one version apart, as when working on pipe itself.
+/// Identifies the build, so that two builds of one version do not share cached results.
 static PROGRAM: LazyLock<Option<u32>> = LazyLock::new(|| {
     Some(crc32fast::hash(InputFile::open(&std::env::current_exe().ok()?).ok()?.bytes()))
 });
@@ -18,10 +18,10 @@ pub(crate) struct Provenance(Vec<Arc<Step>>);
 
 struct Step {
     keys: Value,
-    /// The files behind each key that names some.
+    /// The input files, by the key that names them.
     files: BTreeMap<String, Vec<Arc<InputFile>>>,
     reference: Option<Provenance>,
-    /// Of a size target. It comes from files downstream, so it is no part of the text.
+    /// A size target's file overhead. It depends on later stages, so it is left out of the text.
     overhead: Option<u64>,
 }
 
@@ -55,18 +55,18 @@ impl Provenance {
         format!("sha256:{}", hex::encode(file.sha256.get().unwrap_or(&[0; 32])))
     }
 
-    /// The `load` alone.
+    /// The provenance of the `load` stage alone.
     pub fn source(&self) -> Self {
         Self(self.0.iter().take(1).cloned().collect())
     }
 
-    /// For an output that several branches make together.
+    /// Joins two provenances, for an output that several branches make together.
     pub fn beside(&self, other: &Self) -> Self {
         Self([&self.0[..], &other.0].concat())
     }
 
-    /// A name for what pipe makes of these stages and `more`. It stands on the inputs' stamps,
-    /// because their hashes are not known until the run ends.
+    /// A cache key for the result of these stages and `more`. It uses the inputs' stamps, because
+    /// their hashes are not known until the run ends.
     pub fn fingerprint(&self, more: &Value) -> String {
         let stages = self.naming_files(&|file| file.stamp.0.clone());
         let all = serde_json::json!([

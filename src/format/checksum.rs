@@ -26,7 +26,8 @@ pub(crate) fn from_line<T: DeserializeOwned>(line: &[u8]) -> Option<T> {
     is_intact.then(|| serde_json::from_str(json).ok())?
 }
 
-/// The files whose checksums this process knows. The repeats of a stage ask for the same gigabytes.
+/// The files whose checksums this process already knows, since a stage's repeats verify the same
+/// large files.
 fn known() -> MutexGuard<'static, BTreeSet<(Stamp, u32)>> {
     static KNOWN: Mutex<BTreeSet<(Stamp, u32)>> = Mutex::new(BTreeSet::new());
     KNOWN.lock().expect("a look-up does not panic")

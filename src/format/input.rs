@@ -17,13 +17,13 @@ const FAULT_AROUND: usize = 2 << 20;
 #[derive(Debug)]
 pub(crate) struct InputFile {
     path: PathBuf,
-    /// It comes before the map, so that it is dropped first. Windows lets nobody truncate a mapped
-    /// file.
+    /// This field comes before the map, so that it is dropped first. Windows needs no guard, since
+    /// a mapped file cannot be truncated there.
     #[cfg(unix)]
     _guard: super::sigbus::Guard,
     map: Mmap,
     lost: Arc<AtomicBool>,
-    /// As it was when the file was opened.
+    /// The file's stamp when it was opened.
     pub stamp: Stamp,
     /// Set by the executor, which hashes the file as the tiles read it.
     pub sha256: OnceLock<[u8; 32]>,
@@ -47,7 +47,7 @@ impl Extent {
         Self { file: self.file.clone(), range: start + range.start..start + range.end }
     }
 
-    /// With the pages that reading it may have mapped too.
+    /// The extent, widened by the pages that the kernel's fault-around may also have mapped.
     pub fn with_neighbours(&self) -> Self {
         let start = self.range.start.saturating_sub(FAULT_AROUND);
         let end = self.file.bytes().len().min(self.range.end + FAULT_AROUND);
@@ -114,7 +114,7 @@ impl InputFile {
         &self.map
     }
 
-    /// Stops counting a range against this process's memory. It can still be read.
+    /// Drops a range's pages from this process's resident memory. It can still be read.
     #[cfg_attr(not(unix), allow(unused_variables))]
     pub fn release(&self, range: Range<usize>) {
         #[cfg(unix)]

@@ -1,7 +1,7 @@
-//! Survives a mapped input that is truncated, or that its disk fails to read.
+//! Handles a mapped input that is truncated, or that its disk fails to read.
 //!
-//! The kernel answers such a read with SIGBUS, which would end the process without a word. The
-//! handler puts zeros in the map's place and marks it as lost, so that the run can fail by name.
+//! The kernel answers such a read with SIGBUS, which would kill the process with no message. The
+//! handler maps zeros over the file and marks it as lost, so that the run fails with its name.
 
 #![allow(unsafe_code)]
 
@@ -60,7 +60,8 @@ extern "C" fn handle(signal: c_int, info: *mut libc::siginfo_t, _: *mut c_void) 
     if !replace_with_zeros(address)
         && let Some(previous) = PREVIOUS.get()
     {
-        // SAFETY: `previous` came from the kernel. The fault is not ours, so it gets the next one.
+        // SAFETY: `previous` came from the kernel. The address is in none of our maps, so the
+        // previous handler gets the signal when the read is retried.
         unsafe { libc::sigaction(signal, previous, std::ptr::null_mut()) };
     }
 }

@@ -89,7 +89,8 @@ impl Matcher {
             return fault.hint(hint).at(format!("{}/layers", self.table));
         }
         let fault = fault!("{self} matches no tensor").at(format!("{}/match", self.table));
-        // Shared letter pairs, unlike an edit distance, are not swamped by what a `*` stands for.
+        // Similarity by shared bigrams, unlike edit distance, tolerates the text that a `*`
+        // matches.
         let likeness = |name: &str| {
             let each =
                 self.globs.iter().take(16).map(|glob| strsim::sorensen_dice(glob.glob(), name));

@@ -26,18 +26,20 @@ pub(crate) struct Model {
     /// GGUF's keys, whatever the source.
     pub metadata: Metadata,
     pub tensors: Vec<Tensor>,
-    /// GGUF keys that the source leaves open, each with the fault to raise unless `metadata` sets it.
+    /// GGUF keys that the source does not determine, each with the fault to raise unless the
+    /// recipe's `metadata` sets it.
     pub unsettled: Vec<(String, Fault)>,
-    /// Where llama.cpp would not compute what the checkpoint does. `load` removes those that the
-    /// recipe accepts, and the rest are errors in any stage that writes a GGUF or runs the model.
+    /// The settings for which llama.cpp would compute something other than the checkpoint does.
+    /// `load` removes those that the recipe accepts, and the rest are errors in any stage that
+    /// writes a GGUF or runs the model.
     pub differences: Vec<Difference>,
     /// How `load` made each tensor from a checkpoint, by GGUF name. Empty for other sources.
     pub origins: Arc<BTreeMap<String, Origin>>,
     /// The config.json of a checkpoint, as it stands in the folder.
     pub config: Option<Arc<serde_json::Map<String, serde_json::Value>>>,
-    /// The MNN model that the tensors came from, and that they stay in the order of.
+    /// The MNN model that the tensors came from. They stay in its order.
     pub graph: Option<Arc<Net>>,
-    /// Where `equalize` left the strength for `quantize` to choose.
+    /// The groups whose strength `equalize` left for `quantize` to choose.
     pub open_groups: Vec<OpenGroup>,
 }
 
@@ -50,7 +52,7 @@ pub(crate) struct Difference {
 }
 
 impl Model {
-    /// Records a [`Difference`]. The fault says what would differ, and its hint how to mend that.
+    /// Records a [`Difference`]. The fault says what would differ, and its hint how to fix that.
     pub fn differ(&mut self, setting: &str, fault: Fault) {
         self.differences.push(Difference { setting: setting.into(), fault });
     }
@@ -91,7 +93,8 @@ impl Model {
         self.setting(key)?.as_usize()
     }
 
-    /// Its modules, which its tensors are checked against. Absent for an unknown architecture.
+    /// The model's modules, which its tensors are checked against. `None` for an unknown
+    /// architecture.
     pub fn tower(&self) -> Option<Result<Tower>> {
         let shapes = self.tensors.iter().map(|tensor| (tensor.name.as_str(), tensor.shape()));
         Some(arch::of(&self.metadata)?.tower(&self.metadata, shapes.collect()))

@@ -1,4 +1,4 @@
-//! How a tensor lies in its checkpoint: the way from there to GGUF's layout, and the way back.
+//! How a tensor is laid out in its checkpoint, and the conversion to GGUF's layout and back.
 
 use std::ops::Range;
 
@@ -80,8 +80,8 @@ impl Layout {
 }
 
 impl Layout {
-    /// The way back: calls `write` with the row and column in the part at which each run of `bytes`
-    /// belongs. `bytes` holds `rows` of the tensor, in values of `size` bytes.
+    /// The inverse mapping: calls `write` with the row and column in the part at which each run of
+    /// `bytes` belongs. `bytes` holds `rows` of the tensor, in values of `size` bytes.
     pub fn scatter(
         self,
         rows: Range<usize>,
@@ -115,7 +115,7 @@ impl Layout {
 pub(crate) enum Edit {
     Widen,
     PlusOne,
-    /// A vector's values move as the rows of its matrix do.
+    /// Permutes a vector's values as the rows of its matrix are permuted.
     Reorder(Layout),
 }
 
@@ -141,7 +141,7 @@ impl Edit {
     }
 }
 
-/// A vector whose values are worked out from all of another's, and their index.
+/// Maps a vector: element i of the result is `value(all elements, i)`.
 fn each_value(vector: &Node, value: impl Fn(&[f32], usize) -> f32 + Send + Sync + 'static) -> Node {
     struct EachValue<F>(F);
 
@@ -183,8 +183,7 @@ impl Origin {
         Self { parts, layout, edit, loaded }
     }
 
-    /// A later state of the tensor with the values that the checkpoint would hold, still in
-    /// GGUF's layout.
+    /// Undoes `load`'s edit on a later state of the tensor. The rows stay in GGUF's layout.
     pub fn unedited(&self, node: &Node) -> Node {
         self.edit.map_or_else(|| node.clone(), |edit| edit.undo(node))
     }
@@ -272,7 +271,7 @@ mod tests {
         Part { name: String::new(), node: Node::constant(shape, values) }
     }
 
-    /// Whichever rows a tile has, it holds those rows of `expected`.
+    /// Checks that any range of rows reads as those rows of `expected`.
     fn check(extents: &[usize], parts: Vec<Part>, layout: Layout, expected: &[u8]) {
         let shape = Shape::new(extents.to_vec()).unwrap();
         let (rows, width) = (shape.rows(), shape.width());

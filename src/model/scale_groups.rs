@@ -39,7 +39,8 @@ pub(crate) struct ScaleGroups {
 }
 
 impl ScaleGroups {
-    /// Fails unless every tensor has a known place, since a change must reach all that it affects.
+    /// Fails unless the architecture accounts for every tensor, since rescaling or rotating
+    /// channels must reach every tensor that uses them.
     pub fn of(model: &Model) -> Result<Self> {
         let tower = model.tower().ok_or_else(|| unknown(model))?.map_err(|fault| {
             fault.about("a change might alter what the model computes").hint("leave this stage out")

@@ -19,24 +19,26 @@ pub(crate) struct Tensor {
     pub node: Node,
     /// The weights of one input channel in a row: a convolution kernel's area, or 1.
     pub kernel_area: usize,
-    /// What it is, if its source cannot hold it quantized.
+    /// A description of the tensor, if its source format cannot hold it quantized.
     pub exemption: Option<&'static str>,
     pub importance: Option<Fact<Importance>>,
-    /// Where `calibrate` gave it its importance, what else that can tell of it.
+    /// Its calibration, if `calibrate` gave it its importance. Hessians and sensitivities come from
+    /// it.
     pub measured: Option<Arc<dyn Calibrated>>,
-    /// The changes of basis since `load`, first first.
+    /// The changes of basis since `load`, oldest first.
     pub changes: Vec<Arc<dyn Change>>,
     pub rounding: Option<Rounding>,
     /// Why it has its type.
     pub reason: String,
 }
 
-/// A tensor's place in a calibration, which holds a model and so is defined above this layer.
+/// A tensor's link to its calibration. This is a trait because a calibration holds a model, and so
+/// is defined in a higher layer.
 pub(crate) trait Calibrated: Any + Send + Sync {
     fn has_covariance(&self) -> bool;
 }
 
-/// An invertible change to a tensor that the model as a whole makes up for.
+/// An invertible change of basis of a tensor, which other tensors or the runtime compensate for.
 pub(crate) trait Change: Send + Sync {
     fn apply(&self, node: &Node) -> Node;
     fn undo(&self, node: &Node) -> Node;
@@ -76,7 +78,7 @@ impl Tensor {
         self.node.shape()
     }
 
-    /// Computes some rows at once, for a task. A fault names the tensor.
+    /// Computes some rows immediately, for a task. A fault names the tensor.
     pub fn rows(&self, rows: Range<usize>) -> Result<Matrix> {
         self.node.rows(rows).map_err(|fault| fault.about(format_args!("tensor `{}`", self.name)))
     }

@@ -12,8 +12,8 @@ const BAND: usize = 128;
 
 const FEWEST_ROWS: usize = 8;
 
-/// Writes a covariance as Lᵀ·diag(d)·L, where L is lower triangular with ones on its diagonal.
-/// Gives d, none of it under `least`, and the inverse of L.
+/// Factors a Hessian as Lᵀ·diag(d)·L, where L is lower triangular with ones on its diagonal.
+/// Returns d, clamped to at least `least`, and the inverse of L.
 pub(crate) fn factor(mut covariance: Matrix, least: f32) -> (Vec<f32>, Matrix) {
     let width = covariance.width;
     let mut pivots = vec![least; width];
@@ -82,7 +82,7 @@ fn invert(lower: &Matrix, inverse: &mut Matrix, rows: Range<usize>) {
     invert(lower, inverse, middle..rows.end);
 }
 
-/// The covariance of seeded inputs whose channels are far from independent.
+/// The covariance of seeded inputs with strongly correlated channels.
 #[cfg(test)]
 pub(crate) fn some_covariance(width: usize) -> Matrix {
     let inputs =

@@ -1,4 +1,4 @@
-//! Matrices of f32, and their product with every sum in one order.
+//! Matrices of f32, and a matmul whose order of summation is fixed.
 
 use std::ops::Range;
 
@@ -70,7 +70,7 @@ impl<'a> View<'a> {
         Self { values, stride: width, rows: values.len() / width, width }
     }
 
-    /// Neither range may be empty.
+    /// A sub-view. Neither range may be empty.
     pub fn part(self, rows: Range<usize>, columns: Range<usize>) -> Self {
         let values = &self.values[rows.start * self.stride + columns.start..];
         Self { values, stride: self.stride, rows: rows.len(), width: columns.len() }

@@ -87,7 +87,7 @@ static CHOSEN: LazyLock<Result<(&'static str, Level)>> = LazyLock::new(|| {
         "avx2" => &["avx2"],
         "baseline" | "neon" => &[],
         _ => {
-            let fault = fault!("PIPE_SIMD is `{cap}`, which is no instruction set");
+            let fault = fault!("PIPE_SIMD is `{cap}`, which is not an instruction set");
             return Err(fault.hint("use baseline, avx2, avx512 or neon, or unset it"));
         }
     };

@@ -60,7 +60,7 @@ impl Vectors {
         Self { count, length, lines, scales }
     }
 
-    /// The rounding error that [`of`](Self::of) makes in these rows.
+    /// The residual that [`of`](Self::of) leaves in these rows, itself quantized to 16 bits.
     pub fn of_remainder(rows: View<'_>) -> Self {
         let mut remainder = rows.to_matrix();
         dispatch!(simd => for run in remainder.each_row_mut().flat_map(|row| row.chunks_mut(RUN)) {

@@ -165,7 +165,7 @@ impl<'a> Binding<'a> {
         if self.faults.is_empty() { Ok(self.plan) } else { Err(self.faults) }
     }
 
-    /// Blames the key that names an artifact's file.
+    /// Points a fault at the key that names an artifact's file.
     fn at_path(&self, artifact: usize, fault: Fault) -> Fault {
         let instance = self.makers[artifact];
         let path = self.plan.artifacts[artifact].output.path.as_deref();

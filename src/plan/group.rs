@@ -6,10 +6,10 @@ use std::path::PathBuf;
 
 use crate::flow::{Extent, Job, Node, least_common_multiple};
 
-/// The values in a tile, unless its rows are so wide that the least tile has more.
+/// The target number of values in a tile. A tile of very wide rows may have more.
 const TILE_VALUES: usize = 256 << 10;
 
-/// Rough nanoseconds to read or write a value.
+/// The estimated nanoseconds to read or write a value.
 const MOVING_COST: f64 = 0.3;
 
 /// Jobs that share rows of the inputs. A tile goes through all of them while it is in cache.
@@ -20,7 +20,7 @@ pub(crate) struct Group {
     tile_rows: usize,
     /// The peak bytes of one tile on its way through the steps.
     pub(super) tile_bytes: usize,
-    /// Rough nanoseconds.
+    /// The estimated nanoseconds.
     pub cost: f64,
 }
 

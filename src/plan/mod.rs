@@ -57,7 +57,7 @@ pub(crate) struct Plan {
     pub sources: Vec<Source>,
     pub artifacts: Vec<Artifact>,
     pub warnings: Vec<Fault>,
-    /// The tasks from whose results targets choose their types.
+    /// The tasks whose results the targets need to choose their types.
     pub decisions: Vec<Job>,
     /// The labels of the stages with a size target.
     sized: Vec<String>,
@@ -118,7 +118,8 @@ impl Plan {
         &self.setup.recipe
     }
 
-    /// The way from the output folder to the recipe, which stays the same when both move together.
+    /// The recipe's path relative to the output folder, which stays the same when both move
+    /// together.
     pub fn recipe_from_out(&self) -> String {
         paths::relative(&self.out, self.recipe_path()).to_string_lossy().into_owned()
     }
@@ -128,7 +129,7 @@ impl Plan {
         self.sources.iter().try_for_each(|source| source.file.require_unchanged())
     }
 
-    /// Whether every type is known. If not, the plan holds the smallest, and cannot be run.
+    /// Whether every type is chosen. If not, the plan holds the smallest types, and cannot be run.
     pub fn is_decided(&self) -> bool {
         self.decisions.iter().filter_map(Job::task).all(|task| task.is_done())
     }
@@ -141,7 +142,7 @@ impl Plan {
         if plan.is_decided() { Ok(plan) } else { Err(changed()) }
     }
 
-    /// The passes of a run that finds nothing done.
+    /// The passes of a run that can reuse no earlier work.
     pub fn passes(&self) -> Vec<Pass> {
         let mut passes = schedule(self.decisions.clone());
         passes.extend(schedule(self.artifacts.iter().flat_map(Artifact::jobs)));
@@ -164,7 +165,7 @@ impl Artifact {
         self.aim.as_ref().is_some_and(|aim| aim.tensors.contains(&tensor.name))
     }
 
-    /// The bytes of a target's budget that no tensor has yet. Absent once it has chosen.
+    /// The bytes of a target's budget that are not yet allocated. `None` once the types are chosen.
     pub fn unspent(&self) -> Option<u64> {
         self.aim.as_ref()?.unspent
     }

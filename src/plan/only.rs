@@ -4,7 +4,7 @@ use super::Plan;
 use crate::error::{Fault, Result, fault};
 use crate::recipe::{Graph, Instance};
 
-/// Says of each instance whether it runs: the named stages, what feeds them, and their gates do.
+/// Whether each instance runs: only the named stages, their ancestors and their gates do.
 pub(super) fn wanted(graph: &Graph, only: &[String]) -> Result<Vec<bool>, Vec<Fault>> {
     let instances = graph.instances();
     let faults: Vec<_> = only.iter().filter_map(|name| check_only(instances, name).err()).collect();
@@ -39,7 +39,8 @@ fn add_feeders(instances: &[Instance], wanted: &mut [bool]) {
     }
 }
 
-/// Whether it is a gate on a wanted model. Stages that write or print hand their weights on unchanged.
+/// Whether the instance is a gate on a wanted model. It looks upstream through the stages that
+/// write or print, since those pass their weights on unchanged.
 fn guards(instances: &[Instance], instance: &Instance, wanted: &[bool]) -> bool {
     let before =
         |&index: &usize| instances[index].input.filter(|_| instances[index].stage.has_effect());
@@ -51,13 +52,13 @@ fn check_only(instances: &[Instance], name: &str) -> Result<()> {
         Some(instance) if instance.stage.has_effect() => Ok(()),
         Some(_) => Err(fault!("--only names `{name}`, which neither writes nor prints")
             .hint("name a stage after it, such as an `encode`")),
-        None => Err(fault!("--only names `{name}`, which is no stage")
+        None => Err(fault!("--only names `{name}`, which is not a stage")
             .suggest(name, instances.iter().map(|instance| instance.name.as_str()))),
     }
 }
 
-/// The stages that `--only` leaves out, and that would no longer make what they made of the
-/// `earlier` recipe: their keys or their feeders' differ, or they read one of the `changed` inputs.
+/// The stages that `--only` leaves out and whose outputs are now stale: their keys or their
+/// ancestors' differ from the `earlier` recipe's, or they read one of the `changed` inputs.
 pub(crate) fn outdated<'a>(plan: &'a Plan, earlier: &Graph, changed: &[&str]) -> Vec<&'a String> {
     let keys = |it: &&Instance| (it.kind, it.keys.clone());
     let is_outdated = |name: &&String| {

@@ -7,7 +7,7 @@ use petgraph::unionfind::UnionFind;
 use super::Group;
 use crate::flow::{Job, Task, TaskSpec};
 
-/// What the workers' tiles may take together. Wide rows on many cores get fewer workers.
+/// The memory that all workers' tiles may take. Wide rows on many cores get fewer workers.
 const TILE_BUDGET: usize = 256 << 20;
 
 /// Mapped input not yet released, headers, importance and the program itself.
@@ -25,7 +25,7 @@ pub(crate) fn with_needs(jobs: impl IntoIterator<Item = Job>) -> Vec<Job> {
     in_order(jobs, |_| true)
 }
 
-/// The same, passing over the jobs that are not wanted and what only they need.
+/// Like `with_needs`, but skips the jobs that are not wanted and what only they need.
 fn in_order(jobs: impl IntoIterator<Item = Job>, wanted: fn(&Job) -> bool) -> Vec<Job> {
     fn visit(job: Job, wanted: fn(&Job) -> bool, seen: &mut HashSet<usize>, order: &mut Vec<Job>) {
         if wanted(&job) && seen.insert(job.id()) {
@@ -38,8 +38,8 @@ fn in_order(jobs: impl IntoIterator<Item = Job>, wanted: fn(&Job) -> bool) -> Ve
     order
 }
 
-/// There are as many passes as the longest chain of needs. Each job runs as late as it can, so
-/// that all that nothing waits for shares the last read.
+/// There are as many passes as the longest dependency chain has jobs. Each job runs as late as it
+/// can, so the jobs that nothing depends on all share the last pass.
 pub(crate) fn schedule(jobs: impl IntoIterator<Item = Job>) -> Vec<Pass> {
     let jobs = in_order(jobs, |job| !job.task().is_some_and(Task::is_done));
     let mut passes_after = HashMap::<usize, usize>::new();

@@ -47,7 +47,7 @@ const NAME_BYTES: usize = 255;
 struct Claims<'a> {
     out: &'a Path,
     inputs: HashMap<String, PathBuf>,
-    /// Who writes each path. Letter case is dropped, as some file systems drop it.
+    /// The writer of each path. Case is ignored, as on some file systems.
     taken: BTreeMap<PathBuf, String>,
 }
 

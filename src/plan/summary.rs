@@ -13,7 +13,7 @@ use crate::tensor::Shape;
 pub(crate) struct PlanReport<'a> {
     version: u32,
     passes: usize,
-    /// Over all passes.
+    /// The total over all passes.
     bytes_read: usize,
     threads: usize,
     /// An estimate of the peak resident bytes.

@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use super::Plan;
 use crate::error::Fault;
 
-/// By the label of a stage with a size target: the bytes of its largest file that are no tensor's.
+/// The bytes of header and padding in the largest file, by the label of a stage with a size target.
 pub(super) type Overheads = BTreeMap<String, u64>;
 
-/// Binds until no overhead grows. That is twice, unless larger types make more parts or padding.
+/// Binds repeatedly until no overhead grows: twice, unless larger types add parts or padding.
 pub(super) fn fit(
     bind: impl Fn(&Overheads) -> Result<Plan, Vec<Fault>>,
 ) -> Result<(Plan, Overheads), Vec<Fault>> {
@@ -29,7 +29,8 @@ pub(super) fn fit(
     }
 }
 
-/// For each stage that has an output made to a size target. The parts of a split file count together.
+/// The overhead of each output that has a size target, with the label of the target's stage. The
+/// parts of a split file count together.
 fn overheads(plan: &Plan) -> impl Iterator<Item = (String, u64)> {
     let mut totals = BTreeMap::new();
     for artifact in &plan.artifacts {

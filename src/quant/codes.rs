@@ -1,5 +1,5 @@
-//! One view of quantized rows as codes, scales and offsets, whichever type stores them. Exporters
-//! pack it in their own ways, and no value changes on the way.
+//! A common view of quantized rows as codes, scales and offsets, whichever type stores them. The
+//! conversion is lossless, and exporters repack the result for their formats.
 
 use super::{Encoding, legacy};
 
@@ -18,7 +18,7 @@ pub(crate) struct Affine {
 pub(crate) struct GroupScale {
     /// The value of code 0 in an asymmetric type, which ggml and MNN call the minimum. Otherwise 0.
     pub offset: f32,
-    /// It may be negative.
+    /// The step between levels, which may be negative.
     pub scale: f32,
 }
 
@@ -32,7 +32,7 @@ pub(crate) struct Codes {
 }
 
 impl Affine {
-    /// One symmetric bit stands for −1 or +1, since a level of zero would waste it.
+    /// The level of a code. With one symmetric bit the levels are −1 and +1, without a zero.
     #[inline(always)]
     pub fn level(self, code: u8) -> i32 {
         let (step, lowest) = match (self.symmetric, self.bits) {

@@ -45,7 +45,7 @@ impl Encoding {
         !matches!(self, Self::Ggml(kind) if !kind.is_quantized())
     }
 
-    /// Rough nanoseconds to encode a value.
+    /// The estimated nanoseconds to encode a value.
     pub fn cost(self) -> f32 {
         match self {
             Self::Ggml(kind) => kind.cost(),

@@ -1,10 +1,12 @@
-//! The Cholesky factor of a measured Hessian, in the form that error feedback reads (GPTQ).
+//! The Cholesky factor of a measured Hessian, laid out for the error feedback of GPTQ (Frantar et
+//! al., 2022).
 
 use crate::numeric::cholesky;
 use crate::numeric::matrix::Matrix;
 
-/// An error in column k moves each later column j by a gain times that error. The numbers are the
-/// costs, then the gains from each column to its near ones, then all the gains into each column.
+/// An error in column k moves each later column j by gain(k, j) times that error. `numbers` holds
+/// each column's cost, then the gains from each column to the next `NEAR`, then the gains into each
+/// column from all earlier ones.
 #[derive(Clone, Copy)]
 pub(crate) struct Factor<'a> {
     width: usize,
@@ -12,7 +14,7 @@ pub(crate) struct Factor<'a> {
 }
 
 impl<'a> Factor<'a> {
-    /// The longest block that can be rounded with it.
+    /// How many later columns each column's gains are stored for, which limits the block size.
     pub const NEAR: usize = 256;
 
     pub fn new(width: usize, numbers: &'a [f32]) -> Self {
@@ -24,7 +26,7 @@ impl<'a> Factor<'a> {
         width * (1 + Self::NEAR) + width * (width - 1) / 2
     }
 
-    /// Factors a Hessian that has been damped, and lays the result out as above.
+    /// Factors a damped Hessian, and returns the `numbers` for [`Factor::new`].
     pub fn numbers(covariance: Matrix) -> Vec<f32> {
         let width = covariance.width;
         let least = (0..width).map(|at| covariance.row(at)[at]).fold(f32::MAX, f32::min) * 1e-4;

@@ -135,7 +135,7 @@ impl Fp4 {
 #[inline(always)]
 fn magnitude<S: Simd>(x: F32s<S>, inverse: F32s<S>) -> F32s<S> {
     let exact = (x.abs() * inverse).min(12.0);
-    // Adding 2²² times the binade leaves one bit after the leading one.
+    // Adding 2²² times the value's power of two rounds it to one mantissa bit.
     let rounder = F32s::from_bits(exact.to_bits() & 0x7f80_0000).max(2.0) * 4_194_304.0;
     exact + rounder - rounder
 }

@@ -10,7 +10,7 @@ use crate::tensor::Shape;
 pub(crate) struct Importance {
     /// One positive value per column of each expert. Each expert's mean is 1.
     pub channels: Vec<f32>,
-    /// The mean before normalising, which makes tensors comparable.
+    /// The mean of E[x²] before normalising, which makes tensors comparable.
     pub mean: f64,
     pub covariance: Covariance,
 }
@@ -29,7 +29,7 @@ pub(crate) enum Covariance {
 pub(crate) struct Weights<'a> {
     pub channels: &'a [f32],
     pub covariance: Covariance,
-    /// The factored Hessian, if it was measured. Error feedback then uses it instead.
+    /// The Hessian's Cholesky factor, if it was measured. Error feedback then uses it instead.
     pub factor: Option<Factor<'a>>,
 }
 

@@ -27,7 +27,7 @@ pub(super) const Q6_K: Codec = Codec {
 
 fn encode(kind: GgmlType, request: Request<'_>, bytes: &mut [u8]) -> Result<(), Overflow> {
     let (bits, multiples, table) = match kind {
-        // Without importance ggml's search is short and weak, so a very short one wins.
+        // Without importance ggml barely searches, so a very short search has a lower error.
         GgmlType::Q3_K if request.weights.is_none() => {
             (3, (-32.0, 31.0), [[1, 0, 0], [2, 0, 0], [24, 1, 5]])
         }

@@ -36,7 +36,7 @@ pub(super) const Q8_0: Codec = Codec {
 fn encode(kind: GgmlType, request: Request<'_>, bytes: &mut [u8]) -> Result<(), Overflow> {
     let Affine { bits, symmetric, .. } = affine(kind).expect("it is one of these types");
     let (bits, has_offset) = (u32::from(bits), !symmetric);
-    // Without importance ggml does not search, so a short search keeps up with it and still wins.
+    // Without importance ggml does not search, so a short search is as fast and has a lower error.
     let budgets = budgets(match (request.weights.is_some(), has_offset) {
         (true, false) => [[3, 0, 0], [8, 0, 0], [30, 1, 0]],
         (true, true) => [[3, 0, 0], [10, 1, 0], [30, 2, 0]],

@@ -46,7 +46,7 @@ macro_rules! ggml_types {
                 match self { $(Self::$name => Self::$fallback,)* }
             }
 
-            /// Rough nanoseconds to encode a value.
+            /// The estimated nanoseconds to encode a value.
             pub const fn cost(self) -> f32 {
                 match self { $(Self::$name => $cost,)* }
             }

@@ -1,4 +1,4 @@
-//! TOML as JSON, which the schema judges, and the place of each key and value in the text.
+//! Parses TOML into JSON for the schema to validate, and records the span of each key and value.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -28,7 +28,7 @@ pub(super) fn child(parent: &str, key: impl Display) -> String {
     format!("{parent}/{}", key.to_string().replace('~', "~0").replace('/', "~1"))
 }
 
-/// Stands for the key itself, where `pointer` stands for its value. No real pointer ends in `~`.
+/// A pointer to the key itself, where `pointer` points to its value. No real pointer ends in `~`.
 pub(super) fn key_of(pointer: &str) -> String {
     format!("{pointer}/~")
 }
@@ -61,7 +61,7 @@ impl Document {
     }
 }
 
-/// The first error of each of the first few bad lines. The rest are mostly their echoes.
+/// The first error of each of the first few bad lines. The rest usually follow from those.
 fn syntax_faults(text: &str, errors: &[toml::de::Error]) -> Vec<Fault> {
     const MOST: usize = 5;
     let line_ends: Vec<_> = text.match_indices('\n').map(|(offset, _)| offset).collect();

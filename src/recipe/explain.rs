@@ -1,4 +1,4 @@
-//! Says in a recipe's terms what the schema's validator found.
+//! Rewords the schema validator's errors in a recipe's terms.
 
 use jsonschema::ValidationError;
 use jsonschema::error::ValidationErrorKind as Broken;
@@ -67,7 +67,7 @@ impl<'a> Site<'a> {
         }
     }
 
-    /// What a person calls the value.
+    /// The value's name in a message.
     fn subject(&self) -> String {
         let unescape = |part: &str| part.replace("~1", "/").replace("~0", "~");
         let parts: Vec<_> = self.pointer.split('/').skip(1).map(unescape).collect();
@@ -105,7 +105,7 @@ impl<'a> Site<'a> {
         (!misspelt).then(|| fault!("{} has no `{key}`", self.subject()).hint(hint).at(self.pointer))
     }
 
-    /// Explains a table or a list by the form that it comes closest to.
+    /// Explains a value that fits no alternative of the schema by the one that it comes closest to.
     fn no_form(&self, context: &[Vec<ValidationError<'static>>]) -> Vec<Fault> {
         let branches: Vec<_> = self.branches().zip(context).collect();
         if self.value.is_object() && self.schema["type"] == "object" {

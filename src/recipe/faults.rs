@@ -3,7 +3,7 @@
 use super::document::{Spans, child};
 use crate::error::{Fault, fault};
 
-/// Past this many, the file is hardly a recipe, and looking for more only takes time.
+/// Checking stops after this many faults, since the file is then probably not a recipe.
 const MOST: usize = 100;
 
 #[derive(Default)]
@@ -13,14 +13,14 @@ pub(super) fn stage_pointer(name: &str) -> String {
     child("/stages", name)
 }
 
-/// Turns a key from a stage's table into one from the root.
+/// Makes a fault's key, which is relative to its stage's table, relative to the recipe's root.
 pub(super) fn in_stage(name: &str, fault: Fault) -> Fault {
     let key = stage_pointer(name) + fault.key.as_deref().unwrap_or_default();
     Fault { key: Some(key), ..fault }
 }
 
 impl Faults {
-    /// Drops a fault that another repeat of the stage has already shown.
+    /// Adds a fault, unless another repeat of the stage has already reported it.
     pub fn push(&mut self, fault: Fault) {
         let same = |known: &Fault| known.key == fault.key && known.message == fault.message;
         if !self.is_full() && !self.0.iter().any(same) {
@@ -28,7 +28,7 @@ impl Faults {
         }
     }
 
-    /// Drops the fault if its key has one already, which is then the cause or the same mistake.
+    /// Adds a fault, unless its key already has one, which is then the cause or the same mistake.
     pub fn push_first(&mut self, fault: Fault) {
         if !self.0.iter().any(|known| known.key == fault.key) {
             self.push(fault);
@@ -45,7 +45,7 @@ impl Faults {
 
     pub fn finish(self, spans: &Spans) -> Result<(), Vec<Fault>> {
         let more = self.is_full().then(|| {
-            fault!("pipe stopped looking after {MOST} faults").hint("mend these and check again")
+            fault!("pipe stopped looking after {MOST} faults").hint("fix these and check again")
         });
         let mut faults: Vec<_> = self.0.into_iter().map(|fault| spans.locate(fault)).collect();
         faults.sort_by_key(|fault| fault.span.map(|span| span.offset()));

@@ -13,14 +13,14 @@ use super::{MOST_NAMES, schema};
 use crate::error::{Fault, fault};
 use crate::stage::{Edge, Stage};
 
-/// The instances that are sound. Their links hold only if there is no fault.
+/// Returns the valid instances. Their links are correct only if there is no fault.
 pub(super) fn instantiate(
     stages: &[Declared<'_>],
     expander: &mut Expander,
     faults: &mut Faults,
 ) -> Vec<Instance> {
     let mut instances = Vec::new();
-    // What each repeat hands on, sound or not, and where each stage's repeats begin.
+    // The output edge of each repeat, valid or not, and the index of each stage's first repeat.
     let mut edges: Vec<Option<Edge>> = Vec::new();
     let mut done: BTreeMap<&str, (usize, Repeats)> = BTreeMap::new();
     for stage in stages {
@@ -99,7 +99,7 @@ fn parse(
     })
 }
 
-/// `input`, and so the result, is unknown after a fault upstream.
+/// `input` is `None` after a fault upstream, and then so is the result.
 fn check(
     declared: &Declared<'_>,
     stage: &dyn Stage,

@@ -88,7 +88,7 @@ fn join<'a>(
         return;
     }
     let others: Vec<_> = names.iter().copied().filter(|name| *name != dag[stage].name).collect();
-    // The stage that was meant is not also blamed for leading nowhere.
+    // This avoids a second fault, that the intended stage leads nowhere.
     if let Some(meant) = nearest(&wanted, others.iter().copied()).and_then(find) {
         dag[meant].feeds_another = true;
     }

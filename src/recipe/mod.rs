@@ -1,6 +1,6 @@
 //! From a recipe's text to a checked graph of stages.
 //!
-//! No step stops at a fault. Each works with what is sound, so that one run reports them all.
+//! No step stops at a fault. Each goes on with the valid parts, so that one run reports all faults.
 
 mod describe;
 mod document;
@@ -70,7 +70,7 @@ fn build(
     Ok(Graph::new(instances, resolved, spans))
 }
 
-/// A newer recipe may mean anything by its other keys, so none of them is judged.
+/// A newer version may give the other keys new meanings, so this is checked before them.
 fn check_version(recipe: &Value) -> Result<(), Fault> {
     match recipe["version"].as_u64() {
         Some(version) if version > VERSION => {

@@ -37,7 +37,7 @@ pub(super) fn entries(table: &Value) -> impl Iterator<Item = (&String, &Value)> 
 /// The `for_each` values that a string can use.
 #[derive(Clone, Copy)]
 pub(super) enum Loops<'a> {
-    /// The string decides the graph or is a variable, so it is read before any loop.
+    /// None: the string is a variable or shapes the graph, so it is expanded before any loop.
     Barred,
     Known(&'a Scope),
     /// These loops are known, and a fault upstream may hide others.
@@ -45,7 +45,7 @@ pub(super) enum Loops<'a> {
 }
 
 pub(super) struct Expander {
-    /// Without a binding, the variable has a fault of its own, and its uses are not blamed.
+    /// `None` marks a variable that has a fault of its own, so its uses are not reported again.
     vars: BTreeMap<String, Option<Binding>>,
     declared: BTreeSet<String>,
     /// Each `for_each` name, and a stage that has it.

@@ -18,7 +18,7 @@ const FILE: &str = "hashes";
 pub(super) struct BuildCache {
     /// The SHA-256 of each input.
     inputs: BTreeMap<Stamp, String>,
-    /// By path.
+    /// The published outputs, by path.
     outputs: BTreeMap<String, Published>,
 }
 
@@ -79,7 +79,7 @@ impl BuildCache {
             let published = Published { fingerprint, stamp, entry: entry.clone() };
             self.outputs.insert(entry.path.clone(), published);
         }
-        // The release is out, so a failure to write the cache is no failure of the run.
+        // The release is already published, so a failure to write the cache is ignored.
         let _ = fs::write(folder.state.join(FILE), checksum::to_line(&self));
     }
 }

@@ -17,7 +17,7 @@ enum Owner {
     ThisRecipe,
     Other(PathBuf),
     Gone(PathBuf),
-    /// The lock came without its state, as from git.
+    /// The lock has no state in `.pipe/`, as after a git checkout.
     Unknown,
 }
 
@@ -122,7 +122,7 @@ fn paths(lock: &Lock) -> impl Iterator<Item = &String> {
     lock.outputs.iter().map(|output| &output.path)
 }
 
-/// Those of the named files that exist, each in the one spelling that the file system has for it.
+/// The canonical paths of those of the named files that exist.
 fn existing<'a>(plan: &Plan, names: impl IntoIterator<Item = &'a String>) -> HashSet<PathBuf> {
     names.into_iter().filter_map(|name| plan.out.join(name).canonicalize().ok()).collect()
 }

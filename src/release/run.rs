@@ -36,7 +36,7 @@ fn run_whole(
     let earlier = earlier_lock(plan)?;
     let cache = BuildCache::read(&folder);
     if let Some(expected) = expected {
-        // This costs a second read of the source, and saves making a release from the wrong one.
+        // Hashing first costs a second read of the source, but finds a wrong input before any work.
         let pool = WorkerPool::new(settings.threads(), plan, observer)?;
         pool.hash_inputs(&cache.hasher(plan), |_| ())?;
         expected.require_inputs(&lock::inputs(plan))?;
@@ -86,7 +86,7 @@ fn earlier_lock(plan: &Plan) -> Result<Option<Lock>> {
     (!plan.left_out.is_empty() && path.exists()).then(|| Lock::read(&path)).transpose()
 }
 
-/// Where a target leaves types open, this measures what decides them and plans again.
+/// If a target has not chosen its types yet, runs the measurements that it needs and plans again.
 fn decide_types(
     plan: &mut Plan,
     settings: &Settings,

@@ -21,7 +21,7 @@ pub(crate) struct Share {
     pub kind: String,
     pub tensors: usize,
     pub bytes: u64,
-    /// Of all tensor bytes, from 0 to 1.
+    /// The share of all tensor bytes, from 0 to 1.
     pub share: f64,
 }
 

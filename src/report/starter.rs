@@ -151,10 +151,10 @@ fn quantize(model: &Model) -> (String, &'static str) {
             r#""Q4_K", "Q8_0""#,
         ),
         (_, true, _) => (
-            "Most rows are no multiple of 256 wide, which the K types need.",
+            "Most rows are not a multiple of 256 wide, which the K types need.",
             r#""IQ4_NL", "Q5_0", "Q8_0""#,
         ),
-        _ => ("Most rows are no multiple of 32 wide, which every block type needs.", r#""F16""#),
+        _ => ("Most rows are not a multiple of 32 wide, which every block type needs.", r#""F16""#),
     };
     let mut text = comment(&format!("{why}\nThe source is read once for all of them."));
     let floats = [GgmlType::F32, GgmlType::F16, GgmlType::BF16].map(Encoding::Ggml);
@@ -206,7 +206,7 @@ fn encode(model: &Model, name: &str, variable: &str) -> String {
     if !keys.is_empty() {
         text += &format!("metadata = {{ {} }}\n", keys.join(", "));
     }
-    // Q8_0, the largest of any ladder, takes 17 bytes for 16 values.
+    // Q8_0, the largest type in a starter recipe, takes 17 bytes for 16 values.
     let values: usize = model.tensors.iter().map(|tensor| tensor.shape().elements()).sum();
     if values / 16 * 17 > PART_BYTES {
         text += &format!("split = \"{}GB\"\n", PART_BYTES / 1_000_000_000);

@@ -29,7 +29,7 @@ pub(crate) struct Location<'a> {
     pub key: &'a str,
     /// An `hf:` address or a path, as it was written.
     pub text: &'a str,
-    /// Where the text leads if it is a path.
+    /// The resolved path, if the text is a path.
     pub path: PathBuf,
 }
 
@@ -146,7 +146,7 @@ fn read(folder: &mut Folder, file: Option<&str>) -> Result<(Model, &'static str)
 }
 
 fn no_checkpoint(folder: &Folder) -> Fault {
-    let fault = fault!("{} has no {}, so it is no checkpoint", folder.title, checkpoint::CONFIG);
+    let fault = fault!("{} has no {}, so it is not a checkpoint", folder.title, checkpoint::CONFIG);
     let files = |format: &FileFormat| folder.list("", &format!(".{}", format.extension));
     let models: Vec<_> = FILE_FORMATS.iter().flat_map(files).collect();
     checkpoint::in_mistral_layout(folder).unwrap_or_else(|| match models[..] {

@@ -20,7 +20,7 @@ pub(super) trait Store: Send + Sync {
         None
     }
 
-    /// The commit that the files are of.
+    /// The commit that the files belong to.
     fn commit(&self) -> Option<&str> {
         None
     }
@@ -30,7 +30,7 @@ pub(super) struct Local(pub PathBuf);
 
 impl Store for Local {
     fn has(&self, name: &str) -> bool {
-        // A broken link counts, so that it is reported and not passed over.
+        // A broken link counts, so that it is reported and not skipped.
         self.0.join(name).symlink_metadata().is_ok()
     }
 

@@ -43,7 +43,8 @@ impl WeightFile {
         let file = InputFile::open(&self.store.fetch(&self.name)?)?;
         // The download was checked against its hash, and the ranged request was not.
         if Header::read(&*file)? != self.header {
-            let fault = fault!("{} arrived with another header than the Hub first sent", self.name);
+            let fault =
+                fault!("{} arrived with a different header than the Hub first sent", self.name);
             return Err(fault.hint("run again"));
         }
         Ok(file)

@@ -1,4 +1,4 @@
-//! What training code that wraps a model or its modules adds to the tensors' names.
+//! The prefixes and infixes that training wrappers add to tensor names.
 
 /// These wrap the whole model: DistributedDataParallel and DeepSpeed, Lightning, TRL's model with
 /// a value head, and peft.

@@ -1,4 +1,4 @@
-//! `calibrate`: runs the model on text, and attaches what that tells of each matrix.
+//! `calibrate`: runs the model on text, and attaches each matrix's input statistics.
 
 use std::sync::Arc;
 
@@ -87,7 +87,7 @@ impl Stage for Calibrate {
         for index in calibration.network.matrices() {
             let tensor = &mut model.tensors[index];
             tensor.importance =
-                Some(calibration.moments.map(move |kept| kept.value[&index].importance()));
+                Some(calibration.moments.map(move |sums| sums.value[&index].importance()));
             tensor.measured = Some(Arc::new(Measured { calibration: calibration.clone(), index }));
             entries += 1;
         }

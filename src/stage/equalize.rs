@@ -1,4 +1,4 @@
-//! `equalize`: gives important channels a finer grid, and undoes that in what feeds them.
+//! `equalize`: scales up important input channels and scales down what produces them, as AWQ does.
 
 use super::{Binder, Edge, Stage};
 use crate::error::{Fault, Result, fault};

@@ -1,4 +1,5 @@
-//! `evaluate`: runs a model beside its reference, and gates the release on how far they differ.
+//! `evaluate`: compares a model's predictions with its reference's, and gates the release on the KL
+//! divergence.
 
 use super::text::{self, Text};
 use super::{Binder, Edge, Paths, Stage};
@@ -9,7 +10,7 @@ use crate::model::Model;
 use crate::report::scores::{Rung, json, verdict};
 use crate::runner::Network;
 
-/// llama-perplexity's, so that the figures can be compared.
+/// llama-perplexity's default context, so that the figures can be compared.
 const CONTEXT: usize = 512;
 
 /// Runs the model and its reference on text, and measures how far their predictions differ.

@@ -69,7 +69,7 @@ impl Stage for ImatrixWeight {
             } else if self.missing == Missing::Uniform && is_matmul_weight(tensor) {
                 Importance::uniform(tensor.shape())
             } else {
-                // `quantize` reports it, if it is to be rounded.
+                // `quantize` reports the missing entry if it quantizes this tensor.
                 continue;
             };
             tensor.importance = Some(Fact::known(importance));
@@ -103,7 +103,8 @@ impl ImatrixWeight {
     }
 }
 
-/// An imatrix does not record its model, so one of the original would be applied unnoticed.
+/// Refuses a model that was saved equalized or rotated. An imatrix does not record its model, so
+/// the original's would be applied unnoticed.
 pub(super) fn refuse_transformed(metadata: &Metadata) -> Result<()> {
     match metadata.keys().find(|key| {
         *key == crate::transform::basis::TRANSFORMS || crate::model::rotation::is_key(key)

@@ -106,7 +106,7 @@ impl Kind {
     }
 }
 
-/// Blames the key whose value the schema admits and its type does not.
+/// Turns a serde error into a fault at its key, for a value that passed the schema.
 fn unparsed(error: serde_path_to_error::Error<serde_json::Error>) -> Fault {
     use serde_path_to_error::Segment;
     let pointer = error.path().iter().map(|segment| match segment {

@@ -86,7 +86,7 @@ impl Stats {
         if tensors.is_empty() { Err(matcher.nothing_in(&model.tensors)) } else { Ok(tensors) }
     }
 
-    /// Only the page shows the reference's own measures, so only it pays for them.
+    /// The HTML report. Only it shows the reference's own statistics, so only it computes them.
     fn page(
         &self,
         model: &Model,
@@ -112,7 +112,7 @@ impl Stats {
     }
 }
 
-/// A transform that is part of a loaded file cannot be undone.
+/// Whether the source file was already equalized or rotated, which `stats` cannot undo.
 fn was_loaded_transformed(model: &Model) -> bool {
     model.metadata.keys().any(|key| key == TRANSFORMS || rotation::is_key(key))
         && model.tensors.iter().all(|tensor| tensor.changes.is_empty())

@@ -23,7 +23,7 @@ pub(super) struct Text {
 pub(crate) struct Texts(Arc<Mutex<BTreeMap<String, Vec<Vec<u32>>>>>);
 
 impl Text {
-    /// Takes `count` chunks from the starts of the files, or else all that are whole.
+    /// Takes `count` chunks from the starts of the files, or else all complete chunks.
     pub fn read(
         binder: &mut Binder<'_>,
         paths: &Paths,

@@ -1,4 +1,5 @@
-//! Gives important channels a finer grid, and undoes that in what feeds them, as AWQ does.
+//! Scales up important input channels, so that they are quantized more finely, and scales down the
+//! weights that produce them, as in AWQ (Lin et al., 2023).
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -16,7 +17,7 @@ use crate::transform::basis::{self, Scale, Side};
 /// Keeps a dead channel from taking an extreme factor. It is relative to the median.
 const FLOOR: f64 = 0.001;
 
-/// No factor is further than this from 1, so that F16 weights and caches stay in range.
+/// Factors lie between 1 / this and this, so that F16 weights and KV caches stay in range.
 const WIDEST: f64 = 32.0;
 
 /// Without a `strength`, the groups stay open for [`strength::choose`].
@@ -29,7 +30,7 @@ pub(crate) fn equalize(input: &Model, strength: Option<f64>) -> Result<Model> {
     if groups.is_empty() {
         return Err(fault!("no matrix has importance to equalize by").at("/input"));
     }
-    // A rotated input has no channel that stands out, and scaling it would spoil its covariance.
+    // A rotated input has no outlier channels, and scaling it would invalidate its covariance.
     groups.retain(|group| consumers(group).iter().all(|tensor| tensor.rotations() == 0));
     let mut model = Model { open_groups: Vec::new(), ..input.clone() };
     for group in groups {
@@ -104,7 +105,7 @@ fn factors(consumers: &[Tensor], group: &Group, strength: f64) -> Fact<Vec<f32>>
     })
 }
 
-/// Sums lists of a number for each column into the group's channels, and divides by the median.
+/// Sums per-column lists into the group's channels, and divides by the median.
 fn pooled<'a, T: Copy + Into<f64> + 'a>(
     group: &Group,
     lists: impl Iterator<Item = &'a [T]>,

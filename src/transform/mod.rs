@@ -1,4 +1,4 @@
-//! Changes to a model's weights that leave what it computes as it is, and make rounding cheaper.
+//! Transforms of the weights that preserve the model's function and lower the quantization error.
 
 pub(crate) mod basis;
 pub(crate) mod equalize;

@@ -1,7 +1,8 @@
-//! Chooses the strength of `equalize` for each input, once its matrices' types are known.
+//! Chooses the strength of `equalize` (AWQ's α) for each input, once its matrices' types are known.
 //!
 //! Without a `strength`, the stage applies the greatest and leaves its groups open. Each `quantize`
-//! downstream rounds some rows on trial, and takes back half or all of it where that loses less.
+//! downstream quantizes a sample of rows, and undoes half or all of the scaling if that lowers the
+//! error.
 
 use std::ops::Range;
 
@@ -23,8 +24,8 @@ const SHARES: [f32; 3] = [0.0, 0.5, 1.0];
 /// Each step up must lower the error by this factor. Smaller gains did not lower the KL divergence.
 const LEAST_GAIN: f64 = 1.015;
 
-/// The model with each open group at the strength that suits `types`, which has one for each tensor.
-/// `fingerprint` names the model together with these types.
+/// The model with each open group at the best strength for `types`, which has one type per tensor.
+/// `fingerprint` is the cache key of the model together with these types.
 pub(crate) fn choose(input: &Model, types: &[Encoding], fingerprint: &str) -> Model {
     let mut model = input.clone();
     let trial = |open| Trial::new(open, input, types);
@@ -59,13 +60,13 @@ fn raised(factors: &[f32], power: f32) -> Vec<f32> {
 struct Trial {
     group: Group,
     factors: Fact<Vec<f32>>,
-    /// The consumers that are rounded by their importance, and their types.
+    /// The consumers that are quantized with importance, and their types.
     matrices: Vec<(Tensor, Encoding)>,
 }
 
 impl Trial {
-    /// `None` if the group keeps its strength. It does under error feedback: a rotation has mixed
-    /// its channels since, or all sizes of a ladder share its covariance's Cholesky factor.
+    /// `None` if the group keeps its strength, as it does with error feedback: either a rotation
+    /// has since mixed its channels, or every `quantize` downstream shares one Cholesky factor.
     fn new(open: OpenGroup, model: &Model, types: &[Encoding]) -> Option<Self> {
         let OpenGroup { group, factors, consumers } = open;
         let mut now = group.consumers.iter().map(|&index| &model.tensors[index]);
@@ -77,7 +78,7 @@ impl Trial {
         (!has_feedback && !matrices.is_empty()).then_some(Self { group, factors, matrices })
     }
 
-    /// Rough nanoseconds.
+    /// The estimated nanoseconds.
     fn cost(&self) -> f64 {
         let of_matrix = |(tensor, kind): &(Tensor, Encoding)| {
             let rows = tensor.shape().sample_rows().flatten().count();
@@ -103,7 +104,7 @@ impl Trial {
         Ok(best.map_or(1.0, |(share, _)| share))
     }
 
-    /// For each share, the loss in these rows of one expert.
+    /// The loss in these rows of one expert, for each of [`SHARES`].
     fn losses(&self, tensor: &Tensor, kind: Encoding, rows: Range<usize>) -> Result<[Loss; 3]> {
         let (width, expert) = (tensor.shape().width(), rows.start / tensor.shape().matrix_rows());
         let importance =
@@ -116,14 +117,15 @@ impl Trial {
     }
 }
 
-/// What rounding these rows loses after their columns are multiplied by `factors`.
+/// The quantization error of these rows after their columns are multiplied by `factors`.
 fn loss(exact: &[f32], kind: Encoding, importance: &[f32], factors: &[f32]) -> Loss {
     let width = factors.len();
     let values: Vec<_> = exact.iter().zip(factors.iter().cycle()).map(|(x, s)| x * s).collect();
     let scaled = |damping: f32| -> Vec<_> {
         importance.iter().zip(factors).map(|(h, s)| (h + damping) / (s * s)).collect()
     };
-    // Importance overrates its largest channels, so the error counts the others for more.
+    // Importance overrates its largest channels, so the error is weighted by importance plus its
+    // median.
     let (channels, damped) = (scaled(0.0), scaled(median(importance)));
     let weights =
         |channels| Some(Weights { channels, covariance: Covariance::Diagonal, factor: None });
@@ -141,8 +143,9 @@ fn loss(exact: &[f32], kind: Encoding, importance: &[f32], factors: &[f32]) -> L
     loss
 }
 
-/// The squared error from a runtime that rounds each `block` of inputs to 8 bits: step² / 12 times
-/// each weight's square. A block's peak is about its largest channel, or three typical ones.
+/// The squared error from a runtime that quantizes each `block` of activations to 8 bits: step² /
+/// 12 times each weight's square. A block's peak is taken as about its largest channel, or three
+/// times a typical one.
 fn input_noise(values: &[f32], importance: &[f32], block: usize) -> f64 {
     let variance = |importance: &[f32]| {
         let largest = importance.iter().copied().reduce(f32::max).unwrap_or(0.0);

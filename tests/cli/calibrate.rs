@@ -21,7 +21,7 @@ fn the_first_matrices_see_the_normed_embeddings_of_the_text() {
         .recipe(chain(&[LOAD, ("calibrate", keys)]))
         .run(&[])
         .succeeds();
-    // The opening token, the three bytes of the leading space, then it again in the place of `a`.
+    // The BOS, the three bytes of the leading space, then the next chunk's BOS in place of `a`.
     let tokens = [1, 0xe2 + 3, 0x96 + 3, 0x81 + 3, 1, 98 + 3, 99 + 3, 100 + 3];
     let (embedding, gains) = (
         model.tensor("token_embd.weight").values(),

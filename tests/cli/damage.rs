@@ -103,7 +103,7 @@ fn nothing_of_a_damaged_interrupted_run_is_published() {
             bytes[start..][..count].copy_from_slice(&before[start..][..count]);
         }
     });
-    // Only the build that began a run resumes it, so this is not left to the binary.
+    // Only the build that began a run can resume it, so this uses the library and not the binary.
     let summary = recipe.plan(&options).unwrap().run(&()).unwrap().to_json();
     assert!(computed_and_reused(&serde_json::from_str(&summary).unwrap()).1 > 0, "{summary}");
     assert!(release(&project, "dist") == release(&project, "plain"));

@@ -26,7 +26,7 @@ fn run(project: &Project, weight: &str, quantize: &str) -> Outcome {
     project.run(&[])
 }
 
-/// The Q4_0 tensors of a run that says these phrases.
+/// The Q4_0 tensors of a run whose stderr has these phrases.
 fn rounded(project: &Project, weight: &str, phrases: &[&str]) -> Gguf {
     run(project, weight, Q4_0).succeeds().says(phrases);
     Gguf { tensors: project.gguf("dist/out.gguf").tensors, ..Gguf::default() }

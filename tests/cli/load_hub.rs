@@ -1,4 +1,4 @@
-//! `hf:` sources, against a stand-in for the Hub.
+//! `hf:` sources, against a mock Hub.
 #![cfg(feature = "hf")]
 
 use crate::support::adapter::{Adapter, with_adapter};

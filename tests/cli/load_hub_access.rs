@@ -1,4 +1,4 @@
-//! huggingface_hub's variables, and what happens when the Hub refuses or asks for patience.
+//! huggingface_hub's variables, and what happens when the Hub denies access or limits the rate.
 #![cfg(feature = "hf")]
 
 use std::time::{Duration, Instant};

@@ -1,4 +1,4 @@
-//! A folder's stop tokens, its BOS and closing token, and Phi-3's name.
+//! A folder's stop tokens, its BOS and EOS, and Phi-3's name.
 
 use serde_json::json;
 

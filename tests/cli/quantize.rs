@@ -1,4 +1,4 @@
-//! `quantize`: which type each tensor gets, and what is said about it.
+//! `quantize`: which type each tensor gets, and the warnings about it.
 
 use crate::support::{
     Gguf, Llama, Project, Tensor, Value, chain, imatrix_for, kind, relative_error,

@@ -11,7 +11,7 @@ use crate::publishing::release;
 use crate::running::{ladder, ladder_project, outputs};
 use crate::support::{Llama, Project};
 
-/// In all three files of the ladder.
+/// The number of tensors in the three files of `ladder()`.
 pub const TENSORS: u64 = 3 * 21;
 
 fn made(project: &Project) -> Vec<String> {
@@ -203,7 +203,7 @@ fn reports_read_the_shards_tensors_instead_of_rounding_again() {
     let mut bytes = project.read(&format!("altered/{part}"));
     let old = crc32fast::hash(&bytes[offset..][..length]);
     bytes[offset..][..length].fill(0);
-    // The journal vouches for the zeros, or they would be taken for damage.
+    // The journal gets the zeros' checksum, or they would be detected as damage.
     let new = crc32fast::hash(&bytes[offset..][..length]);
     let journal = format!("altered/{}", part.replace(".part", ".journal"));
     let text = String::from_utf8(project.read(&journal)).unwrap();

@@ -157,7 +157,7 @@ fn a_transform_inside_a_loaded_file_gets_a_warning() {
     project.recipe(chain(&[LOAD]) + stats).plan(&[]).succeeds().says(&["already transformed"]);
 }
 
-/// What reads a stored report must be able to read a new one.
+/// A program that reads an old report must be able to read a new one.
 #[test]
 fn every_field_of_the_version_1_sample_is_still_written() {
     fn assert_covers(new: &serde_json::Value, old: &serde_json::Value, pointer: &str) {

@@ -5,8 +5,8 @@ use crate::support::{Gguf, Llama, Project, imatrix_for, kind, relative_error};
 const MODEL: Llama = Llama { layers: 1, kind: kind::F32, ..Llama::TINY };
 const NORMS: [&str; 2] = ["blk.0.attn_norm.weight", "blk.0.ffn_norm.weight"];
 
-/// A ladder behind one `equalize`. The attention's input has outlier channels, and the feed-forward
-/// layer's input has channels of nearly one size.
+/// Several types after one `equalize`. The attention's input has outlier channels, and the
+/// feed-forward layer's input has channels of nearly equal size.
 fn ladder(types: &str) -> Project {
     let model = MODEL.build();
     let mut imatrix = imatrix_for(&model);

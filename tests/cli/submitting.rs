@@ -9,7 +9,7 @@ use crate::support::{Llama, Outcome, Project};
 const ARRAY: &str = "--job-name=pipe-shard --parsable --array=1-2";
 const ASSEMBLY: &str = "--job-name=pipe-assemble --parsable --dependency=afterany:41";
 
-/// `answer` is the end of `sbatch`. Returns the arguments of each call too.
+/// Submits with a mock `sbatch` script that ends in `answer`. Also returns each call's arguments.
 fn submit(answer: &str, arguments: &[&str]) -> (Outcome, Vec<String>) {
     let project = Project::with_model(&Llama { layers: 1, ..Llama::TINY }.build());
     project.recipe(ladder()).write("calls", "");

@@ -73,8 +73,8 @@ MODELS = {
 
 
 def save_bpe(folder, pre_tokenizer=None, ignore_merges=False):
-    """A byte-level tokenizer that starts each text with its own token. It is trained on whole lines,
-    so that it has merges across every place where a pre-tokenizer may cut."""
+    """A byte-level tokenizer that starts each text with a BOS. It is trained on whole lines,
+    so that it has merges across every place where a pre-tokenizer may split."""
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(ignore_merges=ignore_merges))
     byte_level = tokenizers.pre_tokenizers.ByteLevel
     tokenizer.pre_tokenizer = byte_level(add_prefix_space=False, use_regex=False)
@@ -112,7 +112,7 @@ def save_pieces(folder):
 
 
 def random_model(model_type, settings):
-    """Every weight matters in it, norms and biases too, and BF16 holds each exactly."""
+    """A model whose weights, norms and biases all affect the logits, and are exact in BF16."""
     torch.manual_seed(0)
     ids = dict(vocab_size=VOCABULARY, bos_token_id=1, eos_token_id=2, pad_token_id=0)
     config = transformers.AutoConfig.for_model(model_type, **ids | copy.deepcopy(settings))
@@ -162,12 +162,12 @@ def llama_cpp_logits(path):
 
 
 def worst_error(found, expected):
-    """In standard deviations of the expected logits."""
+    """The largest error, in standard deviations of the expected logits."""
     return np.abs(found - expected).max() / expected.std()
 
 
 def tolerance(name):
-    """For `worst_error`. ggml looks GELU up in a table of F16 values."""
+    """The bound on `worst_error`. ggml looks GELU up in a table of F16 values."""
     return 3e-2 if name.startswith(("gemma", "gpt2")) else 1e-3
 
 

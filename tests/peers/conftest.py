@@ -22,7 +22,7 @@ def gpt2():
 
 @pytest.fixture(scope="session")
 def smollm2():
-    """The same of SmolLM2-135M-Instruct, which some mirrors of the Hub do not serve."""
+    """The same files for SmolLM2-135M-Instruct, which some mirrors of the Hub do not serve."""
     try:
         huggingface_hub.model_info(peers.SMALL)
     except HfHubHTTPError as refusal:

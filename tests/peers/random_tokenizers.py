@@ -153,7 +153,7 @@ class Draw:
         return tokenizer
 
     def add_tokens(self, tokenizer):
-        """Lists them in tokenizer_config.json, or as folders did before it had the key."""
+        """Lists the added tokens in tokenizer_config.json, or in the older files."""
         is_phi3 = self.family == "phi3" and self.prepends and tokenizer.normalizer.normalize_str("a") != "a"
         self.markers = ["<s>", "</s>", "<|user|>", "<tool>", "<|endoftext|>", *(f"<|stop{n}|>" for n in range(3))]
         stripping = set(self.markers[1:] * is_phi3) - {"<|endoftext|>"}
@@ -174,7 +174,7 @@ class Draw:
             self.write("special_tokens_map.json", dict(eos_token=eos, additional_special_tokens=["</s>"]))
 
     def frame(self, tokenizer):
-        """What goes around a text, by the post-processor and by keys that need not agree with it."""
+        """Sets BOS and EOS in the post-processor, and in config keys that may disagree with it."""
         choice = self.random.choice
         before = ["<s>", "<|user|>"] if self.rarely("post_processor") else choice([[], ["<s>"]])
         after = ["</s>"] * self.rarely("add_eos_token")

@@ -1,4 +1,4 @@
-"""Each architecture beside llama.cpp's converter, and in llama.cpp beside transformers."""
+"""Each architecture's GGUF against llama.cpp's converter, and its logits against transformers."""
 
 import json
 import shutil
@@ -14,7 +14,7 @@ import transformers
 from checkpoints import MODELS, llama_cpp_logits, read, relative_error, tolerance, worst_error
 from huggingface_hub import snapshot_download
 
-# ggml looks GELU up in a table of halves, which alone gives about 1e-3.
+# ggml looks GELU up in a table of F16 values, which alone gives about 1e-3.
 SAME_LOGITS = 3e-3
 
 # The converter also takes general keys from the folder's name and the model card, and pipe does not.

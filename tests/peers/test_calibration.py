@@ -1,4 +1,4 @@
-"""`calibrate`, `target` and `evaluate` beside llama.cpp."""
+"""`calibrate`, `target` and `evaluate` compared with llama.cpp."""
 
 import json
 
@@ -13,14 +13,14 @@ CALIBRATION, EVALUATION = (peers.ROOT / f"pipelines/text/{name}.txt" for name in
 
 
 def worst_difference(ours, theirs):
-    """The greatest relative difference of any number of two imatrices. Ours also has a tied head."""
+    """The greatest relative difference between two imatrices. Ours also has a tied head's entry."""
     ours, theirs = ({it.name: np.array(it.data) for it in gguf.GGUFReader(path).tensors} for path in (ours, theirs))
     assert {name for name in ours if not name.startswith("token_embd")} == theirs.keys()
     return max(np.max(np.abs(ours[name] - expected) / (expected + 1e-30)) for name, expected in theirs.items())
 
 
 def imatrices(run_recipe, source, text, context, chunks):
-    """Ours and llama-imatrix's, of the model in F32."""
+    """pipe's imatrix and llama-imatrix's, both measured on the model in F32."""
     out = run_recipe(f"""version = 1
     [stages]
     model = {{ kind = "load", source = '{source}' }}

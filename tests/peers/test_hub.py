@@ -1,4 +1,4 @@
-"""Downloads from a stand-in for the Hub: on a terminal, and into a cache that huggingface_hub reads."""
+"""Downloads from a mock Hub: on a terminal, and into a cache that huggingface_hub reads."""
 
 import hashlib
 import http.server

@@ -72,7 +72,7 @@ CHOICES = {
 
 
 def draw(name, seed):
-    """About three keys, so that one that is refused does not hide too many others."""
+    """Changes about three keys, so that a refused one does not hide too many others."""
     chance, choices = random.Random(f"{name} {seed}"), CHOICES[name]
     changes = {key: chance.choice(values) for key, values in choices.items() if chance.random() < 3 / len(choices)}
     if "use_sliding_window" in changes:

@@ -16,7 +16,7 @@ SHOWN = "#list tbody tr:not([hidden])"
 
 @pytest.fixture(scope="module")
 def report(pipe, tmp_path_factory):
-    """Of 2,001 tensors, with markup for the name of the model, of a role and of the reference."""
+    """A report of 2,001 tensors, with HTML in the names of the model, a role and the reference."""
     folder, random = tmp_path_factory.mktemp("report"), np.random.default_rng(1)
     writer = gguf.GGUFWriter(folder / "model.gguf", "test")
     writer.add_name(HOSTILE)
@@ -46,7 +46,7 @@ def browser():
 
 
 def watched(browser, address):
-    """A page that must neither complain nor ask for anything while a test uses it."""
+    """A page that must log nothing and request nothing but itself while a test uses it."""
     page, complaints, requests = browser.new_page(), [], []
     page.on("console", lambda message: complaints.append(message.text))
     page.on("pageerror", complaints.append)

@@ -50,7 +50,7 @@ def test_submit_gives_the_bytes_of_a_plain_run(cluster, pipe, gpt2, tmp_path, ki
     job = ["recipe.toml", "--set", f"model={gpt2 / 'bf16.gguf'}", "--set", f"name={AWKWARD}"]
     plain = json.loads(peers.run(pipe, "run", *job, "--out", "plain", "--json", cwd=folder))
 
-    # Taking the folder's turn holds the tasks up, so that one is surely running when it is killed.
+    # Holding the folder's lock stalls the tasks, so that one is surely running when it is killed.
     (folder / "dist/.pipe").mkdir(parents=True)
     with open(folder / "dist/.pipe/turn", "w") as turn:
         fcntl.flock(turn, fcntl.LOCK_EX)

@@ -60,7 +60,7 @@ def test_sentencepiece_works_from_either_of_its_files(run_recipe, tmp_path):
 def assert_agree(model, tokenizer, draw):
     def expected(text):
         ids = tokenizer.encode(text)
-        # A chat model loses a closing token, which its chats never get.
+        # For a chat model pipe drops the appended EOS, which its chats never get.
         return ids[:-1] if tokenizer.chat_template and ids[-1] == tokenizer.encode("x")[-1] != ids_of_x[-1] else ids
 
     ids_of_x = tokenizer.encode("x", add_special_tokens=False)

@@ -72,7 +72,7 @@ def test_online_files_compute_the_same_in_a_hadamard_runtime(run_recipe, llama, 
 
 
 def loss_ratios(pipe, model, folder, names, chunks):
-    """Each job's KL divergence over llama-quantize's. The jobs are of one type."""
+    """Each job's KL divergence divided by llama-quantize's. The jobs are of one type."""
     text, jobs = TEXT.read_bytes(), [Job(name) for name in names]
     expected = list(predictions(model / "bf16.gguf", text, chunks))
     peers.run(*jobs[0].theirs(model, folder / "theirs.gguf", 2))

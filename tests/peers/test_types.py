@@ -36,7 +36,7 @@ def write_gguf(path, tensors, imatrix=False):
 
 
 def random_blocks(name, count):
-    """Any bytes, but for blocks that decode to a value that is not finite."""
+    """Blocks of random bytes, without those that decode to NaN or infinity."""
     _, block, size = LAYOUTS[name]
     data = np.random.default_rng(1).integers(0, 256, (2 * count // block, size), np.uint8)
     finite = np.isfinite(Ggml().decode_flat(name, data, 2 * count).reshape(-1, block)).all(axis=1)

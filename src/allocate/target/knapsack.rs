@@ -2,7 +2,8 @@
 
 use std::ops::RangeInclusive;
 
-/// The totals of bytes that the search tells apart. Very many lists get fewer, to bound its memory.
+/// The number of buckets that the byte budget is divided into. With very many lists there are
+/// fewer, to bound memory.
 const BUCKETS: RangeInclusive<usize> = 256..=4096;
 const STEPS: usize = 1 << 22;
 
@@ -18,8 +19,8 @@ impl Item {
     }
 }
 
-/// Each list rises in bytes from 0. The total is never above `wanted`, and within it if the search
-/// finds such a one.
+/// Returns an index into each list. A list is sorted by bytes, and its first item has 0. The total
+/// never exceeds `wanted`, and lies within it if the search finds such a solution.
 pub(super) fn pick(lists: &[Vec<Item>], wanted: RangeInclusive<u64>) -> Vec<usize> {
     let room = *wanted.end();
     if lists.iter().filter_map(|list| list.last()).map(|it| it.bytes).sum::<u64>() <= room {
@@ -60,8 +61,8 @@ pub(super) fn pick(lists: &[Vec<Item>], wanted: RangeInclusive<u64>) -> Vec<usiz
     picks
 }
 
-/// The Lagrange multiplier: the cost of a byte at which the lists' own best items just fit. It
-/// compares totals within a bucket.
+/// The Lagrange multiplier λ at which the items that minimize cost + λ·bytes just fit in `room`. It
+/// is used to compare totals within a bucket.
 fn price_of_a_byte(lists: &[Vec<Item>], room: u64) -> f64 {
     let (mut low, mut high) = (1e-40_f64, 1e20);
     for _ in 0..24 {

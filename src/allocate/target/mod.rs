@@ -20,7 +20,8 @@ use crate::flow::Provenance;
 use crate::model::{Model, Tensor};
 use crate::quant::{Encoding, GgmlType};
 
-/// IQ4_NL, Q5_0 and Q5_1 are larger than their peers, but a runtime rounds their inputs more finely.
+/// IQ4_NL, Q5_0 and Q5_1 are larger than similar types, but llama.cpp quantizes their input
+/// activations in smaller blocks.
 const DEFAULT_TYPES: [GgmlType; 15] = {
     use GgmlType::*;
     [
@@ -45,7 +46,7 @@ pub(crate) enum Budget {
 
 /// What the planner tells a size target.
 pub(crate) struct Planning<'a> {
-    /// The stage with its `for_each` values.
+    /// The stage's name with its `for_each` values.
     pub label: &'a str,
     /// The bytes that the largest file downstream adds to its tensors, once they are known.
     pub overhead: Option<u64>,
@@ -56,17 +57,17 @@ pub(crate) struct Planning<'a> {
 /// What a stage with a target tells the planner.
 pub(crate) struct Aim {
     pub label: String,
-    /// Whether it needs to know the overhead.
+    /// Whether the target is a file size, and so needs the file's overhead.
     pub counts_files: bool,
     /// The tensors whose types it chooses.
     pub tensors: BTreeSet<String>,
-    /// Of all tensors, in the types that they have for now.
+    /// The total size of all tensors, in their current types.
     pub bytes: u64,
-    /// The tasks that it chooses by.
+    /// The tasks whose results decide the types.
     pub decisions: Vec<Job>,
-    /// Until those have run, the most by which the tensors may grow.
+    /// The part of the budget that is not allocated until those tasks have run.
     pub unspent: Option<u64>,
-    /// What it chose, for the summary.
+    /// A description of the chosen types, for the summary.
     pub note: Option<String>,
 }
 
@@ -176,11 +177,11 @@ impl Budget {
     fn too_small(self, model: &Model, least: u64) -> Fault {
         let fault = match self {
             Self::BitsPerWeight(bits) => fault!(
-                "{bits} bits per weight cannot be had: the smallest possible is {} bits, in {least} bytes",
+                "{bits} bits per weight is out of reach: the smallest possible is {} bits, in {least} bytes",
                 (8000.0 * least as f64 / parameters(model)).ceil() / 1000.0
             ),
             Self::FileBytes(bytes) => {
-                fault!("{bytes} bytes cannot be had: the smallest possible is {least} bytes")
+                fault!("{bytes} bytes is out of reach: the smallest possible is {least} bytes")
             }
         };
         fault.hint("raise the target, or add smaller `types`")

@@ -1,4 +1,4 @@
-//! The KL divergence that each type would give each tensor, from a sample of its rows.
+//! Predicts the KL divergence that each type would cause in each tensor, from a sample of rows.
 
 use std::ops::Range;
 
@@ -17,7 +17,7 @@ use crate::numeric::simd::dispatch;
 use crate::numeric::vectors::Vectors;
 use crate::quant::{Encoding, Loss};
 
-/// A tensor, and the types that it may get.
+/// A tensor and its candidate types.
 #[derive(Clone)]
 pub(super) struct Subject {
     pub tensor: Tensor,
@@ -25,7 +25,7 @@ pub(super) struct Subject {
     rounder: Rounder,
     is_looked_up: bool,
     is_multiplied: bool,
-    /// What a relative squared error of 1 costs, where nothing is measured.
+    /// The KL divergence per unit of relative squared error, used when no sensitivity is measured.
     usual: f64,
 }
 
@@ -49,7 +49,7 @@ impl Subject {
         }
     }
 
-    /// What each type takes beyond the smallest.
+    /// Each type's size in bytes, minus the smallest type's.
     pub fn extra_bytes(&self) -> Vec<u64> {
         let bytes = |kind: &Encoding| kind.bytes(self.tensor.shape()) as u64;
         self.types.iter().map(|kind| bytes(kind) - bytes(&self.types[0])).collect()
@@ -59,7 +59,7 @@ impl Subject {
         self.tensor.measured.is_some()
     }
 
-    /// One for each type.
+    /// The predicted KL divergence for each candidate type.
     fn costs(&self, sensitivities: Option<&TaskResult<Sensitivities>>) -> Result<Vec<f64>> {
         let shape = self.tensor.shape();
         let mut sample: Vec<_> = shape.sample_rows().collect();
@@ -68,17 +68,17 @@ impl Subject {
             exact.values.extend(self.tensor.rows(rows.clone())?.values);
         }
         if shape.matrices() == 1 {
-            // Only experts' rows need their places, and one call reads a covariance's factor once.
+            // Row numbers matter only for experts. One joined range reads the Cholesky factor once.
             sample.truncate(1);
             sample[0] = 0..exact.rows();
         }
         let measured = Measured::of(&self.tensor).filter(|_| self.is_multiplied);
-        let product = sensitivities.zip(measured).and_then(|(kept, measured)| {
-            Some((*kept.value.products.get(&measured.index)?, kept, measured))
+        let product = sensitivities.zip(measured).and_then(|(cached, measured)| {
+            Some((*cached.value.products.get(&measured.index)?, cached, measured))
         });
         let probe = product
             .filter(|_| shape.matrices() == 1)
-            .map(|(_, kept, measured)| Probe::new(&self.tensor, measured, kept, &exact))
+            .map(|(_, cached, measured)| Probe::new(&self.tensor, measured, cached, &exact))
             .transpose()?;
 
         let signal = square(&exact.values).max(f64::MIN_POSITIVE);
@@ -88,10 +88,10 @@ impl Subject {
             let in_product = probe.as_ref().map_or(weighted, |probe| probe.error(kind, &errors));
             let in_product = product.map(|(product, ..)| product * in_product);
             Ok(match (sensitivities, &probe) {
-                (Some(kept), Some(probe)) if self.is_looked_up => {
-                    kept.value.lookup * probe.plain_error(errors)? + in_product.unwrap_or(0.0)
+                (Some(cached), Some(probe)) if self.is_looked_up => {
+                    cached.value.lookup * probe.plain_error(errors)? + in_product.unwrap_or(0.0)
                 }
-                (Some(kept), None) if !self.is_multiplied => kept.value.lookup * weighted,
+                (Some(cached), None) if !self.is_multiplied => cached.value.lookup * weighted,
                 _ => in_product.unwrap_or(self.usual * weighted),
             })
         };
@@ -100,7 +100,7 @@ impl Subject {
         costs.into_iter().map(|cost| Ok(cost?.min(1e30))).collect()
     }
 
-    /// What rounding adds to the rows of the sample.
+    /// Quantizes the sampled rows, and returns their errors (quantized − exact) and their loss.
     fn errors(
         &self,
         kind: Encoding,
@@ -124,7 +124,7 @@ impl Subject {
     }
 }
 
-/// The divergence for a relative squared error of 1 in all tensors of a role, as measured on
+/// The KL divergence for a relative squared error of 1 in all tensors of a role, as measured on
 /// SmolLM2-135M.
 fn usual_cost(role: Role) -> f64 {
     match role {
@@ -140,15 +140,15 @@ fn usual_cost(role: Role) -> f64 {
     }
 }
 
-/// The inputs that matter to a matrix, in the basis that it has now. Errors are relative to the
-/// rows' lengths in the measured basis, as sensitivities are.
+/// Sampled input activations of a matrix, in its current basis. Errors are relative to the rows'
+/// norms in the basis of calibration, as sensitivities are.
 struct Probe<'a> {
     changes: Vec<&'a dyn Change>,
     inputs: Matrix,
     vectors: Vectors,
-    /// For each row of the sample, its part in a mean of relative squared errors.
+    /// Each sampled row's weight in the mean of relative squared errors: 1 / (rows · ‖row‖²).
     shares: Vec<f64>,
-    /// The columns' squares, summed by those shares.
+    /// Σ share·w² over the sampled rows, for each column.
     columns: Vec<f32>,
 }
 
@@ -156,11 +156,11 @@ impl<'a> Probe<'a> {
     fn new(
         tensor: &'a Tensor,
         measured: &Measured,
-        kept: &TaskResult<Sensitivities>,
+        cached: &TaskResult<Sensitivities>,
         exact: &Matrix,
     ) -> Result<Self> {
         let changes = measured.changes(tensor);
-        let inputs = follow(&changes, kept.samples(measured.index, exact.width)?)?;
+        let inputs = follow(&changes, cached.samples(measured.index, exact.width)?)?;
         let squares: Vec<_> = undo(&changes, exact.clone())?.each_row().map(square).collect();
         let is_live = |square: f64| square > 1e-30;
         let live = squares.iter().filter(|&&square| is_live(square)).count() as f64;
@@ -174,7 +174,8 @@ impl<'a> Probe<'a> {
         Ok(Self { changes, vectors: Vectors::of(inputs.view()), inputs, shares, columns })
     }
 
-    /// In a product, with the runtime's own rounding of its inputs.
+    /// The relative squared error of the matmul's output, including the noise from the runtime's
+    /// 8-bit quantization of activations.
     fn error(&self, kind: Encoding, errors: &Matrix) -> f64 {
         let count = self.inputs.rows();
         let mut products = Matrix::zeros(errors.rows(), count);
@@ -183,7 +184,7 @@ impl<'a> Probe<'a> {
         (self.mean_square(&products) + noise) / count as f64
     }
 
-    /// In rows that are looked up.
+    /// The relative squared error of the rows themselves, as in an embedding lookup.
     fn plain_error(&self, errors: Matrix) -> Result<f64> {
         Ok(self.mean_square(&undo(&self.changes, errors)?))
     }
@@ -192,7 +193,7 @@ impl<'a> Probe<'a> {
         rows.each_row().zip(&self.shares).map(|(row, share)| square(row) * share).sum()
     }
 
-    /// Rounding to a step adds a twelfth of its square to each channel.
+    /// The output error from 8-bit activations, whose noise has a variance of step² / 12.
     fn noise(&self, block: usize) -> f64 {
         let blocks: Vec<f32> = self.columns.chunks(block).map(|part| part.iter().sum()).collect();
         let of_block = |(values, columns): (&[f32], &f32)| {
@@ -211,7 +212,8 @@ fn square(values: &[f32]) -> f64 {
     dispatch!(simd => dot(simd, values, values)).into()
 }
 
-/// For each subject, a cost for each type. No budget affects it, so a ladder of sizes makes it once.
+/// Predicts the KL divergence of each subject in each of its types. The result does not depend on
+/// the budget, so targets of different sizes share it.
 pub(super) fn task(
     model: &Model,
     subjects: Vec<Subject>,

@@ -1,4 +1,4 @@
-//! Tells what a target chose, and why.
+//! Describes what a target chose, and why.
 
 use std::collections::BTreeMap;
 

@@ -27,7 +27,7 @@ impl From<Error> for Failure {
     }
 }
 
-/// Prints a result. A reader that has seen enough, such as `head`, is no failure.
+/// Prints a result. A broken pipe, as after `| head`, is not a failure.
 pub fn print(result: impl Display) -> Result<(), Failure> {
     match io::stdout().write_all(format!("{result}\n").as_bytes()) {
         Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => {
@@ -57,7 +57,7 @@ pub fn fail(failure: &Failure) -> ExitCode {
     }
 }
 
-/// Follows a run with a bar, which draws only on a terminal.
+/// Shows a run's progress as a bar, which is drawn only on a terminal.
 pub struct Console {
     bar: ProgressBar,
     quiet: bool,
@@ -81,7 +81,7 @@ fn catch_signals() -> io::Result<()> {
         flag::register(signal, asked.clone())?;
         flag::register_usize(signal, SIGNAL.clone(), signal as usize)?;
     }
-    // Caught, a limit on file sizes makes the write fail instead of killing the process.
+    // With SIGXFSZ caught, a file size limit fails the write instead of killing the process.
     #[cfg(unix)]
     flag::register(signal_hook::consts::SIGXFSZ, Arc::default())?;
     Ok(())

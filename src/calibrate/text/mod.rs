@@ -11,10 +11,10 @@ use crate::tokenizer::{ChatTemplate, Tokenizer};
 
 const MAX_BYTES: usize = 16 << 20;
 
-/// The runner holds every token's state in memory.
+/// The limit on tokens, since the runner holds every token's hidden state in memory.
 const MAX_TOKENS: usize = 1 << 20;
 
-/// Cutting a text short changes its last few tokens, so this many more than needed are made.
+/// Truncating a text changes its last few tokens, so this many extra are tokenized.
 const MARGIN: usize = 1024;
 
 /// How to chunk a text.
@@ -22,7 +22,7 @@ const MARGIN: usize = 1024;
 pub(crate) struct Chunking {
     /// The tokens in a chunk.
     pub context: usize,
-    /// The number of chunks from all texts together. By default, all that are whole.
+    /// The number of chunks from all texts together. By default, all complete chunks.
     pub count: Option<usize>,
 }
 
@@ -44,7 +44,8 @@ impl Chunking {
         }
     }
 
-    /// Takes a chunk from each text in turn, so that all count alike. They stay in the texts' order.
+    /// Takes a chunk from each text in turn, so that all count equally. The result is in text
+    /// order.
     pub fn select(self, texts: Vec<Vec<Vec<u32>>>) -> Result<Vec<Vec<u32>>> {
         let (whole, context) = (texts.iter().map(Vec::len).sum::<usize>(), self.context);
         let count = self.count.unwrap_or(whole);
@@ -75,7 +76,7 @@ impl<'a> Reader<'a> {
         Ok(Self { model, tokenizer: Tokenizer::of(model)?, chunking })
     }
 
-    /// A file's first whole chunks, as many as could be used. The rest is not tokenized.
+    /// A file's first complete chunks, as many as could be used. The rest is not tokenized.
     pub fn chunks(&self, file: &InputFile) -> Result<Vec<Vec<u32>>> {
         let Chunking { context, count } = self.chunking;
         // One chunk past the limit shows that a text is too long.
@@ -123,8 +124,8 @@ impl<'a> Reader<'a> {
         Ok(tokens)
     }
 
-    /// A text's first `wanted` tokens, with the BOS if the model has one. It tokenizes a longer
-    /// and longer start of the text, so time and memory follow `wanted` and not the text's size.
+    /// A text's first `wanted` tokens, with the BOS if the model has one. It tokenizes longer and
+    /// longer prefixes, so time and memory depend on `wanted` and not on the text's size.
     fn tokenize(&self, text: &str, parse_special: bool, wanted: usize) -> Result<Vec<u32>> {
         let mut length = wanted + MARGIN;
         let mut tokens = loop {

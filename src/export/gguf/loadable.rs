@@ -1,4 +1,4 @@
-//! Finds the keys with which a GGUF would surely not load, or would load as another model.
+//! Finds the metadata with which a GGUF would not load, or would load as a different model.
 
 use crate::arch::{self, role};
 use crate::error::{Result, fault, nearest, some_of};
@@ -9,10 +9,10 @@ use crate::model::Model;
 pub(super) const ARCHITECTURE: &str = "general.architecture";
 const TOKENS: &str = "tokenizer.ggml.tokens";
 
-/// llama.cpp needs these of every language model, under the architecture's name.
+/// The keys that llama.cpp requires of every language model, under the architecture's name.
 const REQUIRED: [&str; 3] = ["block_count", "context_length", "embedding_length"];
 
-/// These say which tensors there are, and their shapes.
+/// The keys that determine which tensors there are, and their shapes.
 const DIMENSIONS: &[&str] = &[
     "block_count",
     "embedding_length",

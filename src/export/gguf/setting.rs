@@ -34,7 +34,7 @@ pub(super) enum Typed {
 }
 
 impl Setting {
-    /// The value in the type of `existing`. `why` begins the error that says it has another.
+    /// Converts the value to the type of `existing`. `why` starts the message for a type mismatch.
     pub fn value(&self, existing: Option<&Value>, why: &str) -> Result<Value> {
         let value = match self {
             Self::Bool(flag) => Value::Bool(*flag),
@@ -117,6 +117,6 @@ fn type_name(value: &Value) -> &'static str {
         Value::Bool(_) => "a boolean",
         Value::String(_) => "a string",
         Value::Array(array) if matches!(**array, Array::String(_)) => "a list of strings",
-        Value::Array(_) => "a list of other things than strings",
+        Value::Array(_) => "a list of non-string values",
     }
 }

@@ -32,12 +32,12 @@ pub(super) fn no_online_rotation() -> Fault {
 /// A tensor as the file will hold it: in an IDST buffer, or else as it is.
 pub(super) struct Item<'a> {
     pub tensor: &'a Tensor,
-    /// Its dense buffer, which is also the longest that it can get.
+    /// Its buffer in the dense layout, which is an upper bound on its size.
     pub dense: Option<Buffer>,
     census: Option<Fact<Census>>,
 }
 
-/// `holds` says which types the file holds as they are. Any other must be affine.
+/// `holds` says which types the file stores unchanged. Any other type must be affine.
 pub(super) fn items(
     tensors: &[Tensor],
     sparse: Sparse,
@@ -135,7 +135,7 @@ fn check_groups(grid: Grid, tensor: &Tensor) -> Result<()> {
     }
     Err(fault!(
         "MNN's low-memory mode would misread its groups of {group} weights: with {area} to an input \
-         channel, they are no multiple of {} channels",
+         channel, they are not a multiple of {} channels",
         Grid::BLOCK_MULTIPLE
     )
     .hint("quantize it to MNN's grid, as in `type = { bits = 8, block = 32 }`"))

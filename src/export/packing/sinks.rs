@@ -114,7 +114,7 @@ impl Write {
                 .into_iter()
                 .try_for_each(|piece| self.put_sharing_ends(piece, &indexes.shared));
         }
-        // A tile starts at a multiple of 16 rows, and so on a whole byte.
+        // A tile starts at a multiple of 16 rows, and therefore on a byte boundary.
         let piece = pack(&rows.codes, buffer.grid.bits, first_row * buffer.width);
         self.put(buffer.codes_offset() + piece.offset, &piece.bytes)
     }

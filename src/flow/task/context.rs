@@ -13,11 +13,11 @@ use crate::format::checksum;
 
 pub(crate) struct TaskContext<'a> {
     pub(super) folder: &'a Path,
-    /// Takes the fraction that is done, and fails if the run is to stop.
+    /// Called with the fraction that is done. It fails if the run is to stop.
     pub progress: &'a (dyn Fn(f64) -> Result<()> + Sync),
     /// Shows the user a message.
     pub note: &'a (dyn Fn(&str) + Sync),
-    /// Fails if something that the task reads has changed, so that nothing may be saved.
+    /// Fails if an input of the task has changed, in which case nothing may be saved.
     pub(super) require_unchanged: &'a (dyn Fn() -> Result<()> + Sync),
     checksums: Mutex<Checksums>,
 }
@@ -68,7 +68,8 @@ impl<'a> TaskContext<'a> {
         self.write_record(RESULT, value)
     }
 
-    /// Writes a value with the checksums of the files so far, or else leaves the old record.
+    /// Writes a value with the checksums of the files so far. A failure leaves the old record
+    /// intact.
     pub(super) fn write_record(&self, name: &str, value: &impl Serialize) -> Result<()> {
         let (path, staged) = (self.folder.join(name), self.folder.join(format!("{name}.new")));
         fs::write(&staged, checksum::to_line(&(&*self.checksums(), value)))

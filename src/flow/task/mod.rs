@@ -28,9 +28,9 @@ pub(crate) struct TaskSpec {
     /// The cache key and folder name. It changes with anything that the result depends on.
     pub name: String,
     pub needs: Vec<Job>,
-    /// Rough nanoseconds on one thread.
+    /// The estimated nanoseconds on one thread.
     pub cost: f64,
-    /// Rough bytes.
+    /// The estimated memory, in bytes.
     pub memory: usize,
 }
 

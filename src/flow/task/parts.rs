@@ -19,7 +19,7 @@ const CHECKPOINT: &str = "checkpoint";
 /// at most 1% to a run. A part of a large model always takes longer than that.
 const WORK_PER_SAVE: u32 = 100;
 
-/// All that one part hands to the next, apart from the files that it writes.
+/// The state that one part passes to the next, apart from the files that it writes.
 pub(crate) struct Carry<T> {
     /// Small results, which are saved as JSON.
     pub value: T,
@@ -62,7 +62,8 @@ impl TaskContext<'_> {
         for part in first..parts {
             let report = |within: f64| (self.progress)((part as f64 + within) / parts as f64);
             // A part changes the carry in place, so stopping within it would lose unsaved parts.
-            // It is short if there are any, and an interruption waits for its end.
+            // Parts are short when some are unsaved, so an interruption then waits for this one to
+            // end.
             let may_stop = saved == part;
             run(part, &mut carry, &|within| {
                 if may_stop { report(within) } else { report(within).or(Ok(())) }
@@ -75,7 +76,7 @@ impl TaskContext<'_> {
             if going_on.is_err() || saved_at.elapsed() >= interval {
                 let began = Instant::now();
                 (self.require_unchanged)()?;
-                // A checkpoint is only a saving of time: a disk too full for it fails nothing.
+                // A checkpoint only saves time, so a failure to write one is ignored.
                 match self.save_checkpoint(&carry, saved, done) {
                     Ok(()) => saved = done,
                     Err(_) => self.remove(&matrices_after(done)),

@@ -1,4 +1,5 @@
-//! The types and values that llama.cpp demands of the keys that it reads. It loads no file that has others.
+//! The types and values that llama.cpp requires of the keys that it reads. It refuses a file that
+//! has others.
 
 use super::Value;
 
@@ -29,7 +30,7 @@ impl KnownKey {
         types.into_iter().find_map(|(has_it, value)| has_it.then_some(value))
     }
 
-    /// All that it may hold, for a key that takes one of some names.
+    /// The allowed values, for a key that holds one of a fixed set of names.
     pub fn choices(&self) -> Option<Vec<&'static str>> {
         section(&self.0).filter(|_| self.0.contains('.'))
     }

@@ -7,8 +7,8 @@ use crate::error::{Fault, Result, fault};
 use crate::format::cursor::Cursor;
 use crate::format::{Extent, InputFile};
 
-/// A layout fits when the whole file parses under it, and llama.cpp's wins a tie. When neither
-/// fits, the one that got further explains why.
+/// Tries both layouts, and prefers llama.cpp's if the whole file parses under both. If neither
+/// fits, the error is that of the one that parsed further.
 pub(super) fn read(file: &Arc<InputFile>) -> Result<Imatrix> {
     let attempt = |layout| {
         let (datasets, entries) = Default::default();

@@ -42,7 +42,7 @@ pub(crate) struct Entry {
 }
 
 impl Imatrix {
-    /// The layout is told from the content, never from the name.
+    /// Detects the layout from the file's content, never from its name.
     pub fn read(file: &Arc<InputFile>) -> Result<Self> {
         let about_file = |fault: Fault| fault.about(file.path().display());
         let imatrix = if file.bytes().starts_with(super::gguf::MAGIC) {

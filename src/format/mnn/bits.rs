@@ -17,7 +17,7 @@ pub(super) fn stream_bytes(fields: usize, bits: u8) -> usize {
     (fields * usize::from(bits)).div_ceil(8)
 }
 
-/// The part of a stream that holds these fields, from field `first` on. Other fields that share
+/// Packs `fields` as the part of a stream that starts at field `first`. The bits of other fields in
 /// its first and last byte are zero.
 pub(crate) fn pack(fields: &[u8], bits: u8, first: usize) -> Piece {
     let (width, lead) = (usize::from(bits), first % 8);

@@ -1,8 +1,9 @@
-//! The sparse layout: only the codes that differ from their group's background, each with its step
-//! from the one before. Where a step would not fit its bits, a filler holds the background.
+//! The sparse layout stores only the codes that differ from their group's background (the code that
+//! MNN fills in), each with its distance, or step, from the previous one. Where a step would not
+//! fit its bits, a filler entry holds the background.
 //!
-//! Rows are tallied first. The census of those tallies then says where any run of rows belongs in
-//! the streams, so rows can be encoded in any order.
+//! Rows are tallied first. A [`Census`] of those tallies then gives the position of any run of rows
+//! in the streams, so rows can be encoded in any order.
 
 use std::ops::RangeInclusive;
 

@@ -12,7 +12,7 @@ use crate::numeric::least_common_multiple;
 use crate::quant::{Grid, GroupScale, Scales};
 use crate::tensor::Shape;
 
-/// A sparse buffer's position is noted at every this many entries.
+/// The number of entries between two recorded positions in a sparse buffer.
 const WAYPOINT_ENTRIES: usize = 4096;
 
 /// A validated buffer and its scales.
@@ -102,7 +102,7 @@ impl StoredGrid {
         Ok(bytes)
     }
 
-    /// What [`rows`](Self::rows) touches.
+    /// The file ranges that [`rows`](Self::rows) reads.
     pub fn extents(&self, rows: Range<usize>) -> Vec<Extent> {
         let span = rows.start * self.width..rows.end * self.width;
         let fields = |stream: &Extent, fields: Range<usize>, bits: u8| {
@@ -166,7 +166,8 @@ impl Steps {
             position += usize::from(step);
             waypoints.extend(done.is_multiple_of(WAYPOINT_ENTRIES).then_some(position));
         }
-        // Fillers go on to the end, so a corrupt shape cannot claim any amount of memory.
+        // Filler entries run to the end, which stops a corrupt shape from claiming unbounded
+        // memory.
         if !(position + 1..=position + (1 << bits)).contains(&weights) {
             return Err(fault!(
                 "its sparse entries end at {position}, but it has {weights} weights"

@@ -134,7 +134,7 @@ impl Writer {
         }
     }
 
-    /// The vtables so far. Tables with the same fields share one.
+    /// Returns the position of a vtable. Tables with the same fields share one.
     fn vtable(&mut self, vtable: &[u16]) -> usize {
         *self.vtables.entry(vtable.into()).or_insert_with(|| {
             let start = self.structure.len().next_multiple_of(2);

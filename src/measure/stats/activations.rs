@@ -1,4 +1,4 @@
-//! The measures of what each matrix multiplied during calibration, a row for each token.
+//! Statistics of each matrix's input activations during calibration, `[tokens, columns]`.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -15,7 +15,7 @@ use crate::flow::{GROUP_ROWS, Measurement};
 use crate::model::Tensor;
 use crate::runner::Hook;
 
-/// By the tensors' places in the calibration.
+/// The statistics, by the tensors' indices in the calibration.
 pub(crate) type Activations = Measurement<BTreeMap<usize, Values>>;
 
 /// Runs the calibration's text again, for those of the tensors that it measured.
@@ -29,9 +29,9 @@ pub(crate) fn task(tensors: &[&Tensor], big: Big) -> Option<Activations> {
         .network
         .task_spec(format!("activations-{}-{rule}", calibration.name), &calibration.batch);
     Some(spec.task(move |context| {
-        let mut watching = Watching { big, tallies: BTreeMap::new(), found: BTreeMap::new() };
-        calibration.network.run(&calibration.batch, &mut watching, context.progress)?;
-        Ok(watching.found)
+        let mut hook = Watching { big, tallies: BTreeMap::new(), found: BTreeMap::new() };
+        calibration.network.run(&calibration.batch, &mut hook, context.progress)?;
+        Ok(hook.found)
     }))
 }
 

@@ -29,8 +29,8 @@ pub(crate) fn of_rounding(tensor: &Tensor) -> Option<Fact<Error>> {
     Some(compare(tensor, vec![exact, tensor.node.clone()], &tensor.importance))
 }
 
-/// The error in the reference's basis. Importance belongs to a basis, so when only the tensor has
-/// any, the weighted error is taken in the tensor's.
+/// The error in the reference's basis. Importance depends on the basis, so if only the tensor has
+/// importance, the weighted error is computed in the tensor's basis.
 pub(crate) fn against(tensor: &Tensor, reference: &Tensor) -> Fact<Error> {
     let mut nodes = vec![reference.node.clone(), in_basis_of(tensor, reference)];
     if reference.importance.is_some() || tensor.importance.is_none() {

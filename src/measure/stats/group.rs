@@ -1,7 +1,7 @@
-//! The vector kernel: every sum that the measures need from one group of a row.
+//! The SIMD kernel: every sum that the statistics need from one group of a row.
 //!
 //! Sums are taken about the group's first value. That keeps them accurate in one pass, and lets
-//! copies of that value fill the last vector without adding to them.
+//! copies of that value pad the last vector without changing them.
 
 use fearless_simd::f64x8;
 use fearless_simd::prelude::*;

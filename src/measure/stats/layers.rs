@@ -68,7 +68,7 @@ pub(crate) fn roles<'a>(tensors: &[&'a Measures]) -> Vec<Role<'a>> {
 }
 
 impl Role<'_> {
-    /// For each column that is big somewhere, the number of layers in which it is.
+    /// For each column that is an outlier in some layer, the number of layers in which it is one.
     pub fn big_columns(&self, side: Side) -> BTreeMap<usize, usize> {
         let mut counts = BTreeMap::new();
         for &column in self.layers.values().flat_map(|tensor| side(tensor)) {

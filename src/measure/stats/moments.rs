@@ -13,7 +13,7 @@ pub(crate) struct Summary {
     pub kurtosis: Option<f64>,
 }
 
-/// Sums of powers about a centre that lies among the numbers, so that a large mean costs no digits.
+/// Sums of powers about a centre near the data, so that a large mean costs no precision.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) struct Moments {
     pub count: u64,

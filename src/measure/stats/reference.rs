@@ -34,7 +34,9 @@ pub(crate) fn counterparts<'a>(
         }
     }
     if !misshapen.is_empty() {
-        return Err(fault!("the reference has other shapes: {}", some_of(&misshapen)).hint(HINT));
+        return Err(
+            fault!("the reference has different shapes: {}", some_of(&misshapen)).hint(HINT)
+        );
     }
     if absent.is_empty() {
         return Ok((found, None));

@@ -12,7 +12,7 @@ use crate::flow::Fold;
 use crate::numeric::simd::{F32s, LANES, dispatch};
 use crate::tensor::Shape;
 
-/// The values of f32's biased exponent.
+/// The number of values of f32's biased exponent.
 pub(crate) const EXPONENTS: usize = 256;
 
 pub(super) struct Tallying {
@@ -83,7 +83,7 @@ impl Tally {
         self.row_peaks.extend(next.row_peaks);
     }
 
-    /// Finds the big rows and columns, after the last row.
+    /// Finds the outlier rows and columns, after the last row.
     pub fn settle(&mut self, big: Big) {
         let threshold = big.threshold(&self.value).unwrap_or(f64::INFINITY);
         self.big_rows = reaching(std::mem::take(&mut self.row_peaks), threshold);

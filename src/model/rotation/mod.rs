@@ -117,7 +117,7 @@ impl Spec {
             && !matches!(&self.signs, Signs::Explicit(signs) if signs.len() != width)
     }
 
-    /// Does to whole rows what was done to the stored ones.
+    /// Applies the rotation to whole rows, as it was applied to the stored ones.
     pub fn rotate(&self, values: &mut Vec<f32>) {
         if let Some(permutation) = self.permutation() {
             *values = permutation.apply(values);
@@ -184,7 +184,7 @@ pub(crate) fn record(metadata: &mut Metadata, rotations: &[Rotation]) {
     }
 }
 
-/// Restates the rotations among `metadata`, a copy of the model's, as a GGUF runtime reads them.
+/// Rewrites the rotation keys in `metadata`, a copy of the model's, as a GGUF runtime reads them.
 pub(crate) fn restate_for_gguf(model: &Model, metadata: &mut Metadata) -> Result<()> {
     if metadata.keys().any(|key| key.starts_with(PREFIX)) {
         metadata.retain(|key, _| !is_key(key));

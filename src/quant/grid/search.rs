@@ -1,4 +1,5 @@
-//! Chooses each group's scale and codes: by the shared search, or as MNN's converter does.
+//! Chooses each group's scale and codes: by the search in `kernel`, or by min-max as MNN's
+//! converter does.
 
 use fearless_simd::prelude::*;
 
@@ -10,7 +11,7 @@ use crate::quant::kernel::{
 };
 use crate::quant::{Covariance, Effort, Overflow, Request, all_below};
 
-/// The search sums squares in f32.
+/// The limit on magnitudes, since the search sums squares in f32.
 const LARGEST_VALUE: f32 = 1e15;
 
 impl Grid {
@@ -22,7 +23,7 @@ impl Grid {
         Ok(())
     }
 
-    /// Magnitudes from here on might need a scale that cannot be stored.
+    /// Magnitudes at or above this might need a scale that cannot be stored.
     pub(super) fn limit(self) -> f32 {
         match (self.scales, self.symmetric, self.bits) {
             (Scales::F32, ..) => LARGEST_VALUE,

@@ -1,4 +1,4 @@
-//! Takes back part of the shrinkage that a least-squares scale causes.
+//! Corrects part of the shrinkage that a least-squares scale causes.
 //!
 //! The scale with the least squared error shrinks a block by its relative squared error. Unlike the
 //! rounding noise, that bias has one sign in every weight, so it adds up over rows and layers.
@@ -8,8 +8,9 @@ use fearless_simd::prelude::*;
 use super::{reciprocal, splat};
 use crate::numeric::simd::F32s;
 
-/// How far a scale goes from the least error toward no bias. For IQ2_XS on SmolLM2-135M, halfway
-/// gave 5% less KL divergence than either end. For Q2_K on GPT-2 it gave 13% less than not moving.
+/// How far a scale moves from the least-squares one (0) to the unbiased one (1). For IQ2_XS on
+/// SmolLM2-135M, halfway gave 5% less KL divergence than either end. For Q2_K on GPT-2 it gave 13%
+/// less than least squares.
 const UNBIASING: f32 = 0.5;
 
 /// The importance-weighted sums over a block's values x and what they were rounded to, q.

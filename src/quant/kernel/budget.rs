@@ -1,14 +1,14 @@
-//! How long the search of each sub-block goes on.
+//! How many trials the scale search makes for each sub-block.
 
 use crate::quant::Effort;
 
-/// How many times a sub-block of typical importance is rounded on trial.
+/// The number of trial roundings for a sub-block of typical importance.
 #[derive(Clone, Copy)]
 pub(crate) struct Budget {
     /// Starting points for the fit.
     pub starts: usize,
     pub refits: usize,
-    /// Storable grids near the fitted one, each judged by its true cost.
+    /// Storable grids near the fitted one, each scored by its actual rounding error.
     pub neighbours: usize,
 }
 
@@ -22,8 +22,8 @@ pub(crate) const fn budgets(table: [[usize; 3]; 3]) -> Budgets {
     [budget(table[0]), budget(table[1]), budget(table[2])]
 }
 
-/// Error feedback moves the values after the fit, so only a trial rounding gives a grid's true
-/// error.
+/// The minimum budgets with error feedback. It moves the values after the fit, so only a trial
+/// rounding gives a grid's true error.
 const FEEDBACK: Budgets = budgets([[3, 0, 0], [8, 1, 4], [24, 1, 16]]);
 
 impl Budget {

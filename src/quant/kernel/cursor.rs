@@ -1,4 +1,4 @@
-//! Walks the columns of 16 rows from left to right, feeding rounding errors forward.
+//! Rounds the columns of 16 rows from left to right, with error feedback to the later columns.
 
 use fearless_simd::prelude::*;
 
@@ -20,11 +20,11 @@ enum Feed<'a, S: Simd> {
 
 pub(crate) struct Cursor<'a, S: Simd> {
     simd: S,
-    /// What a squared error costs, for each column of the row.
+    /// The weight of a squared error in each column of the row.
     weights: Vec<f32>,
     typical_weight: f32,
     feed: Feed<'a, S>,
-    /// A window on the rows: whole blocks, of the type and of the rotation.
+    /// A window of the rows' columns. It spans whole quantization blocks and whole Hadamard blocks.
     values: Vec<F32s<S>>,
     window_start: usize,
     /// The next column, from the window's start.
@@ -56,8 +56,8 @@ impl<'a, S: Simd> Cursor<'a, S> {
             }
             _ => Feed::Nothing,
         };
-        // Typical importance is the squared mean of the square roots. A few columns can dominate
-        // the plain mean, and a fit serves those so well that the error lies in the rest.
+        // Typical importance is (mean √h)². The plain mean can be dominated by a few columns, which
+        // a fit matches so closely that most of the error lies in the others.
         let root = weights.iter().map(|weight| weight.sqrt()).sum::<f32>() / width as f32;
         let mut window = block.max(rotation.unwrap_or(1));
         while window < 128 && width.is_multiple_of(2 * window) {
@@ -90,12 +90,12 @@ impl<'a, S: Simd> Cursor<'a, S> {
         self.next = column - self.window_start;
     }
 
-    /// With feedback, values move as the columns before them are rounded: choose scales late.
+    /// Whether rounding a column updates the later ones. If so, scales should be chosen late.
     pub fn has_feedback(&self) -> bool {
         !matches!(self.feed, Feed::Nothing)
     }
 
-    /// How much the errors of columns with these weights count, against those of typical ones.
+    /// The importance of columns with these weights, relative to the typical importance.
     #[inline(always)]
     pub fn heaviness(&self, weights: &[f32]) -> f32 {
         let mut sums = [0.0; 4];
@@ -128,8 +128,8 @@ impl<'a, S: Simd> Cursor<'a, S> {
         self.next += count;
     }
 
-    /// What [`round`](Self::round) would cost, feedback included. The cursor stays where it is.
-    /// With feedback, `count` is a power of two that divides the cursor's position.
+    /// The weighted squared error that [`round`](Self::round) would give, feedback included. The
+    /// cursor does not move. With feedback, `count` is a power of two that divides its position.
     #[inline(always)]
     pub fn cost<const STEP: usize>(
         &mut self,

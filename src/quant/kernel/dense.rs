@@ -1,4 +1,4 @@
-//! Error feedback under a measured covariance, as in GPTQ.
+//! Error feedback with a measured Hessian, as in GPTQ (Frantar et al., 2022).
 
 use fearless_simd::prelude::*;
 
@@ -44,8 +44,8 @@ impl<'a, S: Simd> Dense<'a, S> {
         })
     }
 
-    /// Takes the errors of the columns from `column` on, and moves the values after them, of which
-    /// there are fewer than [`Factor::NEAR`].
+    /// Feeds the errors of the columns from `column` on into the values after them, of which there
+    /// are fewer than [`Factor::NEAR`].
     #[inline(always)]
     pub fn absorb<const COUNT: usize>(
         &mut self,

@@ -60,8 +60,9 @@ impl<S: Simd> Feedback<S> {
         self.block >= 4
     }
 
-    /// Rounds four single columns as [`absorb`](Self::absorb) would have it, but in registers.
-    /// `error_of` rounds a value and returns its error. The result is for `absorb_transformed`.
+    /// Rounds four single columns with the same feedback as [`absorb`](Self::absorb), but in
+    /// registers. `error_of` rounds a value and returns its error. The result is for
+    /// `absorb_transformed`.
     #[inline(always)]
     pub fn four_columns(
         &self,
@@ -79,8 +80,8 @@ impl<S: Simd> Feedback<S> {
         [a, b, c, d]
     }
 
-    /// Takes the errors of the columns from `column` on, and moves the values after them. `later`
-    /// ends at a power-of-two boundary, and nothing past it is touched.
+    /// Feeds the errors of the columns from `column` on into the values after them. `later` ends at
+    /// a power-of-two boundary, and nothing past it is touched.
     #[inline(always)]
     pub fn absorb<const COUNT: usize>(
         &mut self,
@@ -134,8 +135,8 @@ impl<S: Simd> Feedback<S> {
     }
 }
 
-/// From the transformed errors of two halves, the second measured from its moved values, to the
-/// transformed errors of the whole.
+/// Combines the transformed errors of two halves into those of the whole. The second half's errors
+/// are measured from its values after feedback.
 #[inline(always)]
 fn join<S: Simd>(u: F32s<S>, v: F32s<S>, gain: f32) -> (F32s<S>, F32s<S>) {
     let unmoved = v - u * gain;

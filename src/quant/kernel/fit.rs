@@ -27,8 +27,8 @@ fn range<S: Simd>(values: &[F32s<S>]) -> (F32s<S>, F32s<S>) {
 /// This is far below any importance, and keeps a sum from being zero when it is a divisor.
 const NEGLIGIBLE: f32 = 1e-24;
 
-/// A start (side, past) puts the value of greatest magnitude `past` the lowest level, if `side` is
-/// negative, or else the highest.
+/// Fits a scale with no offset. A start (side, past) maps the value of greatest magnitude to the
+/// lowest level − `past` if `side` is negative, or else to the highest level + `past`.
 #[inline(never)]
 pub(super) fn scale<S: Simd>(
     simd: S,
@@ -71,8 +71,9 @@ pub(super) fn scale<S: Simd>(
     })
 }
 
-/// Weights are often trained onto a 4-bit grid, which no start is sure to find: a block need not use
-/// the outer levels. Returns that grid's scale in the lanes that lie on one, and `scale` elsewhere.
+/// Quantization-aware training leaves weights on a 4-bit grid, which the starts may miss because a
+/// block need not use the outer levels. Returns that grid's scale in the lanes that lie on one, and
+/// `scale` elsewhere.
 #[inline(always)]
 fn trained_scale<S: Simd>(
     levels: impl Levels,
@@ -101,8 +102,8 @@ fn trained_scale<S: Simd>(
     scale
 }
 
-/// A start (below, above) puts the least value that far below the lowest level, and the greatest
-/// that far above the highest.
+/// Fits a scale and an offset. A start (below, above) maps the least value that far below the
+/// lowest level, and the greatest that far above the highest.
 #[inline(never)]
 pub(super) fn scale_and_offset<S: Simd>(
     simd: S,

@@ -36,7 +36,7 @@ pub(crate) trait Levels: Copy {
         refits: usize,
     ) -> Fit<S>;
 
-    /// What rounding the cursor's next `count` columns to `grid` would cost.
+    /// The weighted squared error of rounding the cursor's next `count` columns to `grid`.
     #[inline(never)]
     fn cost<S: Simd>(self, cursor: &mut Cursor<'_, S>, count: usize, grid: Grid<S>) -> F32s<S> {
         vectorize!(grid.scale.simd, {
@@ -115,7 +115,7 @@ impl Levels for Signed {
     #[inline(always)]
     fn ends(self) -> (f32, f32) {
         let half = (1 << (self.bits - 1)) as f32;
-        // ggml's 8-bit dot products negate codes, so −128 is out.
+        // ggml's 8-bit dot products negate codes, so −128 cannot be used.
         (-half.min(127.0), half - 1.0)
     }
 
@@ -198,8 +198,8 @@ impl NonLinear {
     pub const LEVELS: [i8; 16] =
         [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
 
-    /// Takes a value in 128ths to its code, highest power first. It is fitted through the midpoints
-    /// between levels.
+    /// The polynomial that maps value / 128 to its code, highest power first. It is fitted through
+    /// the midpoints between levels.
     const CODE_CURVE: [f32; 6] = [2.90976, 0.00866, -5.77814, -0.07795, 10.90717, 7.88744];
 }
 

@@ -41,7 +41,7 @@ pub(crate) trait Kernel {
     /// The type that it writes.
     fn kind(&self) -> GgmlType;
 
-    /// Magnitudes from here on do not fit the type.
+    /// Magnitudes at or above this overflow the type.
     fn limit(&self) -> f32;
 
     /// How many columns it rounds together: a power of two, more than 1 for a codebook.

@@ -27,11 +27,12 @@ fn moves<L: Levels>(count: usize) -> impl Iterator<Item = &'static (f32, f32)> {
     MOVES.iter().filter(|(_, offset)| L::HAS_OFFSET || *offset == 0.0).take(count)
 }
 
-/// Feedback widens sub-blocks after the units are fixed, and clipping the widest is costly.
+/// A margin on the super-block's scales. Error feedback widens sub-blocks after `d` and `dmin` are
+/// fixed, and clipping the widest is costly.
 const HEADROOM: f32 = 1.08;
 
-/// One channel can hold most of a matrix's importance. A sub-block with this share of its block's
-/// gets units that store its grid exactly.
+/// One channel can hold most of a matrix's importance. If a sub-block has this share of its block's
+/// importance, `d` and `dmin` are chosen to store its grid exactly.
 const DOMINANT_SHARE: f32 = 0.25;
 
 /// With more levels than this, a block shrinks by under 1%, which is not worth a pass to correct.
@@ -128,13 +129,13 @@ impl<L: Levels> OneLevel<L> {
 pub(crate) struct TwoLevel<L> {
     pub levels: L,
     pub sub_block: usize,
-    /// The least and the greatest multiple.
+    /// The range of a sub-block's integer scale.
     pub multiples: (f32, f32),
     pub budgets: Budgets,
 }
 
 pub(crate) struct SuperBlock<S: Simd> {
-    /// The offset's unit is never above 0.
+    /// `d` and −`dmin`. The second is never above 0.
     pub units: Grid<S>,
     /// Each sub-block's integer multiples of the units.
     pub multiples: [Grid<S>; 16],
@@ -177,7 +178,8 @@ impl<L: Levels> TwoLevel<L> {
             if let Some(index) = self.dominant(cursor) {
                 block.units = self.aligned(block.units, &fits[index].1);
             }
-            // With feedback, later columns have made up for the shrinkage of earlier ones.
+            // Feedback needs no bias correction: later columns compensate for earlier ones'
+            // shrinkage.
             let (low, high) = self.levels.ends();
             let is_biased = high - low < MOST_BIASED_LEVELS && !cursor.has_feedback();
             let mut bias = Bias::new(simd);

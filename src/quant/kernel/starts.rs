@@ -1,7 +1,7 @@
-//! Where the search starts. See [`super::fit`] for what a pair means.
+//! The starting points of the scale search. See [`super::fit`] for what a pair means.
 //!
-//! Each list is in order of use: from a fine grid, each pair is the one that most lowered the error
-//! of those before it, on rows of SmolLM2-1.7B with and without importance.
+//! Each list was built greedily from a fine grid: each pair is the one that most lowered the error
+//! left by those before it, on rows of SmolLM2-1.7B with and without importance.
 
 type Starts = &'static [(f32, f32)];
 

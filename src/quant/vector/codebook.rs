@@ -13,7 +13,7 @@ use fearless_simd::prelude::*;
 use crate::numeric::simd::{F32s, U32s, vectorize};
 use crate::quant::kernel::{splat, to_code};
 
-/// Entries are 8 coordinates of 3 levels, or 4 of 8. A digit is the number of a level.
+/// An entry has 8 coordinates of 3 levels, or 4 of 8. A digit is the index of a level.
 pub(super) struct Codebook {
     /// Evenly spaced, except that the last may lie further out.
     pub levels: &'static [f32],
@@ -31,7 +31,7 @@ pub(super) struct Derived {
     pub vectors: Vec<f32>,
     /// The entry that has these digits, packed as the search returns them.
     pub entry_of: Vec<u16>,
-    /// The highest level that fills a whole entry.
+    /// The highest level for which the codebook has an entry with that level in every coordinate.
     pub uniform_level: f32,
     /// Pairs of slots of the table whose minimum many second halves need. Each makes a new slot.
     shared: Vec<[u8; 2]>,

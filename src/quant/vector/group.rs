@@ -1,4 +1,5 @@
-//! Rounds 8 values at a given scale: signs or shift, then the nearest entries.
+//! Quantizes 8 values at a given scale: picks the signs or shift, then the nearest codebook
+//! entries.
 
 use fearless_simd::prelude::*;
 
@@ -100,7 +101,8 @@ impl Vector {
         Group { levels, digits, signs }
     }
 
-    /// The bit of the value that loses least by the wrong sign, in lanes with an odd count.
+    /// In lanes with an odd number of negative values, the bit of the sign that is cheapest to
+    /// flip.
     #[inline(always)]
     fn cheapest_wrong_sign<S: Simd>(
         &self,

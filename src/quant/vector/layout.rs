@@ -7,14 +7,15 @@ use super::{BLOCK, GROUP, SHIFT, Signs, Vector};
 use crate::numeric::simd::U32s;
 use crate::quant::kernel::Packed;
 
-/// A list of numbers of `bits` bits each, in fours. Positions count bits, the lowest first.
+/// A packed list of numbers of `bits` bits each, in groups of four. Positions are in bits, the
+/// lowest first.
 #[derive(Clone, Copy)]
 pub(super) struct Field {
     start: usize,
     bits: u32,
-    /// From one number to the next within a four.
+    /// The bits from one number to the next within a group.
     step: usize,
-    /// From one four to the next.
+    /// The bits from one group to the next.
     stride: usize,
 }
 

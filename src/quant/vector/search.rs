@@ -1,8 +1,9 @@
-//! The search for a block's unit and its sub-blocks' scales.
+//! The search for a block's unit (ggml's `d`) and its sub-blocks' scales.
 //!
-//! Each sub-block is rounded on trial at a few scales around an estimate. Two sums then tell what a
-//! trial's entries would cost at any other scale, so the unit and the multiples are chosen together
-//! without further rounding. With feedback that does not hold, and trials take storable scales.
+//! Each sub-block is rounded on trial at a few scales around an estimate. Two sums then give the
+//! error of a trial's entries at any other scale, so the unit and the multiples are chosen together
+//! without further rounding. With error feedback that does not hold, and trials use storable
+//! scales.
 
 use fearless_simd::prelude::*;
 
@@ -36,8 +37,8 @@ const HEADROOM: f32 = 1.12;
 /// row's error.
 const HEAVY: f32 = 16.0;
 
-/// More scales to try, as multiples of the estimate. One important value sets the estimate, yet any
-/// level may suit that value.
+/// Extra scales to try, as multiples of the estimate. One important value can dominate the
+/// estimate, yet any level may be the best for that value.
 const WIDE: [f32; 18] = [
     0.66, 0.74, 0.82, 0.9, 1.0, 1.12, 1.22, 1.35, 1.5, 1.7, 1.9, 2.15, 2.5, 3.0, 3.6, 4.5, 6.5,
     10.0,
@@ -86,7 +87,8 @@ impl Kernel for Vector {
             writer.put(self.layout.multiples, index, to_code(ladder.multiple(setting.scale)));
             self.round_sub_block(table, cursor, setting, index, writer, &mut whole);
         }
-        // Later columns have already made up for the errors at this unit, if there is feedback.
+        // Feedback needs no bias correction: later columns have compensated for errors at this
+        // scale.
         let bias = Bias { xx: whole.1, xq: whole.0.cross, qq: whole.0.square };
         let correction = if cursor.has_feedback() { splat(simd, 1.0) } else { bias.correction() };
         let mut nibbles = half_bits(nearest_half(ladder.unit * correction / self.unit_factor));
@@ -109,8 +111,8 @@ impl Vector {
         Ladder { unit, per_rung: reciprocal(unit * 2.0), largest: self.layout.largest_multiple() }
     }
 
-    /// The magnitude that a block's levels should have. One repeated value takes the entry that
-    /// repeats a level, which may be far below the usual ones.
+    /// The expected magnitude of a block's levels. A constant block uses the entry that repeats one
+    /// level, which may be far below the usual magnitude.
     #[inline(always)]
     fn size_of_levels<S: Simd>(&self, values: &[F32s<S>]) -> F32s<S> {
         let (simd, mut repeated) = (values[0].simd, values[0].simd_eq(values[1]));

@@ -1,4 +1,4 @@
-//! What sound recipes come to.
+//! The graphs that valid recipes compile to.
 
 use super::{START, compile_with, outline};
 use crate::error::fault;

@@ -6,7 +6,7 @@ use super::{Lock, LockedInput, LockedOutput};
 use crate::error::{Fault, all_clear, fault, some_of};
 
 impl Lock {
-    /// An input is known by its hash, so one that has only moved matches.
+    /// Inputs are compared by hash, so one that has only moved still matches.
     pub(in crate::release) fn require_inputs(
         &self,
         found: &[LockedInput],

@@ -70,7 +70,7 @@ pub(crate) struct LockedTensor {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub offset: Option<u64>,
     pub bytes: u64,
-    /// Says which tensor differs once the file's SHA-256 does. It proves nothing by itself.
+    /// Locates the tensor that differs when the file's SHA-256 does. It is no proof of integrity.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub crc32: Option<String>,
     /// Why a target chose its type.
@@ -120,7 +120,7 @@ impl Lock {
         Self { version: VERSION, pipe, recipe: plan.recipe.clone(), inputs, outputs }
     }
 
-    /// The paths of its outputs that `--only` keeps, though the plan would make others now.
+    /// The paths of the outputs that `--only` keeps although they are stale.
     pub(super) fn outdated_by(&self, plan: &Plan) -> Vec<String> {
         let Ok(recipe) = crate::recipe::compile_resolved(&self.recipe) else { return Vec::new() };
         let found = inputs(plan);

@@ -19,11 +19,11 @@ pub(crate) struct ImatrixReport {
 #[derive(Serialize)]
 struct EntryReport {
     name: String,
-    /// Over all experts.
+    /// The total over all experts.
     channels: usize,
-    /// The samples behind each expert, or behind all.
+    /// The number of samples for each expert, or a single number for all.
     counts: Vec<f64>,
-    /// Of E[x²], over the channels that have data.
+    /// The mean of E[x²] over the channels that have data.
     mean: Option<f64>,
     max: Option<f64>,
     unseen_channels: usize,

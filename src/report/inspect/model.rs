@@ -12,7 +12,7 @@ use crate::report::{Mix, columns, size};
 use crate::source::Opened;
 use crate::tensor::Shape;
 
-/// A vocabulary would drown the rest.
+/// Only this many items of an array are shown, since a vocabulary would drown the rest.
 const FIRST_ITEMS: usize = 16;
 const VALUE_CHARACTERS: usize = 56;
 

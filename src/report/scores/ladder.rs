@@ -1,4 +1,4 @@
-//! The page that plots size against divergence.
+//! The page that plots size against KL divergence.
 
 use std::collections::BTreeMap;
 
@@ -12,7 +12,7 @@ use crate::model::Model;
 use crate::report::page;
 use crate::report::page::plot::{Axis, DATA, PARTS, chart, extent, svg};
 
-/// The least divergence that the plot tells from 0.
+/// The smallest KL divergence that the logarithmic axis shows.
 const FLOOR: f64 = 1e-6;
 
 /// The models that each page shows so far, by the page's path.

@@ -8,7 +8,8 @@ use crate::error::fault;
 use crate::flow::{Measurement, Output};
 use crate::measure::scores::Scores;
 
-/// A line for the summary. A run publishes nothing until it is written, so it is also the gate.
+/// The scores as a line for the summary. It also enforces `max_kld`: if it fails, the run publishes
+/// no model.
 pub(crate) fn verdict(label: &str, scores: Measurement<Scores>, max_kld: Option<f64>) -> Output {
     let label = label.to_owned();
     Output::report(None, scores.needs(), move || {

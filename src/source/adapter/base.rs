@@ -11,7 +11,7 @@ use crate::error::{Result, fault};
 use crate::flow::Node;
 use crate::quant::Encoding;
 
-/// Tensors are known by their index here.
+/// Tensors are identified by their index here.
 pub(super) struct Base<'a> {
     pub tensors: &'a mut IndexMap<String, Node>,
     by_key: BTreeMap<String, Vec<usize>>,

@@ -12,7 +12,7 @@ use crate::flow::Node;
 use crate::source::wrappers::{self, BASE_LAYER};
 use crate::tensor::Shape;
 
-/// The names of a module's LoRA tensors start so.
+/// The prefix of the names of a module's LoRA tensors.
 const PREFIX: &str = "lora_";
 
 /// Each update comes with the index of the tensor that it changes.

@@ -98,7 +98,8 @@ impl Merge<'_> {
         self.require_saved_modules(&replaced);
     }
 
-    /// Sharded training can lose such a module, and the adapter is wrong with the base's own.
+    /// Fails if a module in `modules_to_save` was not saved, as can happen in sharded training.
+    /// Using the base model's weights for it would be wrong.
     fn require_saved_modules(&mut self, replaced: &BTreeSet<usize>) {
         for module in &self.lora.modules_to_save {
             let (names, inside) = (self.base.tensors.keys().enumerate(), format!("{module}."));

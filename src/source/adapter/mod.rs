@@ -25,9 +25,9 @@ const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 const CHAT_TEMPLATES: [&str; 3] =
     ["chat_template.jinja", "chat_template.json", "additional_chat_templates"];
 
-/// Whether an adapter's folder decides on this file in place of the base's. A fine-tune that adds
-/// tokens or a chat template saves its tokenizer with the adapter. Files that belong together are
-/// all taken from one folder, so that the base's template cannot win over the adapter's.
+/// Whether the adapter's folder overrides the base's for this file. A fine-tune that adds tokens or
+/// a chat template saves its tokenizer with the adapter. Files that belong together are all taken
+/// from one folder, so that the base's template cannot win over the adapter's.
 pub(super) fn overrides(adapter: &Folder, name: &str) -> bool {
     let has_any = |names: &[&str]| names.iter().any(|name| adapter.has(name));
     match name.split('/').next().unwrap_or_default() {
@@ -45,13 +45,13 @@ pub(super) fn overrides(adapter: &Folder, name: &str) -> bool {
 pub(super) fn folder(folder: Folder, file: Option<String>) -> Result<Folder> {
     let fault = match file {
         None if folder.has(CONFIG) => return Ok(folder),
-        None => fault!("{} has no {CONFIG}, so it is no adapter", folder.title),
+        None => fault!("{} has no {CONFIG}, so it is not an adapter", folder.title),
         Some(name) => fault!("{} is no folder", Path::new(&folder.title).join(name).display()),
     };
     Err(fault.hint(format!("name the folder that holds {CONFIG} and {WEIGHTS}")))
 }
 
-/// The refusal of a folder without a checkpoint, if it holds an adapter.
+/// The error for a folder that holds an adapter and no checkpoint.
 pub(super) fn without_base(folder: &mut Folder) -> Option<Fault> {
     let stated: serde_json::Value = folder.json_if_present(CONFIG).ok()??;
     let fault = fault!("{} holds an adapter, but not the model that it adapts", folder.title);

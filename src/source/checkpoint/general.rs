@@ -10,7 +10,7 @@ use crate::source::Folder;
 /// Adds the general keys. They come from the files' contents, never from the folder's name.
 pub(super) fn describe(folder: &mut Folder, config: &Config, model: &mut Model) -> Result<()> {
     let mut keys = Vec::new();
-    // Anything but `name` or `owner/name` is a path on its trainer's machine.
+    // Anything but `name` or `owner/name` is a local path on the machine that trained it.
     let id = config.get("_name_or_path").and_then(|id| id.as_str()).unwrap_or_default();
     let name = id.split_once('/').map_or(id, |(_, name)| name);
     if !name.is_empty() && !id.starts_with(['.', '/']) && !name.contains(['/', '\\']) {

@@ -1,4 +1,4 @@
-//! The GGUF keys that travel in a safetensors header, whose values are all strings.
+//! The GGUF keys that are carried in a safetensors header, whose values are all strings.
 
 use std::collections::BTreeMap;
 

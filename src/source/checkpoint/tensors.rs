@@ -12,7 +12,7 @@ use crate::nn::{Conversion, Param, Presence, Tower, bias_of};
 use crate::quant::{Encoding, GgmlType};
 use crate::tensor::Shape;
 
-/// The ends of the names of what is no weight: masks, rope tables and scales for activations.
+/// The name suffixes of tensors that are not weights: masks, rope tables and activation scales.
 const BUFFERS: &[&str] = &[
     ".attn.bias",
     ".attn.masked_bias",
@@ -34,14 +34,14 @@ pub(super) struct Converter<'a> {
     pub warnings: &'a mut Vec<Fault>,
     /// The checkpoint's tensors by name.
     pub parts: BTreeMap<String, Node>,
-    /// What comes before the names of all but the head.
+    /// The prefix of every tensor name but the head's.
     pub prefix: &'a str,
     used: BTreeSet<String>,
-    /// By GGUF name.
+    /// The converted tensors, by GGUF name.
     pub made: BTreeMap<String, Origin>,
     absent: Vec<String>,
     unfit: Vec<String>,
-    /// By config key and by what is wrong, the biases that only one side would use.
+    /// The biases that only one of llama.cpp and transformers would use, by config key and reason.
     odd_biases: BTreeMap<(&'a str, &'static str), Vec<String>>,
 }
 
@@ -71,7 +71,7 @@ pub(super) fn convert(
     let copied_head = converter.head(tower)?;
     converter.account_for_the_rest(tower.blocks.len())?;
 
-    // By the checkpoint's names, as llama.cpp's converter does, however the model was sharded.
+    // Sorted by checkpoint name, as in llama.cpp's converter, however the model was sharded.
     let Converter { made, model, .. } = converter;
     let mut ordered = Vec::from_iter(&made);
     ordered.sort_by_key(|(_, origin)| &origin.parts[0].name);
@@ -148,7 +148,8 @@ impl Converter<'_> {
             .collect();
         let parts = parts.into_iter().collect::<Option<Vec<_>>>()?;
         if let Some(odd) = parts.iter().find(|it| it.node.encoding() != parts[0].node.encoding()) {
-            self.unfit.push(format!("`{}` has another type than `{}`", odd.name, parts[0].name));
+            self.unfit
+                .push(format!("`{}` has a different type from `{}`", odd.name, parts[0].name));
         }
         Some(Origin::new(shape, parts, Layout::Experts { height }, None))
     }
@@ -205,8 +206,8 @@ impl Converter<'_> {
         None
     }
 
-    /// What lies beside the language model is left out, as transformers leaves it: a value head, an
-    /// image encoder, draft layers. A stranger inside it may change the result, and is an error.
+    /// Skips the tensors outside the language model, as transformers does: a value head, an image
+    /// encoder, draft layers. An unknown tensor inside it may change the result, and is an error.
     fn account_for_the_rest(&mut self, n_layers: usize) -> Result<()> {
         let layers = format!("{}{}.", self.prefix, self.architecture.naming.layers);
         let drafts = n_layers..n_layers + self.config.count_or_zero("num_nextn_predict_layers")?;
@@ -223,7 +224,7 @@ impl Converter<'_> {
         };
         let is_buffer = |name: &str| BUFFERS.iter().any(|end| name.ends_with(end));
         let rest = self.parts.keys().filter(|name| !self.used.contains(*name) && !is_buffer(name));
-        // When weights are absent, the rest may be those under another name.
+        // When weights are missing, the unused tensors may be those weights under other names.
         let (extra, unknown): (Vec<_>, Vec<_>) =
             rest.partition(|name| self.absent.is_empty() && is_extra(name));
         let [extra, unknown] =
@@ -237,7 +238,7 @@ impl Converter<'_> {
         }
         if !extra.is_empty() {
             let names = some_of(&extra);
-            self.warnings.push(fault!("left out, as no part of the text model: {names}"));
+            self.warnings.push(fault!("left out, since not part of the text model: {names}"));
         }
         for ((setting, problem), names) in &self.odd_biases {
             self.model.differ(setting, fault!("`{setting}`: {problem} {}", some_of(names)));

@@ -25,7 +25,7 @@ pub(super) fn download(
     let (blob, prefix) = (blobs.join(entry.blob()), format!("{}.", entry.blob()));
     let unwritable = |cause| Fault::io("write", &blob, cause);
     fs::create_dir_all(blobs).map_err(unwritable)?;
-    // Only a hash can show that the copied bytes are right.
+    // Resuming needs a SHA-256, to verify the copied bytes.
     let earlier = partial_files(blobs, &prefix).filter(|_| entry.lfs_sha256.is_some());
     let earlier = earlier.filter_map(|path| Some((path.metadata().ok()?.len(), path))).max();
     // `create_new` gives the usual permissions, where a temporary file would be private.
@@ -42,7 +42,7 @@ pub(super) fn download(
         return Err(fault);
     }
     let outcome = if !is_intact(partial.as_file_mut(), entry).map_err(unwritable)? {
-        let fault = fault!("{name} arrived with another size or hash than the Hub lists");
+        let fault = fault!("{name} arrived with a different size or hash than the Hub lists");
         Err(fault.hint("it was discarded: run again"))
     } else {
         // Another run may have finished first, and be reading its blob. Not every file system can

@@ -93,7 +93,7 @@ impl Cache {
         (tree.format_version == Tree::VERSION && tree.has_all_hashes()).then_some(tree)
     }
 
-    /// A failure is ignored here too.
+    /// A failure is ignored, as in `write_ref`.
     pub fn write_tree(&self, commit: &str, tree: &Tree) {
         if tree.has_all_hashes() {
             write_atomically(&self.tree_path(commit), &serde_json::json!(tree).to_string()).ok();

@@ -78,7 +78,7 @@ impl Client {
         Ok(bytes)
     }
 
-    /// Appends what the file lacks. A broken connection is taken up again while it makes progress.
+    /// Appends what the file lacks. A broken download is resumed as long as it makes progress.
     pub fn download(
         &self,
         commit: &str,
@@ -132,7 +132,7 @@ impl Client {
     }
 }
 
-/// Without a cause, the answer ended too soon.
+/// The error for a broken download. With no `cause`, the response ended too soon.
 fn broken(url: &str, cause: Option<io::Error>) -> Failure {
     let cause = cause.unwrap_or(io::ErrorKind::UnexpectedEof.into());
     Failure::Definite(fault!("cannot download {url}: {cause}"))

@@ -52,7 +52,8 @@ pub(super) fn endpoint() -> String {
     endpoint.trim_end_matches('/').into()
 }
 
-/// huggingface_hub calls any token implicit that its caller does not pass, `HF_TOKEN` too.
+/// Whether to send no token. `HF_HUB_DISABLE_IMPLICIT_TOKEN` covers `HF_TOKEN` too, as in
+/// huggingface_hub.
 pub(super) fn withholds_token() -> bool {
     flag(&["HF_HUB_DISABLE_IMPLICIT_TOKEN"])
 }

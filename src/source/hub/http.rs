@@ -14,7 +14,7 @@ use crate::error::{Fault, fault};
 /// The seconds before each retry, unless the Hub says how long to wait.
 const BACKOFF: [u64; 5] = [1, 2, 4, 8, 8];
 
-/// A connection that fails is mostly a machine without a network, so it gets fewer retries.
+/// A failed connection usually means that there is no network, so it gets fewer retries.
 const RECONNECTIONS: usize = 2;
 
 /// The Hub counts requests in windows of five minutes. A longer wait is an error.

@@ -66,7 +66,7 @@ impl Lookup<'_> {
                 let pinned = Address { revision: commit.clone(), ..address.clone() };
                 self.warn(
                     fault!("{cause}, so {address} is taken to be the cached commit {commit}").hint(
-                        format!("the Hub may have a newer one. To mean this one, say {pinned}"),
+                        format!("the Hub may have a newer one. To pin this one, say {pinned}"),
                     ),
                 );
                 Ok((commit, false))
@@ -89,7 +89,7 @@ impl Lookup<'_> {
             Err(Failure::Unavailable(cause)) if has_snapshot => {
                 let address = self.address;
                 self.warn(
-                    fault!("{cause}, so the cached files of {address} are taken for all its files")
+                    fault!("{cause}, so the cached files of {address} are assumed to be complete")
                         .hint("run once with a connection to be sure that none is missing"),
                 );
                 Ok(None)
@@ -98,8 +98,8 @@ impl Lookup<'_> {
         }
     }
 
-    /// A release must not come from old files unnoticed, so `--quiet` hides these warnings only
-    /// from a user who has asked for the cache.
+    /// A release must not come from old files unnoticed, so `--quiet` hides these warnings only if
+    /// the user has asked for the cache.
     fn warn(&mut self, warning: Fault) {
         self.warnings.push(Fault { is_always_shown: !environment::is_offline(), ..warning });
     }

@@ -10,7 +10,7 @@ use crate::error::Result;
 use crate::format::ByteRanges;
 use crate::source::store::{Local, Store};
 
-/// A file up to this size arrives as fast as its header, so it is not read by ranges.
+/// A file up to this size downloads about as fast as its header, so it is not read by ranges.
 const SMALL_FILE_BYTES: u64 = 1 << 20;
 
 pub(super) struct Snapshot {
@@ -59,7 +59,8 @@ impl Store for Snapshot {
                 Ok(self.client.download(&self.commit, path, entry.size, file)?)
             })?;
         }
-        // As in huggingface_hub, the cached branch moves only to a commit that gave a file.
+        // As in huggingface_hub, the cached ref is updated only once the commit has supplied a
+        // file.
         if let Some(revision) = &self.revision {
             self.cache.write_ref(revision, &self.commit);
         }

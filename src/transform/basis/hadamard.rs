@@ -14,9 +14,10 @@ use crate::tensor::Shape;
 #[derive(Clone)]
 pub(crate) struct Hadamard {
     pub side: Side,
-    /// Divides the channels, and on the output side the rows before them too.
+    /// The Hadamard block size. It divides the number of channels, and on the output side also the
+    /// number of rows before them.
     pub block: usize,
-    /// Repeated over the channels, as for every attention head.
+    /// The signs repeat over the channels, for example once for each attention head.
     pub signs: Signs,
     /// Only on the input side.
     pub permutation: Option<Permutation>,

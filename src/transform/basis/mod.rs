@@ -12,7 +12,8 @@ pub(crate) use scale::Scale;
 use crate::format::gguf::{Array, Value};
 use crate::model::{Change, Model, Tensor};
 
-/// Lists the changes that cancel within the model, so that nothing else shows them.
+/// The metadata key that lists the transforms that cancel within the model, which nothing else
+/// would reveal.
 pub(crate) const TRANSFORMS: &str = "pipe.transforms";
 
 /// Which side of a tensor a change acts on.

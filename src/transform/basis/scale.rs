@@ -29,7 +29,7 @@ impl Scale {
         super::record(tensor, self, reason);
     }
 
-    /// The factors that undo these. A channel that was multiplied by 0 stays 0.
+    /// The reciprocals of the factors. A channel that was multiplied by 0 stays 0.
     pub fn inverse(factors: &Fact<Vec<f32>>) -> Fact<Vec<f32>> {
         factors.map(|factors| {
             factors
@@ -40,7 +40,7 @@ impl Scale {
     }
 }
 
-/// A column that grows by s reads an input that has shrunk by s.
+/// The importance after scaling: a column multiplied by s reads an input divided by s.
 fn divided(importance: &Importance, factors: &[f32], width: usize) -> Importance {
     let moments = importance.channels.iter().zip(factors.iter().cycle()).map(
         |(channel, factor)| match factor.is_normal() {

@@ -1,4 +1,4 @@
-//! Rotations that cancel in neighbouring weights, so that the file runs anywhere.
+//! Fused rotations, which cancel in neighbouring weights, so the file needs no runtime support.
 
 use std::ops::Range;
 
@@ -75,7 +75,8 @@ fn values(located: &Located<'_>, model: &mut Model, groups: &ScaleGroups) -> Res
     Ok(())
 }
 
-/// An RMS norm without a weight commutes with a rotation, so each weight moves into its consumers.
+/// Rotates the residual stream, as in QuaRot. An RMS norm commutes with a rotation only if it has
+/// no weight, so each norm's weight is first folded into its consumers.
 fn residual(
     located: &Located<'_>,
     model: &mut Model,
@@ -112,7 +113,7 @@ fn residual(
     Ok(())
 }
 
-/// Adds a head of its own, and returns the warning that says what that costs.
+/// Gives a tied model a separate head, and returns a warning about the added size.
 fn untie(model: &mut Model, embedding: usize, [name, source]: [String; 2]) -> Fault {
     let all: usize = model.tensors.iter().map(|tensor| tensor.shape().elements()).sum();
     let embedding = &mut model.tensors[embedding];

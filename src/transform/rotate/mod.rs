@@ -1,4 +1,4 @@
-//! Hadamard rotations of the weights, and of their importance with them (Ashkboos et al., QuaRot).
+//! Hadamard rotations of the weights and of their importance, as in QuaRot (Ashkboos et al., 2024).
 
 mod fused;
 mod online;
@@ -44,7 +44,7 @@ fn locate(specs: &[Spec]) -> (Vec<Located<'_>>, Vec<Located<'_>>) {
     located.partition(|located| !located.spec.is_online())
 }
 
-/// The faults that show without a model. `rotated_online` says whether the input already is.
+/// The faults that need no model. `rotated_online` says whether the input has an online rotation.
 pub(crate) fn check(specs: &[Spec], rotated_online: bool) -> Vec<Fault> {
     let ((fused, online), mut faults) = (locate(specs), Vec::new());
     for located in fused.iter().chain(&online) {
@@ -67,7 +67,8 @@ pub(crate) fn apply(specs: &[Spec], model: &mut Model, warnings: &mut Vec<Fault>
     faults
 }
 
-/// Importance keeps the form of one rotation only.
+/// Warns of columns that are rotated twice: without a Hessian, importance can describe only one
+/// rotation.
 fn rotated_twice(model: &Model) -> Option<Fault> {
     let twice = |tensor: &&Tensor| {
         tensor.importance.is_some() && !tensor.has_covariance() && tensor.rotations() > 1

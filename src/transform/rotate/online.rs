@@ -1,4 +1,4 @@
-//! Rotations that the runtime must undo.
+//! Online rotations, which the runtime must apply to the activations.
 
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
@@ -85,7 +85,7 @@ pub(super) fn apply(specs: &[Located<'_>], model: &mut Model) -> Vec<Fault> {
     faults
 }
 
-/// The indices of the matrices that a spec matches. It passes over vectors.
+/// The indices of the matrices that a spec matches. Vectors are skipped.
 fn choose(
     located: &Located<'_>,
     model: &Model,

@@ -110,7 +110,7 @@ pub(crate) enum Signs {
 }
 
 impl Spec {
-    /// Whether the runtime must take part in it.
+    /// Whether the runtime must apply the rotation to the activations.
     pub fn is_online(&self) -> bool {
         !matches!(self, Self::Fused { .. })
     }

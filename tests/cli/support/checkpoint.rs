@@ -1,4 +1,4 @@
-//! Tiny Hugging Face checkpoints, and safetensors files through the reference implementation.
+//! Tiny Hugging Face checkpoints, and safetensors I/O through the reference implementation.
 
 use std::collections::BTreeMap;
 

@@ -1,4 +1,4 @@
-//! A stand-in for the Hugging Face Hub, on a port of its own, with the one repository `owner/name`.
+//! A mock Hugging Face Hub, on a port of its own, with the one repository `owner/name`.
 
 use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader, Write};

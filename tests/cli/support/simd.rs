@@ -1,5 +1,5 @@
-//! The values of `PIPE_SIMD` that this machine can test. pipe falls back from any other without a
-//! word, so a run with one would prove nothing.
+//! The values of `PIPE_SIMD` that this machine can test. pipe silently falls back from any other,
+//! so a run with one would prove nothing.
 
 use std::io::Write;
 use std::sync::LazyLock;

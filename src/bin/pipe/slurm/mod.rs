@@ -15,7 +15,7 @@ const ASSEMBLY: &str = "pipe-assemble";
 
 pub fn submit(arguments: &Submit) -> Result<(), Failure> {
     let options = SbatchOptions::parse(&arguments.sbatch)?;
-    // Faults show now instead of in the queue, and an `hf:` source is downloaded once.
+    // Planning here reports faults before queueing, and downloads an `hf:` source only once.
     let plan = arguments.job.recipe()?.plan(&arguments.job.options().locked(arguments.locked))?;
     plan.check_out()?;
     warn(plan.warnings());
@@ -45,7 +45,7 @@ pub fn submit(arguments: &Submit) -> Result<(), Failure> {
 fn assemble(options: &SbatchOptions, array: &Answer, run: &str) -> Result<Answer, Failure> {
     let array = array.job();
     let (name, dependency) = match &array {
-        // After any end, not only success: assembling makes whatever a lost task left undone.
+        // `afterany`, because the assembling job computes whatever a failed shard left undone.
         Some(array) => (ASSEMBLY, format!("--dependency=afterany:{}", array.id)),
         // A site's wrapper may hide the id. This waits for the earlier jobs of the same name.
         None => (SHARDS, "--dependency=singleton".into()),
@@ -75,7 +75,7 @@ fn assemble(options: &SbatchOptions, array: &Answer, run: &str) -> Result<Answer
     }))
 }
 
-/// The shell's words for `pipe run` here, on the cores that Slurm gives the job.
+/// The shell command for `pipe run` in this directory, on the cores that Slurm gives the job.
 fn run_command(job: &Job) -> Result<String, Failure> {
     let lost = |cause| Failure::Other(format!("cannot tell the jobs where to run: {cause}"));
     let folder = quote(text(&std::env::current_dir().map_err(lost)?)?)?;

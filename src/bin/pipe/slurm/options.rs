@@ -1,4 +1,4 @@
-//! The user's arguments for `sbatch`, less those that would come between its two calls.
+//! The user's arguments for `sbatch`, without those that would break pipe's two calls of it.
 
 use std::ffi::OsString;
 

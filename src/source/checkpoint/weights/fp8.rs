@@ -95,7 +95,7 @@ fn scaled(weight: &Stored, scale: Option<&Stored>, block: Option<Block>) -> Resu
             "is {shape}, so in blocks of {block:?} its `{name}` must be {wanted:?}, not {found:?}"
         )
     })?;
-    // The scales get one row for each band of the weight's rows, whatever axes of 1 the file has.
+    // Reshapes the scales to the grid of blocks, whatever axes of length 1 the file has.
     let mut info = scale.info.clone();
     info.shape = Shape::new(grid(shape, block))?;
     info.dtype = match info.dtype {

@@ -12,7 +12,7 @@ use crate::source::{Folder, adapter};
 const SINGLE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
 
-/// transformers' next choices after those two.
+/// The files that transformers tries when there are no safetensors.
 const PICKLES: [&str; 2] = ["pytorch_model.bin", "pytorch_model.bin.index.json"];
 
 /// The key of config.json that names a weight file or an index in place of the usual ones.
@@ -67,7 +67,7 @@ fn open_all(
     let (mut files, mut mismatches) = (Vec::new(), Vec::new());
     for name in &names {
         let listed = index.map_or(Ok(()), |(index, _)| require(folder, name, index));
-        // A failed request is no mismatch, and the next shard's would fail too.
+        // A failed request is reported at once, since the next shard's would fail too.
         let ends_search = names.len() == 1 || listed.is_ok() && folder.is_remote(name);
         match listed.and_then(|()| folder.weight_file(name)) {
             Ok(file) => files.push(file),
@@ -114,8 +114,8 @@ impl Index {
     }
 }
 
-/// The weights of a folder that transformers finds none in: shards whose index is lost, or one
-/// file under another name.
+/// Finds weights that transformers would not: shards without their index, or one file under another
+/// name.
 fn unindexed(folder: &mut Folder) -> Result<BTreeSet<String>> {
     let mut files = folder.list("", ".safetensors");
     files.retain(|name| !name.starts_with(CONSOLIDATED) && !name.starts_with("adapter"));
@@ -138,7 +138,7 @@ fn unindexed(folder: &mut Folder) -> Result<BTreeSet<String>> {
     }))
 }
 
-/// The refusal of a folder without a checkpoint, if it holds the weights as Mistral's runtime does.
+/// The error for a folder that holds its weights only in the layout of Mistral's own runtime.
 pub(in crate::source) fn in_mistral_layout(folder: &Folder) -> Option<Fault> {
     let name =
         folder.list("", ".safetensors").into_iter().find(|it| it.starts_with(CONSOLIDATED))?;
