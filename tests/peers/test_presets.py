@@ -77,6 +77,19 @@ class Model:
             writer.close()
 
 
+# The keys without which llama.cpp does not load these architectures.
+GLM5 = {
+    "attention.key_length_mla": 32, "attention.value_length_mla": 32, "attention.q_lora_rank": 32,
+    "attention.kv_lora_rank": 32, "ssm.conv_kernel": 4, "kda.head_dim": 32, "expert_feed_forward_length": 32,
+    "expert_shared_count": 1, "attention.indexer.head_count": 1, "attention.indexer.key_length": 32,
+    "attention.indexer.top_k": 4, "attention.indexer.kpool": 2, "hyper_connection.count": 4,
+    "hyper_connection.sinkhorn_iterations": 1, "hyper_connection.epsilon": 1e-6,
+}
+MUSE = {
+    "post_norm_epsilon": 1e-5, "attention.sliding_window": 64, "rope.freq_base_swa": 1e4, "logit_scale": 1.0,
+    "final_logit_softcapping": 30.0, "moe_latent_size": 32, "expert_weights_scale": 1.0, "expert_gating_func": 1,
+    "expert_weights_norm": True,
+}
 MODELS = {
     "dense": Model(),
     "tied, shared heads": Model(layers=30, kv_heads=2, tied=True),
@@ -90,6 +103,10 @@ MODELS = {
     "fused gate": Model(layers=9, attention=("attn_qkv_gate", "attn_output", "engram_gate", "conv_dw", "hc_attn_fn")),
     "stacked, yet no experts": Model(layers=2, experts=4, stacked=("attn_k_b",)),
     "72B with vision": Model("qwen2vl", layers=80, kv_heads=1, keys=[("rope.dimension_sections", [4, 4, 8, 0])]),
+    "glm5-next": Model("glm5-next", layers=2, experts=4, keys=GLM5.items(),
+                       attention=("attn_q_a", "nextn.eh_proj", "attn_k_b", "hc_attn_fn", "attn_output")),
+    "muse-spark": Model("muse-spark", layers=2, experts=4, keys=MUSE.items(),
+                        attention=("attn_gate", "ffn_latent_down", "attn_output")),
 }
 
 
