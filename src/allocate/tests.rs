@@ -173,7 +173,8 @@ fn the_coarse_types_take_back_part_of_their_shrinkage() {
     for kind in [GgmlType::Q2_K, GgmlType::Q3_K, GgmlType::IQ2_XS] {
         let found = rounded(&values, kind, None).unwrap();
         let shrinkage = 1.0 - dot(&values, &found) / dot(&values, &values);
-        let share = shrinkage / error(&values, &found);
+        let error = error(&values, &found);
+        let share = shrinkage / (error * error);
         assert!((0.35..0.65).contains(&share), "{kind}: {share}");
     }
 }
