@@ -133,7 +133,7 @@ impl Objective {
 }
 
 /// Compares a gradient with central differences, along itself and along a random direction.
-/// `moved` is the objective after adding a step, at most `longest`, to what the gradient is of.
+/// `moved` is the objective after adding a step of about `longest` to what the gradient is of.
 fn check_gradient(
     what: &str,
     gradient: &[f32],
@@ -141,6 +141,8 @@ fn check_gradient(
     moved: impl Fn(&[f32]) -> (f64, Vec<[usize; 2]>),
 ) {
     let length = dot(gradient, gradient).sqrt();
+    // Products in 16 bits add noise to the objective, so a small gradient needs a longer step.
+    let longest = longest * (3.0 / length).clamp(1.0, 4.0);
     for direction in [gradient.to_vec(), Random::new(5).normals(gradient.len())] {
         let unit = 1.0 / dot(&direction, &direction).sqrt();
         // A token that changes its experts makes a jump, so the step shrinks until none does.

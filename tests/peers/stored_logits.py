@@ -50,7 +50,9 @@ def sample(name):
         logits = model(torch.tensor([TOKENS])).logits[0]
         config = json.loads((folder / "config.json").read_text())
     rows = {str(at): [round(logit, 5) for logit in logits[at].tolist()] for at in POSITIONS}
-    return dict(config=config, shapes=shapes, gain=gain, tokens=TOKENS, tolerance=1e-3, logits=rows)
+    # The error of pipe's 16-bit products grows with the depth, and only Gemma 3's pattern of windows needs six blocks.
+    tolerance = 2e-3 if name == "gemma3" else 1e-3
+    return dict(config=config, shapes=shapes, gain=gain, tokens=TOKENS, tolerance=tolerance, logits=rows)
 
 
 if __name__ == "__main__":
