@@ -2,7 +2,7 @@
 
 import copy
 import functools
-import importlib.util
+import importlib
 import io
 import json
 import math
@@ -146,8 +146,8 @@ def logits_of_weights(folder, source):
     )
     assert config.tie_word_embeddings != ("lm_head.weight" in safetensors.torch.load_file(folder / "model.safetensors"))
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, config=config, dtype=torch.float32, output_loading_info=True
-    )
+        folder, config=config, generation_config=transformers.GenerationConfig(), dtype=torch.float32,
+        output_loading_info=True)  # fmt: skip
     assert not any(report.values())
     return transformers_logits(model)
 
@@ -177,10 +177,9 @@ def relative_error(found, expected):
 
 @functools.cache
 def converter():
-    spec = importlib.util.spec_from_file_location("converter", peers.CONVERTER)
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+    """convert_hf_to_gguf.py, and the package beside it that holds its models."""
+    sys.path.append(str(peers.CONVERTER.parent))
+    return importlib.import_module(peers.CONVERTER.stem), importlib.import_module("conversion.base")
 
 
 def convert(folder, output, outtype="bf16"):
@@ -188,10 +187,10 @@ def convert(folder, output, outtype="bf16"):
     vocabularies, so it is told this one's, and transformers may not swap in the architecture's."""
     with (
         mock.patch.object(sys, "argv", ["convert", str(folder), "--outfile", str(output), "--outtype", outtype]),
-        mock.patch.object(converter().TextModel, "get_vocab_base_pre", return_value="gpt-2"),
+        mock.patch.object(converter()[1].TextModel, "get_vocab_base_pre", return_value="gpt-2"),
         mock.patch("transformers.AutoTokenizer.from_pretrained", transformers.PreTrainedTokenizerFast.from_pretrained),
     ):
-        converter().main()
+        converter()[0].main()
     return output
 
 

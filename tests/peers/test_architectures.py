@@ -62,7 +62,7 @@ def test_tensors_and_keys_are_the_converters(saved, run_recipe, tmp_path, monkey
         # The converter finds LongRoPE only under transformers 4's names, and otherwise drops it.
         config = json.loads((folder / "config.json").read_text())
         config |= config["rope_parameters"] | dict(rope_scaling=config["rope_parameters"])
-        monkeypatch.setattr(checkpoints.converter().ModelBase, "load_hparams", lambda *_: config)
+        monkeypatch.setattr(checkpoints.converter()[1].ModelBase, "load_hparams", lambda *_: config)
     assert_same_model(run_recipe(recipe(folder)) / "out.gguf", checkpoints.convert(folder, tmp_path / "theirs.gguf"))
 
 
