@@ -106,7 +106,7 @@ impl Policy {
     }
 
     /// A fault for each rule that decides no tensor's type and is not `optional`.
-    pub fn idle_rules(&self, model: &Model, choices: &[Choice<'_>]) -> Vec<Fault> {
+    pub fn unused_rules(&self, model: &Model, choices: &[Choice<'_>]) -> Vec<Fault> {
         let tied = model.is_tied();
         let idle = self.rules.iter().enumerate().filter(|(index, rule)| {
             !rule.optional && !choices.iter().any(|choice| choice.by == Decider::Rule(*index))

@@ -17,4 +17,4 @@ pub(crate) use eligible::Fallback;
 pub(crate) use names::{PresetName, Type, TypeName};
 pub(crate) use presets::set_file_type;
 pub(crate) use rounding::{Rounder, round_all};
-pub(crate) use target::{Aim, Budget, Planning, SizeTarget};
+pub(crate) use target::{Budget, Planning, SizeTarget, TargetStatus};

@@ -4,11 +4,13 @@ use std::ops::Range;
 
 use super::choice::Choice;
 use super::head;
-use crate::calibrate::Feedback;
+use crate::calibrate::CachedFactor;
 use crate::error::{Result, fault};
 use crate::flow::{Fact, Fold, Job, Map, Provenance, Tile, finite, position};
 use crate::model::{Model, Rounding, Tensor};
-use crate::quant::{Effort, Encoding, Factor, Importance, Loss, Overflow, Request, Weights};
+use crate::quant::{
+    CholeskyFactor, Effort, Encoding, Importance, Loss, Overflow, Request, Weights,
+};
 use crate::tensor::Shape;
 use crate::transform::strength;
 
@@ -87,7 +89,7 @@ impl Fold for Rows {
 #[derive(Clone)]
 pub(crate) struct Rounder {
     rows: Rows,
-    feedback: Option<Feedback>,
+    feedback: Option<CachedFactor>,
     pub effort: Effort,
 }
 
@@ -101,7 +103,9 @@ impl Rounder {
         let importance = tensor.importance.clone().or_else(|| head::estimate(model, tensor));
         Self {
             rows: Rows { shape: tensor.shape().clone(), importance },
-            feedback: Feedback::of(tensor, || ancestors.fingerprint(&tensor.name.as_str().into())),
+            feedback: CachedFactor::of(tensor, || {
+                ancestors.fingerprint(&tensor.name.as_str().into())
+            }),
             effort,
         }
     }
@@ -115,7 +119,7 @@ impl Rounder {
     }
 
     pub fn needs(&self) -> Vec<Job> {
-        self.feedback.iter().flat_map(Feedback::needs).chain(self.rows.needs()).collect()
+        self.feedback.iter().flat_map(CachedFactor::needs).chain(self.rows.needs()).collect()
     }
 
     /// Quantizes `values`, which are `rows` of the tensor.
@@ -127,8 +131,8 @@ impl Rounder {
     ) -> Result<Tile<'static>> {
         let shape = &self.rows.shape;
         let (width, row_bytes) = (shape.width(), encoding.row_bytes(shape.width()));
-        let cholesky = self.feedback.as_ref().map(Feedback::open).transpose()?;
-        let factor = cholesky.as_ref().map(|floats| Factor::new(width, floats.get()));
+        let cholesky = self.feedback.as_ref().map(CachedFactor::open).transpose()?;
+        let factor = cholesky.as_ref().map(|floats| CholeskyFactor::new(width, floats.get()));
         let mut bytes = vec![0; rows.len() * row_bytes];
         for (part, weights) in self.rows.by_expert(rows.clone()) {
             let weights = weights.map(|weights| Weights { factor, ..weights });

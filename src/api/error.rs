@@ -12,7 +12,7 @@ use crate::recipe::Text;
 use crate::report::printable;
 
 /// Longer lines would flood the terminal, and miette cannot indent past 65,535 columns.
-const MOST_LINE_BYTES: usize = 2000;
+const MAX_LINE_BYTES: usize = 2000;
 
 /// Everything that is wrong with a recipe, an input or a release.
 #[derive(Clone, Debug)]
@@ -104,7 +104,7 @@ impl Diagnostic {
 fn is_too_wide(recipe: &Text, span: SourceSpan) -> bool {
     let [first, last] = [span.offset(), span.offset() + span.len()].map(|at| line_at(recipe, at));
     let mut drawn = recipe.text.lines().take(last + 2).skip(first.saturating_sub(1));
-    drawn.any(|line| line.len() > MOST_LINE_BYTES)
+    drawn.any(|line| line.len() > MAX_LINE_BYTES)
 }
 
 /// Counted from 0.

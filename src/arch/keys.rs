@@ -9,8 +9,8 @@ use crate::format::gguf::{Metadata, Value};
 use crate::nn::Activation;
 
 /// llama.cpp aborts on more of either.
-const MOST_LAYERS: usize = 512;
-const MOST_EXPERTS: usize = 1024;
+const MAX_LAYERS: usize = 512;
+const MAX_EXPERTS: usize = 1024;
 
 pub(crate) struct Keys<'a> {
     pub(super) architecture: &'static Architecture,
@@ -102,9 +102,9 @@ impl<'a> Keys<'a> {
     /// The keys that every architecture has.
     pub(super) fn sizes(&mut self, n_ff: usize) -> Result<()> {
         let layers = self.config.count("num_hidden_layers")?;
-        if layers > MOST_LAYERS {
+        if layers > MAX_LAYERS {
             return Err(fault!(
-                "config.json has {layers} layers; llama.cpp loads {MOST_LAYERS} at most"
+                "config.json has {layers} layers; llama.cpp loads {MAX_LAYERS} at most"
             ));
         }
         self.copy_counts(&[
@@ -150,8 +150,8 @@ impl<'a> Keys<'a> {
     /// `count` is the config's key for the number of experts.
     pub(super) fn experts(&mut self, count: &str) -> Result<()> {
         self.copy_counts(&[("expert_count", count), ("expert_used_count", "num_experts_per_tok")])?;
-        if self.config.count(count)? > MOST_EXPERTS {
-            self.differ(count, format!("is more than the {MOST_EXPERTS} that llama.cpp loads"));
+        if self.config.count(count)? > MAX_EXPERTS {
+            self.differ(count, format!("is more than the {MAX_EXPERTS} that llama.cpp loads"));
         }
         Ok(())
     }

@@ -13,7 +13,7 @@ pub(super) const DEFAULT_THETA: f64 = 10_000.0;
 const ORIGINAL_LENGTH: &str = "original_max_position_embeddings";
 
 /// A vector of factors has an entry for each pair of a head's channels.
-const MOST_DIMS: usize = 1 << 16;
+const MAX_DIMS: usize = 1 << 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Scaling {
@@ -84,7 +84,7 @@ impl Config {
 impl Keys<'_> {
     /// States a rope over `dims` channels of each head. llama.cpp can apply `scalings` to it.
     pub(super) fn rope(&mut self, scalings: &[Scaling], dims: usize) -> Result<Option<Scaling>> {
-        if dims % 2 == 1 || !(2..=MOST_DIMS).contains(&dims) {
+        if dims % 2 == 1 || !(2..=MAX_DIMS).contains(&dims) {
             return Err(fault!(
                 "config.json: rope rotates pairs of channels, and a head has {dims}"
             )

@@ -4,12 +4,12 @@
 use rayon::prelude::*;
 
 use super::hessian::Hessian;
-use super::{Measured, follow};
+use super::{Measured, transform_inputs};
 use crate::error::Result;
 use crate::flow::{Floats, Job, Measurement, TaskSpec};
 use crate::model::{Change, Tensor};
 use crate::numeric::matrix::Matrix;
-use crate::quant::Factor;
+use crate::quant::CholeskyFactor;
 
 const FILE: &str = "factor";
 
@@ -23,12 +23,12 @@ const RIDGE: f32 = 0.005;
 
 /// A tensor's Cholesky factor, on disk.
 #[derive(Clone)]
-pub(crate) struct Feedback {
+pub(crate) struct CachedFactor {
     task: Measurement<()>,
     width: usize,
 }
 
-impl Feedback {
+impl CachedFactor {
     /// `None` unless the tensor's Hessian is measured. `name` gives the cache key, which must cover
     /// the tensor and its changes of basis.
     pub fn of(tensor: &Tensor, name: impl FnOnce() -> String) -> Option<Self> {
@@ -41,7 +41,8 @@ impl Feedback {
             memory: 11 * width * width,
         };
         let task = spec.task(move |context| {
-            context.write_floats(FILE, [&Factor::numbers(damped(&measured, &tensor)?)[..]])?;
+            context
+                .write_floats(FILE, [&CholeskyFactor::numbers(damped(&measured, &tensor)?)[..]])?;
             (context.progress)(1.0)
         });
         Some(Self { task, width })
@@ -51,9 +52,9 @@ impl Feedback {
         self.task.needs()
     }
 
-    /// Maps the stored factor, for [`Factor::new`].
+    /// Maps the stored factor, for [`CholeskyFactor::new`].
     pub fn open(&self) -> Result<Floats> {
-        self.task.get().floats(FILE, Factor::length(self.width))
+        self.task.get().floats(FILE, CholeskyFactor::length(self.width))
     }
 }
 
@@ -67,7 +68,7 @@ fn damped(measured: &Measured, tensor: &Tensor) -> Result<Matrix> {
     let (scalings, rest) =
         changes.split_at(changes.iter().take_while(|it| !it.mixes_columns()).count());
 
-    let mut covariance = carried(hessian, scalings)?;
+    let mut covariance = in_basis(hessian, scalings)?;
     let mut diagonal: Vec<_> =
         (0..width).map(|at| covariance.row(at)[at]).filter(|&it| it > 0.0).collect();
     diagonal.sort_by(f32::total_cmp);
@@ -78,7 +79,7 @@ fn damped(measured: &Measured, tensor: &Tensor) -> Result<Matrix> {
         covariance.row_mut(at)[at] = DAMPING.0 + (1.0 + DAMPING.1) * covariance.row(at)[at]
     });
 
-    let mut covariance = carried(covariance, rest)?;
+    let mut covariance = in_basis(covariance, rest)?;
     if !rest.is_empty() {
         let mean = (0..width).map(|at| covariance.row(at)[at]).sum::<f32>() / width as f32;
         (0..width).for_each(|at| covariance.row_mut(at)[at] += RIDGE * mean);
@@ -87,14 +88,16 @@ fn damped(measured: &Measured, tensor: &Tensor) -> Result<Matrix> {
 }
 
 /// The covariance of the inputs after these changes of basis.
-fn carried(covariance: Matrix, changes: &[&dyn Change]) -> Result<Matrix> {
+fn in_basis(covariance: Matrix, changes: &[&dyn Change]) -> Result<Matrix> {
     if changes.is_empty() {
         return Ok(covariance);
     }
     let along_rows = |mut matrix: Matrix| {
         let width = matrix.width;
         matrix.values.par_chunks_mut(16 * width).try_for_each(|rows| -> Result<()> {
-            rows.copy_from_slice(&follow(changes, Matrix { width, values: rows.to_vec() })?.values);
+            rows.copy_from_slice(
+                &transform_inputs(changes, Matrix { width, values: rows.to_vec() })?.values,
+            );
             Ok(())
         })?;
         Result::<_>::Ok(matrix)

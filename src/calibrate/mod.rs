@@ -11,7 +11,7 @@ pub(crate) mod text;
 use std::any::Any;
 use std::sync::Arc;
 
-pub(crate) use factor::Feedback;
+pub(crate) use factor::CachedFactor;
 use moments::Moments;
 pub(crate) use sensitivity::Sensitivities;
 
@@ -74,7 +74,7 @@ impl Measured {
 
 /// Maps a matrix's input activations into its changed basis: they are rotated like its columns, and
 /// divided by the columns' scale factors.
-pub(crate) fn follow(changes: &[&dyn Change], inputs: Matrix) -> Result<Matrix> {
+pub(crate) fn transform_inputs(changes: &[&dyn Change], inputs: Matrix) -> Result<Matrix> {
     let change = |node: Node, change: &&dyn Change| {
         if change.mixes_columns() { change.apply(&node) } else { change.undo(&node) }
     };

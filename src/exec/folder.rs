@@ -11,7 +11,7 @@ use crate::flow::OpenFiles;
 use crate::plan::{Artifact, Plan, ReleaseFiles};
 
 /// The lock file in `.pipe/`.
-const TURN: &str = "turn";
+const LOCK_FILE: &str = "turn";
 
 pub(crate) struct OutputFolder {
     pub out: PathBuf,
@@ -29,7 +29,7 @@ impl OutputFolder {
         let unwritable = |cause| Fault::io("write to the folder", out, cause);
         let lock = loop {
             fs::create_dir_all(&all_state).map_err(unwritable)?;
-            if let Some(lock) = lock_file(&all_state.join(TURN), access, out, observer)? {
+            if let Some(lock) = lock_file(&all_state.join(LOCK_FILE), access, out, observer)? {
                 break lock;
             }
         };
@@ -67,7 +67,7 @@ impl Drop for OutputFolder {
         let _ = fs::remove_dir(self.work());
         let _ = fs::remove_dir(&self.state);
         if fs::read_dir(&all_state).is_ok_and(|entries| entries.count() == 1) {
-            let _ = fs::remove_file(all_state.join(TURN));
+            let _ = fs::remove_file(all_state.join(LOCK_FILE));
             let _ = fs::remove_dir(&all_state);
         }
     }

@@ -13,7 +13,7 @@ use crate::plan::Source;
 const STEP: usize = 1 << 20;
 
 /// The hash stays within this many bytes of the tiles, so that the page cache serves both.
-pub(super) const MOST_LAG: usize = 1 << 30;
+pub(super) const MAX_LAG: usize = 1 << 30;
 
 pub(crate) struct InputHasher(Vec<FileHasher>);
 
@@ -62,7 +62,7 @@ impl InputHasher {
     pub fn follow(&self, extent: &Extent) -> Option<Extent> {
         let hasher = self.0.iter().find(|hasher| hasher.files[0].path() == extent.file.path())?;
         hasher.requested.fetch_max(extent.range.end, Relaxed);
-        let behind = hasher.position.load(Relaxed) + MOST_LAG < extent.range.start;
+        let behind = hasher.position.load(Relaxed) + MAX_LAG < extent.range.start;
         behind.then(|| hasher.step(&mut held(&hasher.state)))?
     }
 

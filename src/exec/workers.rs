@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use rayon::prelude::*;
 
 use super::failures::Failures;
-use super::hashing::{InputHasher, MOST_LAG};
+use super::hashing::{InputHasher, MAX_LAG};
 use super::partial::PartialFile;
 use super::pool::WorkerPool;
 use super::queue::{Queue, Ticket};
@@ -64,7 +64,7 @@ impl<'a> Workers<'a> {
             let workers = pass.workers(self.pool.threads.current_num_threads());
             let tiles = pass.groups.iter().map(|group| group.tiles()).sum::<usize>();
             let hashes_ahead = index + 1 == passes.len() && workers > 1;
-            let share = HASH_AHEAD_SHARE.min(MOST_LAG as f64 / pass.bytes_read() as f64);
+            let share = HASH_AHEAD_SHARE.min(MAX_LAG as f64 / pass.bytes_read() as f64);
             let timing = HashTiming {
                 follows_tiles: Some(index) == reads_most,
                 ahead_from: number + tiles

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use indexmap::IndexMap;
 
 /// Half of macOS's default limit of open files, and an eighth of Linux's.
-const MOST_OPEN: usize = 128;
+const MAX_OPEN: usize = 128;
 
 /// The most recently opened files. Tiles go in source order, so only one or two parts of a split
 /// model are in use at a time.
@@ -23,7 +23,7 @@ impl OpenFiles {
         }
         let file = Arc::new(File::options().read(true).write(true).open(path)?);
         open.insert(path.into(), file.clone());
-        let oldest = (open.len() > MOST_OPEN).then(|| open.shift_remove_index(0));
+        let oldest = (open.len() > MAX_OPEN).then(|| open.shift_remove_index(0));
         // Closing may wait for a network file system, so it comes after unlocking.
         drop((open, oldest));
         Ok(file)

@@ -17,7 +17,7 @@ pub(crate) struct Tile<'a> {
 struct Values(Vec<f32>);
 
 /// A thread holds two tiles at a time: one, and its rounded form.
-const MOST_SPARE: usize = 2;
+const MAX_SPARE: usize = 2;
 
 thread_local! {
     static SPARE: RefCell<Vec<Vec<f32>>> = const { RefCell::new(Vec::new()) };
@@ -26,7 +26,7 @@ thread_local! {
 impl Drop for Values {
     fn drop(&mut self) {
         SPARE.with_borrow_mut(|spare| {
-            if spare.len() < MOST_SPARE {
+            if spare.len() < MAX_SPARE {
                 spare.push(std::mem::take(&mut self.0));
             }
         });

@@ -15,7 +15,7 @@ use crate::tensor::Shape;
 const LENGTH_BYTES: usize = 8;
 
 /// The format's own limit.
-const MOST_HEADER_BYTES: u64 = 100_000_000;
+const MAX_HEADER_BYTES: u64 = 100_000_000;
 
 /// Most headers are shorter, and so take one request to the Hub.
 const FIRST_READ_BYTES: usize = 128 << 10;
@@ -135,7 +135,7 @@ fn read_json(file: &dyn ByteRanges) -> Result<(Metadata, usize)> {
 
     let mut bytes = file.read(0..size.min(FIRST_READ_BYTES))?;
     let length = u64::from_le_bytes(*bytes.first_chunk().ok_or_else(cut)?);
-    if length > MOST_HEADER_BYTES {
+    if length > MAX_HEADER_BYTES {
         return Err(damaged("its header is too large"));
     }
     let end = LENGTH_BYTES + length as usize;

@@ -9,8 +9,8 @@ use crate::error::{Fault, Result, fault};
 use crate::model::Tensor;
 
 /// globset compiles a glob to a regex, whose size it limits.
-const MOST_GLOB_BYTES: usize = 16 << 10;
-const MOST_GLOBS: usize = 4096;
+const MAX_GLOB_BYTES: usize = 16 << 10;
+const MAX_GLOBS: usize = 4096;
 const SHORTER: &str = "use `*` and `layers` instead of naming each tensor";
 
 /// A glob, or a list of globs, over the whole GGUF or checkpoint name of a tensor. `*` crosses dots
@@ -44,9 +44,9 @@ impl Matcher {
     pub fn new(globs: &Match, layers: Option<&Layers>, table: &str) -> Result<Self> {
         let globs = match globs {
             Match::One(glob) => vec![parse(glob, format!("{table}/match"))?],
-            Match::Any(globs) if globs.len() > MOST_GLOBS => {
+            Match::Any(globs) if globs.len() > MAX_GLOBS => {
                 let fault =
-                    fault!("`match` has {} globs, and the limit is {MOST_GLOBS}", globs.len());
+                    fault!("`match` has {} globs, and the limit is {MAX_GLOBS}", globs.len());
                 return Err(fault.hint(SHORTER).at(format!("{table}/match")));
             }
             Match::Any(globs) => (globs.iter().enumerate())
@@ -113,9 +113,8 @@ impl std::fmt::Display for Matcher {
 }
 
 fn parse(glob: &str, key: String) -> Result<Glob> {
-    if glob.len() > MOST_GLOB_BYTES {
-        let fault =
-            fault!("this glob has {} bytes, and the limit is {MOST_GLOB_BYTES}", glob.len());
+    if glob.len() > MAX_GLOB_BYTES {
+        let fault = fault!("this glob has {} bytes, and the limit is {MAX_GLOB_BYTES}", glob.len());
         return Err(fault.hint(SHORTER).at(key));
     }
     // The default for backslashes differs between operating systems.
@@ -188,7 +187,7 @@ mod tests {
     #[test]
     fn any_glob_within_the_limit_compiles_or_is_refused() {
         for unit in ["*a", "?", "[!ab]", "{a,b}"] {
-            assert!(matcher(&unit.repeat(MOST_GLOB_BYTES / unit.len()), None).is_ok(), "{unit}");
+            assert!(matcher(&unit.repeat(MAX_GLOB_BYTES / unit.len()), None).is_ok(), "{unit}");
         }
         let nested = |depth| format!("{}a{}", "{b,".repeat(depth), "}".repeat(depth));
         assert!(matcher(&nested(32), None).unwrap().matches_name("a"));

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::targets::Overheads;
 use super::{Artifact, Plan, PlannedStage, ReleaseFiles, Setup, Source, only, paths};
-use crate::allocate::Aim;
+use crate::allocate::TargetStatus;
 use crate::error::{Fault, Result};
 use crate::flow::Provenance;
 use crate::model::Model;
@@ -21,7 +21,7 @@ struct Bound {
     provenance: Provenance,
     /// The instance that loaded the model.
     source: Option<usize>,
-    aim: Option<Arc<Aim>>,
+    aim: Option<Arc<TargetStatus>>,
 }
 
 struct Binding<'a> {

@@ -20,7 +20,7 @@ pub(crate) use passes::{Pass, schedule, with_needs};
 pub(crate) use paths::ReleaseFiles;
 pub(crate) use summary::PlanReport;
 
-use crate::allocate::Aim;
+use crate::allocate::TargetStatus;
 use crate::error::{Fault, fault};
 use crate::flow::{Job, Listed, Node, Output, Provenance, Size};
 use crate::format::InputFile;
@@ -98,7 +98,7 @@ pub(crate) struct Artifact {
     pub names: serde_json::Value,
     pub output: Output,
     /// The size or bits-per-weight target upstream of it.
-    pub aim: Option<Arc<Aim>>,
+    pub aim: Option<Arc<TargetStatus>>,
 }
 
 impl Plan {

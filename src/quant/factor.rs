@@ -8,12 +8,12 @@ use crate::numeric::matrix::Matrix;
 /// each column's cost, then the gains from each column to the next `NEAR`, then the gains into each
 /// column from all earlier ones.
 #[derive(Clone, Copy)]
-pub(crate) struct Factor<'a> {
+pub(crate) struct CholeskyFactor<'a> {
     width: usize,
     numbers: &'a [f32],
 }
 
-impl<'a> Factor<'a> {
+impl<'a> CholeskyFactor<'a> {
     /// How many later columns each column's gains are stored for, which limits the block size.
     pub const NEAR: usize = 256;
 
@@ -26,7 +26,7 @@ impl<'a> Factor<'a> {
         width * (1 + Self::NEAR) + width * (width - 1) / 2
     }
 
-    /// Factors a damped Hessian, and returns the `numbers` for [`Factor::new`].
+    /// Factors a damped Hessian, and returns the `numbers` for [`CholeskyFactor::new`].
     pub fn numbers(covariance: Matrix) -> Vec<f32> {
         let width = covariance.width;
         let least = (0..width).map(|at| covariance.row(at)[at]).fold(f32::MAX, f32::min) * 1e-4;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::Factor;
+use super::CholeskyFactor;
 use crate::tensor::Shape;
 
 /// E[x²] of a tensor's input channels, as in an importance matrix.
@@ -30,7 +30,7 @@ pub(crate) struct Weights<'a> {
     pub channels: &'a [f32],
     pub covariance: Covariance,
     /// The Hessian's Cholesky factor, if it was measured. Error feedback then uses it instead.
-    pub factor: Option<Factor<'a>>,
+    pub factor: Option<CholeskyFactor<'a>>,
 }
 
 impl Importance {
@@ -40,19 +40,19 @@ impl Importance {
 
     /// Normalises E[x²] for each channel of each expert. A 0 means no data, and gets the mean.
     pub fn from_moments(moments: &[f64], width: usize) -> Self {
-        const LEAST_MEAN: f64 = 1e-30;
+        const MIN_MEAN: f64 = 1e-30;
         let mean = |moments: &[f64]| {
             let seen = moments.iter().filter(|&&moment| moment > 0.0).count();
             moments.iter().sum::<f64>() / seen.max(1) as f64
         };
         let channels = moments.chunks(width).flat_map(|expert| {
             let mean = mean(expert);
-            expert.iter().map(move |&moment| match moment > 0.0 && mean > LEAST_MEAN {
+            expert.iter().map(move |&moment| match moment > 0.0 && mean > MIN_MEAN {
                 true => ((moment / mean) as f32).max(f32::MIN_POSITIVE),
                 false => 1.0,
             })
         });
-        let mean = mean(moments).max(LEAST_MEAN);
+        let mean = mean(moments).max(MIN_MEAN);
         Self { channels: channels.collect(), mean, covariance: Covariance::Diagonal }
     }
 

@@ -22,7 +22,7 @@ mod vector;
 
 pub(crate) use codes::{Affine, Codes, GroupScale};
 pub(crate) use encoding::{Effort, Encoding, Overflow, Request};
-pub(crate) use factor::Factor;
+pub(crate) use factor::CholeskyFactor;
 pub(crate) use float::all_below;
 pub(crate) use grid::{Grid, Scales};
 pub(crate) use importance::{Covariance, Importance, Weights};

@@ -11,8 +11,8 @@ use toml::de::{DeTable, DeValue};
 use super::faults::Faults;
 use crate::error::{Fault, Result, fault};
 
-const MOST_DEPTH: usize = 16;
-const MOST_KEY_BYTES: usize = 256;
+const MAX_DEPTH: usize = 16;
+const MAX_KEY_BYTES: usize = 256;
 
 pub(super) struct Document {
     pub value: Value,
@@ -99,7 +99,7 @@ fn syntax_hint(line: &str) -> &'static str {
 }
 
 fn too_deep() -> Fault {
-    fault!("tables and lists are nested more than {MOST_DEPTH} deep")
+    fault!("tables and lists are nested more than {MAX_DEPTH} deep")
         .hint("no key of a recipe needs that: look for a stray `[` or `{`")
 }
 
@@ -113,8 +113,8 @@ impl Converter<'_> {
     fn table(&mut self, table: &DeTable<'_>, pointer: &str, depth: usize) -> Result<Value> {
         let mut object = Map::new();
         for (key, value) in table {
-            if key.get_ref().len() > MOST_KEY_BYTES {
-                let fault = fault!("a key may be at most {MOST_KEY_BYTES} bytes long");
+            if key.get_ref().len() > MAX_KEY_BYTES {
+                let fault = fault!("a key may be at most {MAX_KEY_BYTES} bytes long");
                 return Err(Fault { span: Some(key.span().into()), ..fault.hint("shorten it") });
             }
             let pointer = child(pointer, key.get_ref());
@@ -125,7 +125,7 @@ impl Converter<'_> {
     }
 
     fn value(&mut self, value: &Spanned<DeValue<'_>>, at: String, depth: usize) -> Result<Value> {
-        if depth > MOST_DEPTH {
+        if depth > MAX_DEPTH {
             return Err(Fault { span: Some(value.span().into()), ..too_deep() });
         }
         let written = self.text.get(value.span()).unwrap_or_default();

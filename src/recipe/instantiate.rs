@@ -9,7 +9,7 @@ use super::graph::Instance;
 use super::links::Declared;
 use super::repeats::{Repeat, Repeats};
 use super::variables::{Expander, Loops};
-use super::{MOST_NAMES, schema};
+use super::{MAX_NAMES, schema};
 use crate::error::{Fault, fault};
 use crate::stage::{Edge, Stage};
 
@@ -27,7 +27,7 @@ pub(super) fn instantiate(
         let feeders = [stage.input, stage.reference].map(|name| done.get(name?));
         let upstream = feeders.map(|feeder| feeder.map(|(_, repeats)| repeats));
         let first = edges.len();
-        let repeats = match Repeats::of(stage, upstream, MOST_NAMES - first, expander, faults) {
+        let repeats = match Repeats::of(stage, upstream, MAX_NAMES - first, expander, faults) {
             Ok(repeats) => repeats,
             Err(fault) => {
                 faults.push(fault);

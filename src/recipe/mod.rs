@@ -87,13 +87,13 @@ fn check_version(recipe: &Value) -> Result<(), Fault> {
 }
 
 /// The most stages after `for_each`, and the most variables.
-const MOST_NAMES: usize = 1024;
+const MAX_NAMES: usize = 1024;
 
 fn check_counts(recipe: &Value) -> Result<(), Fault> {
     for (key, what) in [("stages", "stages"), ("vars", "variables")] {
         let count = recipe[key].as_object().map_or(0, serde_json::Map::len);
-        if count > MOST_NAMES {
-            return Err(fault!("the recipe has {count} {what}, and the limit is {MOST_NAMES}")
+        if count > MAX_NAMES {
+            return Err(fault!("the recipe has {count} {what}, and the limit is {MAX_NAMES}")
                 .hint("split it into several recipes")
                 .at(format!("/{key}")));
         }

@@ -1,14 +1,14 @@
 //! `for_each`: which repeats a stage has, and which repeats upstream feed each.
 
-use super::MOST_NAMES;
+use super::MAX_NAMES;
 use super::document::{child, key_of};
 use super::faults::{Faults, in_stage, stage_pointer};
 use super::links::Declared;
 use super::variables::{Binding, Expander, Loops, Scope, entries, plain};
 use crate::error::{Fault, Result, fault};
 
-const MOST_LOOPS: usize = 16;
-const MOST_VALUE_BYTES: usize = 4096;
+const MAX_LOOPS: usize = 16;
+const MAX_VALUE_BYTES: usize = 4096;
 
 #[derive(Clone, Default)]
 pub(super) struct Repeat {
@@ -84,8 +84,8 @@ impl Repeats {
         } else if scope.contains_key(name) {
             Err(fault!("a `for_each` upstream already loops over `{name}`")
                 .hint("this stage repeats with it: remove this loop, or rename it for a product"))
-        } else if scope.len() >= MOST_LOOPS {
-            Err(fault!("a stage may be inside at most {MOST_LOOPS} loops")
+        } else if scope.len() >= MAX_LOOPS {
+            Err(fault!("a stage may be inside at most {MAX_LOOPS} loops")
                 .hint("put what does not vary under `[vars]`"))
         } else {
             Ok(())
@@ -141,7 +141,7 @@ impl Repeats {
 
 fn check_room(count: usize, room: usize) -> Result<()> {
     if count > room {
-        return Err(fault!("after `for_each`, the recipe has more than {MOST_NAMES} stages")
+        return Err(fault!("after `for_each`, the recipe has more than {MAX_NAMES} stages")
             .hint("loop over fewer values, or split it into several recipes"));
     }
     Ok(())
@@ -158,8 +158,8 @@ fn values(
     for (index, item) in list.as_array()?.iter().enumerate() {
         let pointer = child(pointer, index);
         let Some(item) = expander.scalar(item, &pointer, Loops::Barred, faults) else { continue };
-        if item.value.as_str().is_some_and(|text| text.len() > MOST_VALUE_BYTES) {
-            let fault = fault!("a loop's value may be at most {MOST_VALUE_BYTES} bytes long");
+        if item.value.as_str().is_some_and(|text| text.len() > MAX_VALUE_BYTES) {
+            let fault = fault!("a loop's value may be at most {MAX_VALUE_BYTES} bytes long");
             faults.push(fault.hint("put long text under `[vars]`").at(pointer));
         } else if values.iter().any(|earlier| earlier.value == item.value) {
             let fault = fault!("the loop has {} twice", item.value);

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use crate::error::{Fault, Result, fault};
 
-const MOST_BYTES: usize = 1 << 20;
+const MAX_BYTES: usize = 1 << 20;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Text {
@@ -20,7 +20,7 @@ impl Text {
     pub fn read(path: &Path) -> Result<Self> {
         let mut bytes = Vec::new();
         File::open(path)
-            .and_then(|file| file.take(MOST_BYTES as u64 + 1).read_to_end(&mut bytes))
+            .and_then(|file| file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes))
             .map_err(|cause| Fault::io("read", path, cause))?;
         let name = path.display().to_string();
         check_size(bytes.len()).map_err(|fault| fault.about(&name))?;
@@ -35,8 +35,8 @@ impl Text {
 }
 
 pub(super) fn check_size(bytes: usize) -> Result<()> {
-    if bytes > MOST_BYTES {
-        let fault = fault!("a recipe may be at most {} MiB", MOST_BYTES >> 20);
+    if bytes > MAX_BYTES {
+        let fault = fault!("a recipe may be at most {} MiB", MAX_BYTES >> 20);
         return Err(fault.hint("a recipe is a TOML file; `pipe init MODEL` prints one for a model"));
     }
     Ok(())

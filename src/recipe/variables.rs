@@ -9,7 +9,7 @@ use super::faults::Faults;
 use crate::error::{Fault, Result, fault};
 
 /// The limit on the bytes of all strings and keys, over all repeats.
-const MOST_EXPANDED_BYTES: usize = 16 << 20;
+const MAX_EXPANDED_BYTES: usize = 16 << 20;
 
 /// A value with its variables filled in.
 #[derive(Clone, Debug)]
@@ -168,7 +168,7 @@ impl Expander {
 
     /// Whether the recipe is past its limit, so that nothing more will expand.
     pub fn is_spent(&self) -> bool {
-        self.bytes > MOST_EXPANDED_BYTES
+        self.bytes > MAX_EXPANDED_BYTES
     }
 
     fn spend(&mut self, bytes: usize, pointer: &str, faults: &mut Faults) -> Option<()> {
@@ -177,7 +177,7 @@ impl Expander {
         }
         self.bytes += bytes;
         if self.is_spent() {
-            let limit = MOST_EXPANDED_BYTES >> 20;
+            let limit = MAX_EXPANDED_BYTES >> 20;
             let fault = fault!("with its variables and repeats, the recipe is over {limit} MiB");
             faults.push(fault.hint("split it into several recipes").at(pointer));
         }

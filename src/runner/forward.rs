@@ -14,7 +14,7 @@ use crate::numeric::matrix::{Matrix, add_multiple, stretches};
 use crate::quant::all_below;
 
 /// Each sequence at work takes memory. Further threads share the sequences' products.
-const MOST_AT_ONCE: usize = 16;
+const MAX_AT_ONCE: usize = 16;
 
 /// Sees the input of every weight matrix, whatever the architecture.
 pub(crate) trait Hook {
@@ -61,7 +61,7 @@ impl Network {
         progress: &dyn Fn(f64) -> Result<()>,
     ) -> Result<()> {
         let block = self.block(index, Record::Nothing)?;
-        for some in stretches(0..states.len(), rayon::current_num_threads().min(MOST_AT_ONCE)) {
+        for some in stretches(0..states.len(), rayon::current_num_threads().min(MAX_AT_ONCE)) {
             let step = |state: &mut Matrix| {
                 let (tape, output) = block.forward(state.clone());
                 *state = Arc::unwrap_or_clone(output.value);
@@ -109,7 +109,7 @@ impl Network {
         }
         let mut found: Vec<_> =
             lists.iter().map(|rows| Matrix::zeros(rows.len(), self.hidden())).collect();
-        for parts in Vec::from_iter(wanted).chunks(MOST_AT_ONCE) {
+        for parts in Vec::from_iter(wanted).chunks(MAX_AT_ONCE) {
             let rows = |&(first, _): &(usize, _)| {
                 table.rows(first..table.shape().rows().min(first + step))
             };

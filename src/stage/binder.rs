@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::Texts;
-use crate::allocate::Aim;
+use crate::allocate::TargetStatus;
 use crate::error::{Fault, Result};
 use crate::flow::{Output, Provenance};
 use crate::format::InputFile;
@@ -32,7 +32,7 @@ pub(crate) struct Binder<'a> {
     pub baseline: (&'a Model, &'a Provenance),
     /// The bytes that the largest file downstream adds to its tensors, once the planner knows.
     pub overhead: Option<u64>,
-    pub aim: Option<Aim>,
+    pub aim: Option<TargetStatus>,
     pub ladders: &'a mut Ladders,
     pub texts: &'a Texts,
     /// The stages that made the input model.

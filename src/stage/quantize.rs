@@ -81,7 +81,7 @@ impl Stage for Quantize {
             let aim = target.choose(input, &mut choices, &rounders, self.fallback, &planning);
             binder.aim = Some(aim.map_err(|fault| fault.at("/target"))?);
         }
-        binder.faults.extend(policy.idle_rules(input, &choices));
+        binder.faults.extend(policy.unused_rules(input, &choices));
         binder.faults.extend(diagnostics::faults(&choices, preset, self.fallback));
         binder.warnings.extend(diagnostics::warnings(&choices, preset, self.fallback));
         let mut model = allocate::round_all(input, &choices, self.effort, &binder.ancestors);

@@ -11,13 +11,13 @@ pub(crate) struct Shape(Vec<usize>);
 
 impl Shape {
     /// Far above any real tensor, and low enough that no size in bits overflows.
-    const MOST_ELEMENTS: usize = 1 << 48;
+    const MAX_ELEMENTS: usize = 1 << 48;
 
     pub fn new(extents: Vec<usize>) -> Result<Self> {
         let elements =
             extents.iter().try_fold(1usize, |product, &extent| product.checked_mul(extent.max(1)));
         match elements {
-            Some(..=Self::MOST_ELEMENTS) => Ok(Self(extents)),
+            Some(..=Self::MAX_ELEMENTS) => Ok(Self(extents)),
             _ => Err(fault!("the shape {extents:?} has more than 2^48 elements")),
         }
     }

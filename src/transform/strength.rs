@@ -22,7 +22,7 @@ pub(super) const GREATEST: f64 = 0.3;
 const SHARES: [f32; 3] = [0.0, 0.5, 1.0];
 
 /// Each step up must lower the error by this factor. Smaller gains did not lower the KL divergence.
-const LEAST_GAIN: f64 = 1.015;
+const MIN_GAIN: f64 = 1.015;
 
 /// The model with each open group at the best strength for `types`, which has one type per tensor.
 /// `fingerprint` is the cache key of the model together with these types.
@@ -99,7 +99,7 @@ impl Trial {
             }
             totals.iter_mut().zip(losses).for_each(|(total, loss)| *total += loss.relative());
         }
-        let charged = (0..).zip(totals).map(|(step, it)| it * libm::pow(LEAST_GAIN, step.into()));
+        let charged = (0..).zip(totals).map(|(step, it)| it * libm::pow(MIN_GAIN, step.into()));
         let best = SHARES.into_iter().zip(charged).min_by(|a, b| a.1.total_cmp(&b.1));
         Ok(best.map_or(1.0, |(share, _)| share))
     }

@@ -147,7 +147,7 @@ fn a_key_that_would_break_the_model_needs_bare() {
         ("'tokenizer.ggml.tokens' = ['a']", "they do not fit this value"),
         ("'tokenizer.ggml.eos_token_id' = 64", "has 64 tokens"),
         ("'tokenizer.ggml.pre' = 'lama-bpe'", "`llama-bpe` is the nearest"),
-        ("'llama.rope.scaling.type' = 'dynamic'", "knows no `dynamic`"),
+        ("'llama.rope.scaling.type' = 'dynamic'", "does not know `dynamic`"),
         ("'general.architecture' = 'mistral'", "no `mistral.block_count`"),
         ("'general.architecture' = ''", "no `general.architecture`"),
     ] {

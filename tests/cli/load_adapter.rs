@@ -137,7 +137,7 @@ fn what_is_no_adapter_or_no_checkpoint_is_refused() {
     project.write("model.gguf", Llama::TINY.build().to_bytes());
     for (recipe, phrase) in [
         (with_adapter("'hf'"), "hf has no adapter_config.json"),
-        (with_adapter("['lora', 'absent']"), "absent is no folder"),
+        (with_adapter("['lora', 'absent']"), "absent is not a folder"),
         (with_adapter("'hf:lora'"), "not a Hugging Face address"),
         (with_adapter("'lora'").replace("'hf'", "'model.gguf'"), "needs a checkpoint folder"),
     ] {

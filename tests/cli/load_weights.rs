@@ -42,7 +42,7 @@ fn transformers_weights_wins_over_both() {
     for (name, phrase) in [
         ("lost.safetensors", "absent"),
         ("../ema.safetensors", "outside its folder"),
-        ("pytorch_model.bin", "no safetensors file"),
+        ("pytorch_model.bin", "not a safetensors file"),
     ] {
         naming(name).0.is_refused(&["transformers_weights", phrase]);
     }

@@ -237,8 +237,8 @@ fn a_cut_or_foreign_model_and_a_missing_weight_file_are_named() {
         (&inline[..inline.len() / 2], "cut short"),
         (&inline[..3], "cut short"),
         (&[], "is empty"),
-        (&[0; 64], "no MNN model"),
-        (b"<!DOCTYPE html><title>404</title>", "no MNN model"),
+        (&[0; 64], "not an MNN model"),
+        (b"<!DOCTYPE html><title>404</title>", "not an MNN model"),
         (
             &Mnn::new(false).convolution("bad", 7, 1, &[1.0; 64]).graph(),
             "op `bad`: its 64 weights do not fit 7",

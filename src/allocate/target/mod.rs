@@ -55,7 +55,7 @@ pub(crate) struct Planning<'a> {
 }
 
 /// What a stage with a target tells the planner.
-pub(crate) struct Aim {
+pub(crate) struct TargetStatus {
     pub label: String,
     /// Whether the target is a file size, and so needs the file's overhead.
     pub counts_files: bool,
@@ -85,7 +85,7 @@ impl SizeTarget {
         rounders: &[Rounder],
         fallback: Fallback,
         planning: &Planning<'_>,
-    ) -> Result<Aim> {
+    ) -> Result<TargetStatus> {
         let (mut open, mut subjects) = (Vec::new(), Vec::new());
         for (index, choice) in choices.iter_mut().enumerate() {
             if choice.by == Decider::Target {
@@ -97,7 +97,7 @@ impl SizeTarget {
         }
         let counts_files = matches!(self.budget, Budget::FileBytes(_));
         let predictions = prediction::task(model, subjects.clone(), planning.ancestors);
-        let mut aim = Aim {
+        let mut aim = TargetStatus {
             label: planning.label.into(),
             counts_files,
             tensors: subjects.iter().map(|subject| subject.tensor.name.clone()).collect(),
@@ -119,7 +119,7 @@ impl SizeTarget {
         let most: u64 = extras.iter().filter_map(|extras| extras.last()).sum();
         if !is_predicted {
             let growth = spare.min(most) + PADDING * open.len() as u64;
-            return Ok(Aim {
+            return Ok(TargetStatus {
                 unspent: Some(if counts_files { growth.min(spare) } else { growth }),
                 ..aim
             });
@@ -140,7 +140,7 @@ impl SizeTarget {
         aim.bytes = total_bytes(choices);
         let is_measured = subjects.iter().any(Subject::is_measured);
         let note = summary::by_kind(choices, predicted, is_measured, spare.saturating_sub(most));
-        Ok(Aim { unspent: None, note: Some(note), ..aim })
+        Ok(TargetStatus { unspent: None, note: Some(note), ..aim })
     }
 
     /// The types that the tensor may get, smallest first. There is at least one.

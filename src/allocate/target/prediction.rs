@@ -7,7 +7,7 @@ use rayon::prelude::*;
 use crate::allocate::rounding::Rounder;
 use crate::arch::role::Role;
 use crate::autograd::activation_block;
-use crate::calibrate::{Measured, Sensitivities, follow, undo};
+use crate::calibrate::{Measured, Sensitivities, transform_inputs, undo};
 use crate::error::Result;
 use crate::flow::{Measurement, Provenance, TaskResult, TaskSpec};
 use crate::model::{Change, Model, Tensor};
@@ -35,9 +35,14 @@ impl Subject {
         let is_looked_up = role == Role::Embedding;
         let is_multiplied = !is_looked_up || model.is_tied();
         let usual = match role {
-            Role::Embedding if is_multiplied => usual_cost(role) + usual_cost(Role::Head),
-            Role::Embedding | Role::Head => usual_cost(role),
-            _ => usual_cost(role) / model.hyperparameter("block_count").unwrap_or(1).max(1) as f64,
+            Role::Embedding if is_multiplied => {
+                default_sensitivity(role) + default_sensitivity(Role::Head)
+            }
+            Role::Embedding | Role::Head => default_sensitivity(role),
+            _ => {
+                default_sensitivity(role)
+                    / model.hyperparameter("block_count").unwrap_or(1).max(1) as f64
+            }
         };
         Self {
             tensor: tensor.clone(),
@@ -126,7 +131,7 @@ impl Subject {
 
 /// The KL divergence for a relative squared error of 1 in all tensors of a role, as measured on
 /// SmolLM2-135M.
-fn usual_cost(role: Role) -> f64 {
+fn default_sensitivity(role: Role) -> f64 {
     match role {
         Role::Head => 11.0,
         Role::Embedding => 1.7,
@@ -160,7 +165,7 @@ impl<'a> Probe<'a> {
         exact: &Matrix,
     ) -> Result<Self> {
         let changes = measured.changes(tensor);
-        let inputs = follow(&changes, cached.samples(measured.index, exact.width)?)?;
+        let inputs = transform_inputs(&changes, cached.samples(measured.index, exact.width)?)?;
         let squares: Vec<_> = undo(&changes, exact.clone())?.each_row().map(square).collect();
         let is_live = |square: f64| square > 1e-30;
         let live = squares.iter().filter(|&&square| is_live(square)).count() as f64;

@@ -81,7 +81,7 @@ pub(super) fn check_setting(
     if let Some((name, choices)) = value.as_str().zip(known.choices())
         && !choices.contains(&name)
     {
-        let fault = fault!("llama.cpp knows no `{name}`, and would not load the file");
+        let fault = fault!("llama.cpp does not know `{name}`, and would not load the file");
         let near = nearest(name, choices.iter().copied());
         let mend = near.map_or_else(
             || format!("use one of {}", some_of(&choices)),

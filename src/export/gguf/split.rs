@@ -8,7 +8,7 @@ use crate::format::gguf::{Metadata, Value};
 use crate::model::Tensor;
 
 /// llama.cpp opens all parts at once, and many systems let a process open only 1024 files.
-const MOST_PARTS: usize = 512;
+const MAX_PARTS: usize = 512;
 
 const ALIGNMENT: &str = "general.alignment";
 
@@ -30,8 +30,8 @@ pub(super) fn parts(
     };
     let sizes: Vec<_> = tensors.iter().map(size).collect();
     let parts = cut(&sizes, header(0)?, header(1)?, limit);
-    if parts.len() > MOST_PARTS {
-        let fault = fault!("this makes {} parts, and the limit is {MOST_PARTS}", parts.len());
+    if parts.len() > MAX_PARTS {
+        let fault = fault!("this makes {} parts, and the limit is {MAX_PARTS}", parts.len());
         return Err(fault.at("/split").hint("raise `split`"));
     }
     Ok(parts)

@@ -20,8 +20,8 @@ use crate::tensor::Shape;
 pub(crate) const MAGIC: &[u8; 4] = b"GGUF";
 /// ggml keeps a name and its terminator in 64 bytes.
 pub(crate) const LONGEST_NAME: usize = 63;
-const MOST_AXES: usize = 4;
-const MOST_ALIGNMENT: u32 = 1 << 24;
+const MAX_AXES: usize = 4;
+const MAX_ALIGNMENT: u32 = 1 << 24;
 
 /// Everything before the tensor data.
 #[derive(Clone, Debug, PartialEq)]
@@ -53,7 +53,7 @@ impl TensorInfo {
 fn alignment(metadata: &Metadata) -> Result<usize> {
     match metadata.get("general.alignment") {
         None => Ok(32),
-        Some(&Value::U32(bytes)) if bytes.is_power_of_two() && bytes <= MOST_ALIGNMENT => {
+        Some(&Value::U32(bytes)) if bytes.is_power_of_two() && bytes <= MAX_ALIGNMENT => {
             Ok(bytes as usize)
         }
         Some(Value::U32(bytes)) => {
@@ -81,8 +81,8 @@ fn check_tensors(tensors: &[TensorInfo]) -> Result<()> {
 }
 
 fn check_axes(name: &str, axes: usize) -> Result<()> {
-    if axes > MOST_AXES {
-        return Err(fault!("tensor `{name}` has {axes} axes, and GGUF allows {MOST_AXES}"));
+    if axes > MAX_AXES {
+        return Err(fault!("tensor `{name}` has {axes} axes, and GGUF allows {MAX_AXES}"));
     }
     Ok(())
 }

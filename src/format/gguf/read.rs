@@ -12,12 +12,12 @@ use crate::quant::GgmlType;
 use crate::tensor::Shape;
 
 // These limits are several times what any real model needs, and bound a parsed header's memory.
-const MOST_HEADER_BYTES: usize = 128 << 20;
-const MOST_KEYS: usize = 1 << 16;
-const MOST_TENSORS: usize = 1 << 18;
+const MAX_HEADER_BYTES: usize = 128 << 20;
+const MAX_KEYS: usize = 1 << 16;
+const MAX_TENSORS: usize = 1 << 18;
 /// The limit on strings and arrays inside arrays, over the whole header.
-const MOST_ITEMS: usize = 1 << 22;
-const MOST_NESTING: usize = 8;
+const MAX_ITEMS: usize = 1 << 22;
+const MAX_NESTING: usize = 8;
 
 const INCOMPLETE: &str = "the download or the program that wrote it did not finish";
 
@@ -30,11 +30,11 @@ impl Header {
 
 pub(super) fn parse(bytes: &[u8]) -> Result<Header> {
     check_magic(bytes)?;
-    let mut reader = Reader { cursor: Cursor::new(bytes), items_left: MOST_ITEMS };
+    let mut reader = Reader { cursor: Cursor::new(bytes), items_left: MAX_ITEMS };
     reader.take(MAGIC.len())?;
     check_version(reader.number()?)?;
-    let tensor_count = reader.count("tensors", MOST_TENSORS)?;
-    let key_count = reader.count("metadata keys", MOST_KEYS)?;
+    let tensor_count = reader.count("tensors", MAX_TENSORS)?;
+    let key_count = reader.count("metadata keys", MAX_KEYS)?;
     let metadata = reader.metadata(key_count)?;
     let mut tensors = (0..tensor_count).map(|_| reader.tensor()).collect::<Result<Vec<_>>>()?;
     check_tensors(&tensors)?;
@@ -74,7 +74,7 @@ fn place(
         let TensorInfo { name, offset, .. } = &*tensor;
         if !offset.is_multiple_of(alignment) {
             return Err(fault!(
-                "tensor `{name}` starts at {offset}, which is no multiple of the alignment {alignment}"
+                "tensor `{name}` starts at {offset}, which is not a multiple of the alignment {alignment}"
             ));
         }
         let end = offset.saturating_add(data_start).saturating_add(tensor.bytes());
@@ -104,8 +104,8 @@ impl<'a> Reader<'a> {
         let bytes = self.cursor.take(length).ok_or_else(|| {
             fault!("the file is cut short: it ends inside its header").hint(INCOMPLETE)
         })?;
-        if self.cursor.position() > MOST_HEADER_BYTES {
-            return Err(fault!("the header is over the limit of {} MiB", MOST_HEADER_BYTES >> 20));
+        if self.cursor.position() > MAX_HEADER_BYTES {
+            return Err(fault!("the header is over the limit of {} MiB", MAX_HEADER_BYTES >> 20));
         }
         Ok(bytes)
     }
@@ -172,8 +172,8 @@ impl<'a> Reader<'a> {
     }
 
     fn array(&mut self, depth: usize) -> Result<Array> {
-        if depth > MOST_NESTING {
-            return Err(fault!("arrays are nested deeper than the limit of {MOST_NESTING}"));
+        if depth > MAX_NESTING {
+            return Err(fault!("arrays are nested deeper than the limit of {MAX_NESTING}"));
         }
         let (id, count) = (self.number::<u32>()?, self.size()?);
         Ok(match id {
@@ -196,7 +196,7 @@ impl<'a> Reader<'a> {
 
     fn items<T>(&mut self, count: usize, item: impl Fn(&mut Self) -> Result<T>) -> Result<Vec<T>> {
         self.items_left = self.items_left.checked_sub(count).ok_or_else(|| {
-            fault!("an array of {count} takes the header over the limit of {MOST_ITEMS} items")
+            fault!("an array of {count} takes the header over the limit of {MAX_ITEMS} items")
         })?;
         (0..count).map(|_| item(self)).collect()
     }

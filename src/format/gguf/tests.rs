@@ -70,7 +70,7 @@ fn damage_is_named() {
         (patched("two", 7, &[0xff; 8]), "more than 2^48"),
         (patched("two", 15, &[99]), "`two` has the unknown type id 99"),
         (patched("two", 15, &[8]), "`two` has rows of 7"),
-        (patched("two", 19, &[96]), "no multiple of the alignment 64"),
+        (patched("two", 19, &[96]), "not a multiple of the alignment 64"),
         (patched("two", 19, &[64]), "`one` and `two` overlap"),
     ] {
         assert!(found.contains(expected), "{found:?} lacks {expected:?}");

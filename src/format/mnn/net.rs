@@ -97,7 +97,7 @@ fn graph(file: &Arc<InputFile>) -> Result<(Table, Option<String>)> {
     }
     let (root, unknown) = tree::parse(file)?;
     if root.tables(net::OPS).next().is_none() {
-        return Err(fault!("the file is corrupt or no MNN model: it holds no ops"));
+        return Err(fault!("the file is corrupt or not an MNN model: it holds no ops"));
     }
     Ok((root, unknown))
 }

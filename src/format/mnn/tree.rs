@@ -10,9 +10,9 @@ use crate::error::{Fault, Result, fault};
 use crate::format::{Extent, InputFile};
 
 /// The limit of FlatBuffers' own verifier, which MNN runs.
-const MOST_DEPTH: usize = 64;
+const MAX_DEPTH: usize = 64;
 /// The limit on tables, vectors and strings together. It bounds the tree's memory.
-const MOST_OBJECTS: usize = 1 << 20;
+const MAX_OBJECTS: usize = 1 << 20;
 
 #[derive(Clone)]
 pub(super) struct Table {
@@ -105,7 +105,7 @@ impl Parser<'_> {
     fn outside(&self) -> Fault {
         let bytes = self.file.bytes().len();
         fault!(
-            "the file is cut short, corrupt or no MNN model: it points outside its {bytes} bytes"
+            "the file is cut short, corrupt or not an MNN model: it points outside its {bytes} bytes"
         )
     }
 
@@ -117,11 +117,13 @@ impl Parser<'_> {
     /// Where the offset at `slot` leads.
     fn follow(&mut self, slot: usize) -> Result<usize> {
         self.objects += 1;
-        if self.objects > MOST_OBJECTS {
-            return Err(fault!("the graph is over the limit of {MOST_OBJECTS} objects"));
+        if self.objects > MAX_OBJECTS {
+            return Err(fault!("the graph is over the limit of {MAX_OBJECTS} objects"));
         }
         match self.number::<u32>(slot)? {
-            0 => Err(fault!("the file is corrupt or no MNN model: the offset at byte {slot} is 0")),
+            0 => Err(fault!(
+                "the file is corrupt or not an MNN model: the offset at byte {slot} is 0"
+            )),
             offset => Ok(slot + offset as usize),
         }
     }
@@ -156,12 +158,14 @@ impl Parser<'_> {
     /// The ids and positions of the fields that the table at `position` has.
     fn slots(&self, position: usize) -> Result<Vec<(usize, usize)>> {
         /// This is far more fields than any table has, and few enough to scan for a million tables.
-        const MOST_FIELDS: usize = 256;
+        const MAX_FIELDS: usize = 256;
         let vtable = position.checked_add_signed(-(self.number::<i32>(position)? as isize));
         let vtable = vtable.ok_or_else(|| self.outside())?;
         let fields = (usize::from(self.number::<u16>(vtable)?) / 2).saturating_sub(2);
-        if fields > MOST_FIELDS {
-            return Err(fault!("the file is corrupt or no MNN model: a table has {fields} fields"));
+        if fields > MAX_FIELDS {
+            return Err(fault!(
+                "the file is corrupt or not an MNN model: a table has {fields} fields"
+            ));
         }
         let mut slots = Vec::new();
         for id in 0..fields {
@@ -173,8 +177,8 @@ impl Parser<'_> {
 
     fn table(&mut self, slot: usize, name: &'static str) -> Result<Table> {
         self.depth += 1;
-        if self.depth > MOST_DEPTH {
-            return Err(fault!("its tables are nested deeper than the limit of {MOST_DEPTH}"));
+        if self.depth > MAX_DEPTH {
+            return Err(fault!("its tables are nested deeper than the limit of {MAX_DEPTH}"));
         }
         let (position, unknown_before) = (self.follow(slot)?, self.unknown);
         let mut table = Table { slot, ..Table::new(name, Vec::new()) };

@@ -29,19 +29,19 @@ pub(crate) fn task(tensors: &[&Tensor], big: Big) -> Option<Activations> {
         .network
         .task_spec(format!("activations-{}-{rule}", calibration.name), &calibration.batch);
     Some(spec.task(move |context| {
-        let mut hook = Watching { big, tallies: BTreeMap::new(), found: BTreeMap::new() };
+        let mut hook = ActivationHook { big, tallies: BTreeMap::new(), found: BTreeMap::new() };
         calibration.network.run(&calibration.batch, &mut hook, context.progress)?;
         Ok(hook.found)
     }))
 }
 
-struct Watching {
+struct ActivationHook {
     big: Big,
     tallies: BTreeMap<usize, Tally>,
     found: BTreeMap<usize, Values>,
 }
 
-impl Hook for Watching {
+impl Hook for ActivationHook {
     fn on_matmuls(&mut self, matmuls: &[Matmul]) {
         for sharing in matmuls.chunk_by(|a, b| Arc::ptr_eq(&a.input, &b.input)) {
             let input = &sharing[0].input;

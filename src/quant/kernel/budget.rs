@@ -46,8 +46,8 @@ impl Budget {
     /// trials grow as the square root of the importance. All lanes share the importance, so none
     /// waits for another.
     #[inline(always)]
-    pub fn for_heaviness(self, heaviness: f32) -> Self {
-        let share = heaviness.sqrt().clamp(0.7, 8.0);
+    pub fn for_heaviness(self, relative_importance: f32) -> Self {
+        let share = relative_importance.sqrt().clamp(0.7, 8.0);
         let scaled = |count: usize| (count as f32 * share + 0.5) as usize;
         let neighbours = scaled(self.neighbours);
         Self {

@@ -7,10 +7,10 @@ use super::feedback::Feedback;
 use super::lanes::transpose;
 use super::splat;
 use crate::numeric::simd::{F32s, vectorize};
-use crate::quant::{Covariance, Factor, Weights};
+use crate::quant::{CholeskyFactor, Covariance, Weights};
 
 /// The floor on importance. A column with less would vanish in the f32 sums of its block.
-const LEAST_WEIGHT: f32 = 1e-12;
+const MIN_WEIGHT: f32 = 1e-12;
 
 enum Feed<'a, S: Simd> {
     Nothing,
@@ -41,13 +41,14 @@ impl<'a, S: Simd> Cursor<'a, S> {
         block: usize,
         step: usize,
     ) -> Self {
-        let factor = weights.and_then(|weights| weights.factor).filter(|_| block <= Factor::NEAR);
+        let factor =
+            weights.and_then(|weights| weights.factor).filter(|_| block <= CholeskyFactor::NEAR);
         let rotation = match weights.map(|weights| weights.covariance) {
             Some(Covariance::Hadamard(size)) if factor.is_none() => Some(size),
             _ => None,
         };
-        let costs = factor.map(Factor::costs).or(weights.map(|weights| weights.channels));
-        let floored = |costs: &[f32]| costs.iter().map(|h| h.max(LEAST_WEIGHT)).collect();
+        let costs = factor.map(CholeskyFactor::costs).or(weights.map(|weights| weights.channels));
+        let floored = |costs: &[f32]| costs.iter().map(|h| h.max(MIN_WEIGHT)).collect();
         let mut weights = costs.map_or_else(|| vec![1.0; width], floored);
         let feed = match (factor, rotation) {
             (Some(factor), _) => Feed::Dense(Dense::new(simd, factor)),
@@ -97,7 +98,7 @@ impl<'a, S: Simd> Cursor<'a, S> {
 
     /// The importance of columns with these weights, relative to the typical importance.
     #[inline(always)]
-    pub fn heaviness(&self, weights: &[f32]) -> f32 {
+    pub fn relative_importance(&self, weights: &[f32]) -> f32 {
         let mut sums = [0.0; 4];
         for weights in weights.chunks(4) {
             sums.iter_mut().zip(weights).for_each(|(sum, weight)| *sum += weight);

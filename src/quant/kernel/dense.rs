@@ -4,19 +4,19 @@ use fearless_simd::prelude::*;
 
 use super::splat;
 use crate::numeric::simd::{F32s, vectorize};
-use crate::quant::Factor;
+use crate::quant::CholeskyFactor;
 
 /// This many columns accumulate their updates together, which hides the latency of each sum.
 const TOGETHER: usize = 8;
 
 pub(super) struct Dense<'a, S: Simd> {
-    factor: Factor<'a>,
+    factor: CholeskyFactor<'a>,
     /// Each rounded column's error, measured from the value that feedback had moved it to.
     errors: Vec<F32s<S>>,
 }
 
 impl<'a, S: Simd> Dense<'a, S> {
-    pub fn new(simd: S, factor: Factor<'a>) -> Self {
+    pub fn new(simd: S, factor: CholeskyFactor<'a>) -> Self {
         Self { factor, errors: vec![splat(simd, 0.0); factor.costs().len()] }
     }
 
@@ -45,7 +45,7 @@ impl<'a, S: Simd> Dense<'a, S> {
     }
 
     /// Feeds the errors of the columns from `column` on into the values after them, of which there
-    /// are fewer than [`Factor::NEAR`].
+    /// are fewer than [`CholeskyFactor::NEAR`].
     #[inline(always)]
     pub fn absorb<const COUNT: usize>(
         &mut self,

@@ -36,7 +36,7 @@ const HEADROOM: f32 = 1.08;
 const DOMINANT_SHARE: f32 = 0.25;
 
 /// With more levels than this, a block shrinks by under 1%, which is not worth a pass to correct.
-const MOST_BIASED_LEVELS: f32 = 8.0;
+const MAX_BIASED_LEVELS: f32 = 8.0;
 
 /// The budget for some of the columns ahead of the cursor, and their fit.
 #[inline(always)]
@@ -49,7 +49,7 @@ fn fit<S: Simd>(
 ) -> (Budget, Fit<S>) {
     let (values, weights) = cursor.peek(columns.end);
     let (values, weights) = (&values[columns.clone()], &weights[columns]);
-    let budget = budget.for_heaviness(cursor.heaviness(weights));
+    let budget = budget.for_heaviness(cursor.relative_importance(weights));
     (budget, levels.fit(simd, values, weights, budget.starts, budget.refits))
 }
 
@@ -181,7 +181,7 @@ impl<L: Levels> TwoLevel<L> {
             // Feedback needs no bias correction: later columns compensate for earlier ones'
             // shrinkage.
             let (low, high) = self.levels.ends();
-            let is_biased = high - low < MOST_BIASED_LEVELS && !cursor.has_feedback();
+            let is_biased = high - low < MAX_BIASED_LEVELS && !cursor.has_feedback();
             let mut bias = Bias::new(simd);
             for (index, codes) in block.codes.chunks_exact_mut(self.sub_block).enumerate() {
                 if cursor.has_feedback() {
@@ -227,10 +227,10 @@ impl<L: Levels> TwoLevel<L> {
         }
         let (mut heaviest, mut greatest, mut total) = (0, 0.0, 0.0);
         for (index, weights) in cursor.peek(256).1.chunks_exact(self.sub_block).enumerate() {
-            let heaviness = cursor.heaviness(weights);
-            total += heaviness;
-            if heaviness > greatest {
-                (heaviest, greatest) = (index, heaviness);
+            let relative_importance = cursor.relative_importance(weights);
+            total += relative_importance;
+            if relative_importance > greatest {
+                (heaviest, greatest) = (index, relative_importance);
             }
         }
         (greatest > DOMINANT_SHARE * total).then_some(heaviest)

@@ -5,7 +5,9 @@ use crate::numeric::hadamard;
 use crate::numeric::matrix::{View, add_multiple, add_product};
 use crate::numeric::random::Random;
 use crate::numeric::simd::same_at_every_level;
-use crate::quant::{Covariance, Effort, Factor, GgmlType, Loss, Overflow, Request, Weights};
+use crate::quant::{
+    CholeskyFactor, Covariance, Effort, GgmlType, Loss, Overflow, Request, Weights,
+};
 
 const WIDTH: usize = 512;
 
@@ -148,7 +150,7 @@ fn feedback_lowers_the_error_of_rotated_rows() {
 fn feedback_lowers_the_error_under_a_measured_covariance() {
     let (values, channels) = (Random::new(8).normals(20 * WIDTH), [1.0; WIDTH]);
     let covariance = some_covariance(WIDTH);
-    let numbers = Factor::numbers(covariance.clone());
+    let numbers = CholeskyFactor::numbers(covariance.clone());
     for kind in block_types() {
         let error = |factor| {
             let weights =
@@ -160,7 +162,7 @@ fn feedback_lowers_the_error_under_a_measured_covariance() {
             add_product(&mut weighted, WIDTH, View::of(&errors, WIDTH), covariance.view(), 1.0);
             errors.iter().zip(weighted).map(|(error, weighted)| error * weighted).sum::<f32>()
         };
-        let (with, without) = (error(Some(Factor::new(WIDTH, &numbers))), error(None));
+        let (with, without) = (error(Some(CholeskyFactor::new(WIDTH, &numbers))), error(None));
         assert!(with < 0.7 * without, "{kind}: {with} and {without}");
     }
 }

@@ -46,7 +46,7 @@ const DIGITS: u32 = 16;
 const SATURATION: f32 = 16.0;
 
 /// A column with less than this share of the typical importance would round to no cost at all.
-const LEAST_SHARE: f32 = 1.0 / 256.0;
+const MIN_SHARE: f32 = 1.0 / 256.0;
 
 const fn level_count(size: usize) -> usize {
     if size == 8 { 3 } else { 8 }
@@ -148,7 +148,7 @@ impl Codebook {
             (1.0 / (typical_root * typical_root), most / (SATURATION * step * step));
         let mut costs = [U32s::splat(point[0].simd, 0); 32];
         for (place, costs) in costs.chunks_exact_mut(count).take(SIZE).enumerate() {
-            let gain = (weights[place] * per_typical).max(LEAST_SHARE) * per_square;
+            let gain = (weights[place] * per_typical).max(MIN_SHARE) * per_square;
             self.cost_levels(point[place], gain, most, place as u32 * DIGITS / SIZE as u32, costs);
         }
         let halves = count.pow(SIZE as u32 / 2);

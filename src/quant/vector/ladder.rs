@@ -48,19 +48,19 @@ pub(super) struct Trial<S: Simd> {
     pub fitted: Setting<S>,
 }
 
-const MOST_SUB_BLOCKS: usize = BLOCK / 16;
+const MAX_SUB_BLOCKS: usize = BLOCK / 16;
 
 /// The trials of each sub-block of a block, in order. Some have more than others.
 pub(super) struct Trials<S: Simd> {
     all: Vec<Trial<S>>,
     /// Where each sub-block's trials start, and then where the last one's end.
-    bounds: [usize; MOST_SUB_BLOCKS + 1],
+    bounds: [usize; MAX_SUB_BLOCKS + 1],
     sub_blocks: usize,
 }
 
 impl<S: Simd> Trials<S> {
     pub fn with_capacity(capacity: usize) -> Self {
-        Self { all: Vec::with_capacity(capacity), bounds: [0; MOST_SUB_BLOCKS + 1], sub_blocks: 0 }
+        Self { all: Vec::with_capacity(capacity), bounds: [0; MAX_SUB_BLOCKS + 1], sub_blocks: 0 }
     }
 
     #[inline(always)]

@@ -166,13 +166,13 @@ impl Vector {
         count: usize,
     ) -> Trials<S> {
         let (values, weights) = cursor.peek(BLOCK);
-        let heavy_block = cursor.heaviness(weights) > HEAVY;
+        let heavy_block = cursor.relative_importance(weights) > HEAVY;
         let mut trials = Trials::with_capacity(count * BLOCK / self.sub_block);
         for (values, weights) in
             values.chunks_exact(self.sub_block).zip(weights.chunks_exact(self.sub_block))
         {
             let estimate = self.estimate(values, weights, size);
-            let heavy = heavy_block || cursor.heaviness(weights) > HEAVY;
+            let heavy = heavy_block || cursor.relative_importance(weights) > HEAVY;
             let wide = if heavy { &WIDE[..] } else { &[] };
             for index in 0..count + wide.len() {
                 let setting = match index.checked_sub(count) {

@@ -22,7 +22,7 @@ use crate::report::Mix;
 const VERSION: u64 = 1;
 
 /// This is far above the lock of many presets of a model with thousands of tensors.
-const MOST_BYTES: usize = 128 << 20;
+const MAX_BYTES: usize = 128 << 20;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Lock {
@@ -148,8 +148,8 @@ impl Lock {
         let foreign = |cause: serde_json::Error| -> Fault {
             fault!("this is not a lock: {cause}").hint("`pipe run` writes <recipe stem>.lock")
         };
-        if bytes.len() > MOST_BYTES {
-            return Err(fault!("this is not a lock: it is over {} MiB", MOST_BYTES >> 20));
+        if bytes.len() > MAX_BYTES {
+            return Err(fault!("this is not a lock: it is over {} MiB", MAX_BYTES >> 20));
         }
         let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
         let Versioned { version } = serde_json::from_slice(bytes).map_err(foreign)?;

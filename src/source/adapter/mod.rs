@@ -46,7 +46,7 @@ pub(super) fn folder(folder: Folder, file: Option<String>) -> Result<Folder> {
     let fault = match file {
         None if folder.has(CONFIG) => return Ok(folder),
         None => fault!("{} has no {CONFIG}, so it is not an adapter", folder.title),
-        Some(name) => fault!("{} is no folder", Path::new(&folder.title).join(name).display()),
+        Some(name) => fault!("{} is not a folder", Path::new(&folder.title).join(name).display()),
     };
     Err(fault.hint(format!("name the folder that holds {CONFIG} and {WEIGHTS}")))
 }

@@ -12,10 +12,10 @@ use crate::measure::stats::layers::{Role, Side};
 use crate::report::stats::columns::{self, Column};
 
 /// These limits keep the overview readable. The table has every tensor.
-const MOST_HEAT_ROWS: usize = 32;
-const MOST_OUTLIER_PLOTS: usize = 6;
-const MOST_PLOTTED_COLUMNS: usize = 48;
-const MOST_NAMED_COLUMNS: usize = 4;
+const MAX_HEAT_ROWS: usize = 32;
+const MAX_OUTLIER_PLOTS: usize = 6;
+const MAX_PLOTTED_COLUMNS: usize = 48;
+const MAX_NAMED_COLUMNS: usize = 4;
 
 /// A heat map of layers by roles for each error that is known, or else for kurtosis.
 pub(super) fn heat_maps(tensors: &[&Measures], roles: &[Role<'_>]) -> Vec<Value> {
@@ -34,10 +34,10 @@ fn heat_map(column: &Column, roles: &[Role<'_>]) -> Option<Value> {
     let mut rows: Vec<_> = (roles.iter())
         .filter_map(|role| Some((values(role).into_iter().reduce(f64::max)?, role)))
         .collect();
-    let hidden = rows.len().saturating_sub(MOST_HEAT_ROWS);
+    let hidden = rows.len().saturating_sub(MAX_HEAT_ROWS);
     if hidden > 0 {
         rows.sort_by(|a, b| b.0.total_cmp(&a.0));
-        rows.truncate(MOST_HEAT_ROWS);
+        rows.truncate(MAX_HEAT_ROWS);
     }
     let most = rows.iter().map(|(most, _)| *most).reduce(f64::max)?;
     let least = rows.iter().flat_map(|(_, role)| values(role)).fold(most, f64::min);
@@ -100,14 +100,14 @@ pub(super) fn outlier_columns(roles: &[Role<'_>], side: Side) -> Vec<Value> {
     let ranked = matrices.filter_map(|role| {
         let mut columns = Vec::from_iter(role.big_columns(side));
         columns.sort_by_key(|&(_, layers)| Reverse(layers));
-        columns.truncate(MOST_PLOTTED_COLUMNS);
+        columns.truncate(MAX_PLOTTED_COLUMNS);
         (!columns.is_empty()).then_some((role, columns))
     });
     let mut ranked: Vec<_> = ranked.collect();
     ranked.sort_by_key(|(_, columns)| Reverse(columns[0].1));
     ranked
         .iter()
-        .take(MOST_OUTLIER_PLOTS)
+        .take(MAX_OUTLIER_PLOTS)
         .map(|(role, columns)| outliers(role, columns, side))
         .collect()
 }
@@ -121,7 +121,7 @@ fn outliers(role: &Role<'_>, columns: &[(usize, usize)], side: Side) -> Value {
     }
     let (first, last) = (role.layers.keys().min(), role.layers.keys().max());
     let layers = first.map_or(0, |&it| it)..last.map_or(1, |it| it.saturating_add(1));
-    let named = columns.iter().take(MOST_NAMED_COLUMNS);
+    let named = columns.iter().take(MAX_NAMED_COLUMNS);
     context! {
         name => &*role.name,
         layers => role.layers.len(),

@@ -45,7 +45,9 @@ pub(super) fn open(folder: &mut Folder, config: &Config) -> Result<Vec<Arc<Weigh
 fn explicit<'a>(folder: &Folder, value: &'a serde_json::Value) -> Result<&'a str> {
     let name = value.as_str().unwrap_or_default();
     if !name.strip_suffix(".index.json").unwrap_or(name).ends_with(".safetensors") {
-        return Err(fault!("config.json: `{EXPLICIT}` is {value}, no safetensors file or index"));
+        return Err(fault!(
+            "config.json: `{EXPLICIT}` is {value}, which is not a safetensors file or an index"
+        ));
     }
     require(folder, name, &format!("config.json's `{EXPLICIT}`"))?;
     Ok(name)
