@@ -4,6 +4,7 @@ import json
 import shutil
 
 import checkpoints
+import gguf
 import numpy as np
 import peers
 import pytest
@@ -40,9 +41,35 @@ def comparable(keys):
     return {key: value for key, value in keys.items() if key.startswith(general) or not key.startswith(left_out)}
 
 
+def departures(keys):
+    """The keys that the manual lists as pipe's own: the value that it writes, or None if it writes none."""
+    architecture, is_bpe = keys["general.architecture"][1], keys["tokenizer.ggml.model"][1] == b"gpt2"
+    found = {"tokenizer.ggml.clean_spaces": False} if is_bpe else {}
+    if architecture.startswith(b"gemma"):
+        # These checkpoints have Llama's tokenizer, with its space prefix.
+        found["tokenizer.ggml.add_space_prefix"] = None
+    if keys.get("llama.vocab_size", (0, 0))[1] == 49152:
+        found["tokenizer.ggml.add_bos_token"] = None
+    if architecture == b"deepseek2":
+        found["deepseek2.expert_gating_func"] = 2
+    if architecture == b"deepseek2" and keys["deepseek2.attention.q_lora_rank"][1] == 0:
+        lite = {"attention.q_lora_rank": 0, "expert_weights_norm": False}
+        lite |= {"expert_group_count": None, "expert_group_used_count": None}
+        found |= {f"deepseek2.{key}": value for key, value in lite.items()}
+    return found
+
+
 def assert_same_model(ours, theirs):
     (our_keys, our_tensors), (their_keys, their_tensors) = read(ours), read(theirs)
     our_keys, their_keys = comparable(our_keys), comparable(their_keys)
+    for key, value in departures(our_keys).items():
+        assert our_keys.pop(key, (None, None))[1] == value, key
+        their_keys.pop(key, None)
+    # The converter takes a user-defined piece for a normal one, which llama.cpp then never produces.
+    tokens, scores, kinds = (their_keys.get(f"tokenizer.ggml.{key}") for key in ("tokens", "scores", "token_type"))
+    if b"<turn>" in tokens[1][1]:
+        piece = tokens[1][1].index(b"<turn>")
+        scores[1][1][piece], kinds[1][1][piece] = -1000, gguf.TokenType.USER_DEFINED
     assert sorted(our_keys) == sorted(their_keys)
     assert [key for key in our_keys if our_keys[key] != their_keys[key]] == []
     assert sorted(our_tensors) == sorted(their_tensors)

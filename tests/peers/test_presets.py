@@ -88,7 +88,7 @@ GLM5 = {
 MUSE = {
     "post_norm_epsilon": 1e-5, "attention.sliding_window": 64, "rope.freq_base_swa": 1e4, "logit_scale": 1.0,
     "final_logit_softcapping": 30.0, "moe_latent_size": 32, "expert_weights_scale": 1.0, "expert_gating_func": 1,
-    "expert_weights_norm": True,
+    "expert_weights_norm": True, "attention.sliding_window_pattern": [True, False],
 }
 MODELS = {
     "dense": Model(),

@@ -77,6 +77,9 @@ def draw(name, seed):
     changes = {key: chance.choice(values) for key, values in choices.items() if chance.random() < 3 / len(choices)}
     if "use_sliding_window" in changes:
         changes.setdefault("sliding_window", 24)
+    # transformers cannot build Mixtral's YaRN without it.
+    if name == "mixtral" and "rope_parameters" in changes:
+        changes.setdefault("head_dim", 16)
     if name == "deepseek-v3" and changes.get("topk_group") == 1:
         changes.setdefault("num_experts_per_tok", 2)
     return changes, chance.random() < 0.5

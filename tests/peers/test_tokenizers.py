@@ -1,5 +1,6 @@
 """llama.cpp tokenizes with a converted tokenizer as transformers does, and pipe renders chats as transformers does."""
 
+import ctypes
 import json
 import random
 import re
@@ -37,6 +38,15 @@ def test_each_known_pre_tokenizer_has_the_right_name(name, behavior, run_recipe,
     steps = byte_level(PATTERNS[name], behavior)
     tokenizer = checkpoints.save_bpe(tmp_path / "hf", steps, name in ("llama-bpe", "tekken"))
     assert converted_tokens(run_recipe) == (name, tokenizer.encode(SAMPLE).ids)
+
+
+def test_llama_cpp_gives_back_the_text_that_it_tokenized(run_recipe, tmp_path):
+    checkpoints.save("qwen3", tmp_path / "hf")
+    model, text = load(run_recipe(recipe("hf")) / "out.gguf"), b"ls . ! it 's x , y"
+    tokens, found = model.tokenize(text, add_bos=False), ctypes.create_string_buffer(64)
+    ids = (llama_cpp.llama_token * len(tokens))(*tokens)
+    length = llama_cpp.llama_detokenize(model._model.vocab, ids, len(tokens), found, len(found), False, False)
+    assert found.raw[:length] == text
 
 
 def test_qwens_own_pre_tokenizer_is_recognised(run_recipe, tmp_path):

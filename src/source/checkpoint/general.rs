@@ -33,6 +33,7 @@ fn sampling(generation: &serde_json::Value) -> Vec<(&'static str, Value)> {
         ("sampling.top_p", number("top_p")),
         ("sampling.min_p", number("min_p")),
         ("sampling.temp", number("temperature")),
+        ("sampling.penalty_repeat", number("repetition_penalty")),
     ];
     stated.into_iter().filter_map(|(key, value)| Some((key, value?))).collect()
 }

@@ -76,6 +76,10 @@ pub fn special_tokens(
         let add = definition.prefix.is_some_and(|prefix| prefix != Prefix::Never);
         set("add_space_prefix", Value::Bool(add));
     }
+    // After byte-level BPE, llama.cpp may drop spaces before punctuation. transformers never does.
+    if definition.prefix.is_none() || files.settings["clean_up_tokenization_spaces"] == false {
+        set("clean_spaces", Value::Bool(false));
+    }
     keys
 }
 
