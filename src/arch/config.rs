@@ -7,10 +7,14 @@ use crate::error::{Fault, Result, fault};
 pub(crate) struct Config(Map<String, Value>);
 
 impl Config {
-    /// A nested text model's keys come before the outer ones.
+    /// A nested text model's keys win over the outer ones, except for the class and token ids.
     pub fn new(mut keys: Map<String, Value>) -> Self {
-        if let Some(Value::Object(text)) = keys.remove("text_config") {
-            keys.extend(text.into_iter().filter(|(key, _)| key != "architectures"));
+        if let Some(Value::Object(mut text)) = keys.remove("text_config") {
+            let is_outer = |key: &str| {
+                key.ends_with("_token_id") && keys.get(key).is_some_and(|id| !id.is_null())
+            };
+            text.retain(|key, _| key != "architectures" && !is_outer(key));
+            keys.extend(text);
         }
         Self(keys)
     }

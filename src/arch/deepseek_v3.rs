@@ -52,6 +52,10 @@ fn attention_keys(keys: &mut Keys<'_>) -> Result<()> {
     ] {
         keys.set_count(&format!("attention.{key}"), count);
     }
+    // transformers takes 1e-6 for the latent vectors' norms. Published configs have up to 1e-5.
+    if config.number("rms_norm_eps")? > 1e-5 {
+        keys.differ("rms_norm_eps", "would reach the norms of the latent vectors too in llama.cpp");
+    }
     let size = (config.count("num_hidden_layers")?, config.count("vocab_size")?);
     if q_rank > 0 && matches!(size, (26 | 27, _) | (48, 128_256)) {
         keys.differ(

@@ -32,6 +32,11 @@ const SOFTCAPS: [(&str, f32); 2] =
 
 fn keys(keys: &mut Keys<'_>) -> Result<()> {
     FAMILY.keys(keys, FAMILY.period)?;
+    // llama.cpp aborts on a Gemma 2 with no window. One as long as the context hides nothing.
+    if !keys.metadata.contains_key("gemma2.attention.sliding_window") {
+        keys.metadata.shift_remove("gemma2.attention.sliding_window_pattern");
+        keys.copy_counts(&[("attention.sliding_window", "max_position_embeddings")])?;
+    }
     // llama.cpp's converter leaves the default base out.
     if keys.config.rope().rope_theta()? == DEFAULT_THETA {
         keys.metadata.shift_remove("gemma2.rope.freq_base");

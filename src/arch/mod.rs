@@ -128,6 +128,13 @@ pub(crate) fn recognise(config: &mut Config) -> Result<&'static Architecture> {
 impl Architecture {
     pub fn keys<'a>(&'static self, config: &'a Config) -> Result<Keys<'a>> {
         let mut keys = Keys::new(self, config);
+        // A model with an image encoder names the whole, as `gemma3` does for `gemma3_text`.
+        let names = [self.model_type, self.model_type.trim_end_matches("_text")];
+        if let Some(other) = config.text("model_type").filter(|it| !names.contains(it)) {
+            let what =
+                format!("is {other:?}, which transformers does not run as {}", self.classes[0]);
+            keys.differ("model_type", what);
+        }
         (self.keys)(&mut keys).map(|()| keys)
     }
 

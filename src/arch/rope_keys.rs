@@ -114,6 +114,8 @@ impl Keys<'_> {
         match known.clone().find(|(known, _)| *known == name) {
             Some(&(_, scaling)) => Ok(Some(scaling)),
             None if name == "default" => Ok(None),
+            // Dynamic NTK scaling starts only past the stated context length.
+            None if name == "dynamic" && scalings.contains(&Scaling::Linear) => Ok(None),
             None => {
                 let known: Vec<_> = ["default"].into_iter().chain(known.map(|it| it.0)).collect();
                 let class = self.architecture.classes[0];

@@ -30,8 +30,13 @@ fn keys(keys: &mut Keys<'_>) -> Result<()> {
     keys.decoder(Scaling::USUAL)?;
     llama::vocabulary_and_rope_sizes(keys)?;
     let pattern: Vec<_> = (0..keys.config.count("num_hidden_layers")?).map(has_rope).collect();
-    match keys.config.get("no_rope_layers") {
-        Some(_) => keys.assume("no_rope_layers", pattern.iter().copied().map(u8::from).collect()),
+    match keys.config.get("no_rope_layers").and_then(|flags| flags.as_array()) {
+        Some(flags) => {
+            let stated = flags.iter().map(|flag| *flag != 0 && *flag != false);
+            if stated.take(pattern.len()).ne(pattern.iter().copied()) {
+                keys.differ("no_rope_layers", "is not llama.cpp's fixed pattern of 1, 1, 1, 0");
+            }
+        }
         None => keys.assume("no_rope_layer_interval", json!(4)),
     }
     // By default, the blocks without rope are those with the sliding window.

@@ -7,7 +7,7 @@ const NON_FINITE: [&str; 3] = ["Infinity", "-Infinity", "NaN"];
 /// Turns Python's bare `Infinity` and transformers' `{"__float__": "Infinity"}` into the string
 /// `"Infinity"`, and the same for `-Infinity` and `NaN`. Unlike null, a string cannot pass for a
 /// default: a key that needs a number refuses it.
-pub(super) fn quote_non_finite(text: &[u8]) -> Cow<'_, [u8]> {
+pub(crate) fn quote_non_finite(text: &[u8]) -> Cow<'_, [u8]> {
     let (mut quoted, mut copied, mut at) = (Vec::new(), 0, 0);
     while at < text.len() {
         if text[at] == b'"' {

@@ -7,7 +7,7 @@ mod folder;
 mod gguf;
 #[cfg(feature = "hf")]
 mod hub;
-mod json;
+pub(crate) mod json;
 mod mnn;
 mod store;
 mod weight_file;

@@ -56,7 +56,10 @@ pub(crate) fn read(
     let files = Files::read(folder, config)?;
     let templates = keys::chat_templates(folder, &files)?;
     let Some(mut definition) = Definition::read(folder, &files, model)? else {
-        let fault = fault!("the folder has no tokenizer.json, tokenizer.model or vocab.json");
+        let unread = ["tiktoken.model", "tekken.json"].into_iter().find(|name| folder.has(name));
+        let unread = unread.map_or(String::new(), |name| format!(", and pipe cannot read {name}"));
+        let fault =
+            fault!("the folder has no tokenizer.json, tokenizer.model or vocab.json{unread}");
         let hint =
             format!("copy the tokenizer into it, or set metadata = {{ \"{MODEL}\" = \"none\" }}");
         model.unsettled.push((MODEL.into(), fault.hint(hint)));
@@ -67,9 +70,19 @@ pub(crate) fn read(
     phi3::adapt(&mut definition, model);
     let pre = keys::write_names(&definition, model);
     let special = keys::special_tokens(&definition, &files, pre, embedding, model);
+    keys::check_bos(&templates, &definition, &files, model);
     // The probe takes its part of the vocabulary first, so that the rest can move into the keys.
     let probe = pre.map(|pre| Probe::new(&definition, pre, embedding.rows)).transpose()?.flatten();
-    keys::write_vocabulary(definition, embedding, &mut model.metadata)?;
+    // Only a padded batch needs a row for the padding token, and llama.cpp makes none.
+    let pad = files
+        .token("pad")
+        .filter(|pad| ["bos", "eos"].iter().all(|it| files.token(it) != Some(pad)));
+    let spare_tokens = &[embedding.spare_tokens, pad.as_slice()].concat();
+    keys::write_vocabulary(
+        definition,
+        Embedding { spare_tokens, ..embedding },
+        &mut model.metadata,
+    )?;
     model.metadata.extend(special.into_iter().chain(templates));
     probe.map_or(Ok(()), |probe| probe.check(model))
 }

@@ -199,7 +199,7 @@ fn every_spelling_of_a_rope_scaling_gives_one_result() {
 #[test]
 fn an_unknown_rope_scaling_is_never_dropped() {
     for (scaling, phrase) in [
-        (json!({ "type": "dynamic", "factor": 2 }), "rope scaling \"dynamic\""),
+        (json!({ "type": "proportional", "factor": 2 }), "rope scaling \"proportional\""),
         (json!({ "factor": 2 }), "no `rope_type`"),
         (json!({ "rope_type": "linear" }), "lacks `factor`"),
     ] {

@@ -55,6 +55,7 @@ fn what_llama_cpp_would_not_honour_is_refused_until_the_recipe_accepts_it() {
     });
     for (name, checkpoint) in [
         ("hidden_act", checkpoint("Llama", json!({ "hidden_act": "relu" }))),
+        ("model_type", checkpoint("Llama", json!({ "model_type": "ernie4_5" }))),
         ("beta_fast", checkpoint("Qwen2", yarn(json!({ "beta_fast": 4 })))),
         ("beta_slow", checkpoint("Llama", yarn(json!({ "beta_slow": 12 })))),
         ("truncate", checkpoint("Llama", yarn(json!({ "truncate": false })))),
@@ -93,6 +94,8 @@ fn a_setting_that_changes_nothing_is_no_difference() {
     zero_bias.weights.insert(name, Stored::new(Dtype::BF16, &[64], &[0.0; 64]));
     for checkpoint in [
         zero_bias,
+        checkpoint("Llama", json!({ "rope_scaling": { "type": "dynamic", "factor": 2 } })),
+        checkpoint("SmolLM3", json!({ "no_rope_layers": [true, 1, 1, 0] })),
         checkpoint("Llama", json!({ "hidden_act": "swish", "partial_rotary_factor": 0.5 })),
         checkpoint("Qwen2", yarn(json!({ "beta_fast": 31.5, "beta_slow": 1, "truncate": true }))),
     ] {
@@ -121,6 +124,14 @@ fn the_context_is_cut_to_a_window_that_llama_cpp_ignores() {
         let model = checkpoint(family, keys.clone()).project().converted();
         assert_eq!(setting(&model, "context_length"), Some(Value::U32(context)), "{family} {keys}");
     }
+}
+
+#[test]
+fn gemma_2_without_a_window_gets_one_as_long_as_its_context() {
+    let keys = json!({ "layer_types": ["full_attention"], "sliding_window": 8 });
+    let model = tied(checkpoint("Gemma2", keys)).project().converted();
+    assert_eq!(setting(&model, "attention.sliding_window"), Some(Value::U32(128)));
+    assert_eq!(setting(&model, "attention.sliding_window_pattern"), None);
 }
 
 #[test]

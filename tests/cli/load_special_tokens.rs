@@ -35,6 +35,55 @@ fn every_stop_token_gets_a_key_wherever_the_folder_keeps_it() {
 }
 
 #[test]
+fn the_outer_config_and_stop_strings_name_stop_tokens_too() {
+    let mut checkpoint = STOPS.checkpoint();
+    checkpoint.config["eos_token_id"] = json!([266, 267]);
+    checkpoint.config["text_config"] = json!({ "eos_token_id": 266 });
+    let project = checkpoint.project();
+    let generation = r#"{ "stop_strings": ["<c>"], "repetition_penalty": 1.5 }"#;
+    project.write("hf/generation_config.json", generation);
+    assert_eq!(stop_keys(&project), [266, 267, 268].map(Value::U32));
+    assert_eq!(project.converted().metadata["general.sampling.penalty_repeat"], Value::F32(1.5));
+    project.write("hf/generation_config.json", r#"{ "stop_strings": "User:" }"#);
+    is_refused_for(&project, "stop_strings");
+}
+
+#[test]
+fn a_template_may_not_print_a_bos_that_the_tokenizer_lacks() {
+    let mut checkpoint = STOPS.checkpoint();
+    checkpoint.tokenizer["post_processor"] = post_processor(&[None]);
+    let project = checkpoint.project();
+    project.write("hf/chat_template.jinja", "{{- bos_token + messages[0].content }}").converted();
+    project.write("hf/tokenizer_config.json", r#"{ "bos_token": null }"#);
+    is_refused_for(&project, "bos_token");
+}
+
+#[test]
+fn a_template_file_replaces_every_template_of_the_settings() {
+    let project = STOPS.checkpoint().project();
+    let settings = json!({ "chat_template": { "default": "old", "tool_use": "old tools" } });
+    let model = project.write("hf/tokenizer_config.json", settings.to_string()).converted();
+    assert_eq!(model.metadata["tokenizer.chat_template.tool_use"], "old tools".into());
+    let model = project.write("hf/chat_template.jinja", "new").converted();
+    assert_eq!(model.metadata["tokenizer.chat_template"], "new".into());
+    assert!(!model.metadata.contains_key("tokenizer.chat_template.tool_use"));
+}
+
+#[test]
+fn only_a_padding_token_may_lack_a_row() {
+    let mut checkpoint = STOPS.checkpoint();
+    checkpoint.add("model.embed_tokens.weight", &[271, 64]).add("lm_head.weight", &[271, 64]);
+    checkpoint.config["vocab_size"] = json!(271);
+    let token = json!({ "id": 271, "content": "<pad>", "special": true });
+    checkpoint.tokenizer["added_tokens"].as_array_mut().unwrap().push(token);
+    let project = checkpoint.project();
+    project.is_refused(&["have no row", "<pad>"]);
+    let model =
+        project.write("hf/tokenizer_config.json", r#"{ "pad_token": "<pad>" }"#).converted();
+    assert_eq!(key(&model, "padding_token_id"), None);
+}
+
+#[test]
 fn llama_cpps_default_stop_token_is_never_left_in_force() {
     let mut checkpoint = Checkpoint::llama();
     assert_eq!(stop_keys(&checkpoint.project()), [Value::U32(62)]);

@@ -162,7 +162,9 @@ fn a_template_in_its_own_file_wins_and_named_ones_are_kept() {
     project.write("hf/tokenizer_config.json", stated.to_string());
     let model = project.write("hf/additional_chat_templates/tool-use.jinja", "call").converted();
     assert_eq!(model.metadata["tokenizer.chat_template"], template.into());
-    assert_eq!(list(&model, "tokenizer.chat_templates"), ["rag".into(), "tool_use".into()]);
-    assert_eq!(model.metadata["tokenizer.chat_template.rag"], "cite".into());
+    assert_eq!(list(&model, "tokenizer.chat_templates"), ["tool_use".into()]);
     assert_eq!(model.metadata["tokenizer.chat_template.tool_use"], "call".into());
+
+    project.remove("hf/chat_template.jinja").remove("hf/additional_chat_templates/tool-use.jinja");
+    assert_eq!(project.converted().metadata["tokenizer.chat_template.rag"], "cite".into());
 }

@@ -39,7 +39,7 @@ fn every_form_of_a_conversation_goes_through_the_template() {
     let rendered = "{\"name\": \"f\"}SYSTEM:Be brief;\nUSER:Zürich?;\nASSISTANT:{\"z\": 1, \"a\": \"<é>\"};\nTOOL:21;\n15 Jan 2025";
     let expected = of_file(&project, "plain.txt", rendered);
     let call = json!({ "name": "f", "arguments": r#"{"z":1,"a":"<é>"}"# });
-    let records: [Json; 3] = [
+    let records: [Json; 4] = [
         json!({ "text": rendered, "messages": null }),
         json!({ "tools": [{ "name": "f" }], "messages": [
             { "role": "system", "content": "Be brief" },
@@ -52,10 +52,18 @@ fn every_form_of_a_conversation_goes_through_the_template() {
             { "from": "function_call", "value": call.to_string() },
             { "from": "observation", "value": "21" },
         ]}),
+        json!({ "messages": [], "tools": [{ "name": "f" }], "conversations": json!([
+            { "from": "System", "value": "Be brief" },
+            { "from": "Human", "value": "Zürich?" },
+            { "from": "function_call", "value": call.to_string() },
+            { "from": "TOOL", "value": "21" },
+        ]).to_string()}),
     ];
     for record in records {
         assert!(of_file(&project, "chat.jsonl", &record.to_string()) == expected, "{record}");
         assert!(of_file(&project, "chat", &format!("\u{feff}\r\n{record}\r\n\r\n")) == expected);
+        let exported = format!("{{\"text\": null, \"score\": NaN}}\n\u{feff}{record}");
+        assert!(of_file(&project, "chat.txt", &exported) == expected, "{exported}");
     }
 }
 
@@ -81,6 +89,7 @@ fn a_bad_record_or_template_is_named_with_its_line() {
         (TEMPLATE, r#"{ "instruction": "x" }"#, "only [\"instruction\"]"),
         (TEMPLATE, r#"{ "messages": [{ "content": "x" }] }"#, "no `role`"),
         (TEMPLATE, &user.replace("user", "moon"), "no such role"),
+        ("{{ messages | length }}", &user.replace("user", "Q"), "leaves out the role \"Q\""),
         (endless, user, "fuel"),
         ("{% if %}", user, "is not valid"),
     ] {

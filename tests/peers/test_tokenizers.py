@@ -118,7 +118,7 @@ RECORD = dict(tools=[dict(type="function", function=TOOL)], messages=[
     dict(role="assistant", content="Yes."),
 ])  # fmt: skip
 TEMPLATES = ["Qwen-Qwen3-0.6B", "meta-llama-Llama-3.1-8B-Instruct", "mistralai-Mistral-Nemo-Instruct-2407"]
-TEMPLATES += ["HuggingFaceTB-SmolLM3-3B", "ibm-granite-granite-4.0", "deepseek-ai-DeepSeek-V3.1"]
+TEMPLATES += ["HuggingFaceTB-SmolLM3-3B", "ibm-granite-granite-4.0", "deepseek-ai-DeepSeek-V3.1", "Qwen3-Coder"]
 
 
 @pytest.mark.parametrize("name", TEMPLATES)

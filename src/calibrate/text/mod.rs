@@ -105,6 +105,7 @@ impl<'a> Reader<'a> {
         for (number, line) in (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty()) {
             let Some(lacking @ 1..) = wanted.checked_sub(tokens.len()) else { break };
             let mut of_record = || match records::parse(line)? {
+                Record::Empty => Ok(Vec::new()),
                 Record::Text(text) => {
                     // Without a BOS, an EOS keeps documents apart, as it did in pretraining.
                     let needs_eos = self.tokenizer.bos.is_none() && !tokens.is_empty();
@@ -113,7 +114,8 @@ impl<'a> Reader<'a> {
                 }
                 Record::Conversation { messages, tools } => {
                     let template = template.get_or_insert_with(|| ChatTemplate::of(self.model));
-                    let text = template.as_ref().map_err(Clone::clone)?.render(messages, tools)?;
+                    let text = template.as_ref().map_err(Clone::clone)?.render(&messages, tools)?;
+                    records::check_rendered(&messages, &text)?;
                     self.tokenize(&text, true, lacking)
                 }
             };

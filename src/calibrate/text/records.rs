@@ -5,10 +5,16 @@ use std::path::Path;
 use serde_json::{Map, Value, json};
 
 use crate::error::{Result, fault};
+use crate::source::json::quote_non_finite;
 
 const KEYS: [&str; 3] = ["messages", "conversations", "text"];
 
+/// The roles that every chat template either renders or leaves out on purpose.
+const ROLES: [&str; 5] = ["system", "developer", "user", "assistant", "tool"];
+
 pub enum Record {
+    /// A row of a dataset that has no text.
+    Empty,
     Text(String),
     /// In the form that chat templates read. `tools` is a list of schemas, or null.
     Conversation {
@@ -22,29 +28,38 @@ pub fn are_in(path: &Path, text: &str) -> bool {
     let suffixes = ["jsonl", "ndjson", "json"];
     let first = text.trim_start().lines().next().unwrap_or_default();
     path.extension().is_some_and(|it| suffixes.iter().any(|suffix| it.eq_ignore_ascii_case(suffix)))
-        || serde_json::from_str::<Map<_, _>>(first)
-            .is_ok_and(|record| KEYS.iter().any(|key| record.contains_key(*key)))
+        || object(first).is_ok_and(|record| KEYS.iter().any(|key| record.contains_key(*key)))
+}
+
+/// Python writes `NaN` for a missing number, and joining files leaves byte order marks inside.
+fn object(line: &str) -> serde_json::Result<Map<String, Value>> {
+    serde_json::from_slice(&quote_non_finite(line.trim_start_matches('\u{feff}').as_bytes()))
 }
 
 pub fn parse(line: &str) -> Result<Record> {
-    let mut record: Map<String, Value> = serde_json::from_str(line).map_err(|cause| {
+    let mut record = object(line).map_err(|cause| {
         let cause = cause.to_string().replace("line 1 column", "column");
         fault!("it is not a JSON object: {cause}")
             .hint("JSON Lines has one record on each line; `jq -c '.[]'` makes that of a list")
     })?;
-    // A dataset's export fills the columns that a record lacks with null.
-    record.retain(|_, value| !value.is_null());
-    let Some((key, value)) = KEYS.iter().find_map(|&key| Some((key, record.remove(key)?))) else {
+    if !KEYS.iter().any(|key| record.contains_key(*key)) {
         let found: Vec<_> = record.keys().collect();
         return Err(fault!(
             "the record has no `text`, `messages` or `conversations`, only {found:?}"
         ));
+    }
+    // A dataset's export fills the columns that a record lacks with null or an empty list.
+    record.retain(|_, value| !value.is_null() && *value != json!([]));
+    let Some((key, value)) = KEYS.iter().find_map(|&key| Some((key, record.remove(key)?))) else {
+        return Ok(Record::Empty);
     };
     let turns = match (key, value) {
         ("text", Value::String(text)) => return Ok(Record::Text(text)),
         ("text", _) => return Err(fault!("`text` is not a string")),
-        (_, Value::Array(turns)) if !turns.is_empty() => turns,
-        _ => return Err(fault!("`{key}` is not a list of messages")),
+        (_, turns) => match unquoted(turns) {
+            Value::Array(turns) if !turns.is_empty() => turns,
+            _ => return Err(fault!("`{key}` is not a list of messages")),
+        },
     };
     let mut messages = turns.into_iter().map(message).collect::<Result<Vec<_>>>()?;
     let system = record.get("system").and_then(Value::as_str).filter(|text| !text.is_empty());
@@ -61,17 +76,18 @@ fn message(turn: Value) -> Result<Value> {
     turn.retain(|_, value| !value.is_null());
     let mut take = |keys: [&str; 2]| keys.into_iter().find_map(|key| turn.shift_remove(key));
     let (speaker, mut content) = (take(["role", "from"]), take(["content", "value"]));
-    let role = match speaker.as_ref().and_then(Value::as_str) {
-        None => return Err(fault!("a message has no `role` or `from`")),
-        Some("human") => "user",
-        Some("gpt" | "chatgpt" | "bot" | "model") => "assistant",
-        Some("observation" | "function_response") => "tool",
-        Some("function_call") => {
+    let speaker = speaker.as_ref().and_then(Value::as_str);
+    let speaker = speaker.ok_or_else(|| fault!("a message has no `role` or `from`"))?;
+    let role = match speaker.to_lowercase().as_str() {
+        "human" | "prompter" => "user",
+        "gpt" | "chatgpt" | "bot" | "model" => "assistant",
+        "observation" | "function_response" => "tool",
+        "function_call" => {
             let call = json!({ "type": "function", "function": content.take().map(unquoted) });
             turn.insert("tool_calls".into(), json!([call]));
             "assistant"
         }
-        Some(role) => role,
+        other => ROLES.into_iter().find(|role| *role == other).unwrap_or(speaker),
     };
     let content = match content {
         Some(content) => joined(content),
@@ -92,6 +108,18 @@ fn message(turn: Value) -> Result<Value> {
     }
     let first = [("role".to_owned(), role.into()), ("content".to_owned(), content)];
     Ok(first.into_iter().chain(turn).collect())
+}
+
+/// Many templates pass over a role that they do not know, which would leave nothing of the text.
+pub fn check_rendered(messages: &[Value], text: &str) -> Result<()> {
+    let is_lost = |message: &&Value| {
+        !ROLES.iter().any(|role| message["role"] == *role)
+            && message["content"].as_str().is_some_and(|content| !text.contains(content.trim()))
+    };
+    messages.iter().find(is_lost).map_or(Ok(()), |message| {
+        Err(fault!("the model's chat template leaves out the role {}", message["role"])
+            .hint(format!("use one of {}", ROLES.join(", "))))
+    })
 }
 
 /// Parses JSON that was stored as a string.

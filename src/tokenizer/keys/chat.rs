@@ -6,8 +6,9 @@ use serde::Deserialize;
 
 use crate::error::{Result, fault};
 use crate::format::gguf::{Array, Metadata, Value};
+use crate::model::Model;
 use crate::source::Folder;
-use crate::tokenizer::definition::Files;
+use crate::tokenizer::definition::{Definition, Files};
 use crate::tokenizer::{CHAT_TEMPLATE, check_template_size};
 
 const FILE: &str = "chat_template.jinja";
@@ -19,6 +20,7 @@ const DEFAULT: &str = "default";
 enum Stated {
     One(String),
     Named(Vec<Named>),
+    ByName(BTreeMap<String, String>),
 }
 
 #[derive(Deserialize)]
@@ -27,7 +29,7 @@ struct Named {
     template: String,
 }
 
-/// The `tokenizer.chat_template*` keys. A template in its own file wins over tokenizer_config.json's.
+/// The `tokenizer.chat_template*` keys. Templates in files replace all of tokenizer_config.json's.
 pub fn chat_templates(folder: &mut Folder, files: &Files) -> Result<Metadata> {
     let stated = &files.settings["chat_template"];
     let legacy: Option<serde_json::Value> = folder.json_if_present("chat_template.json")?;
@@ -41,15 +43,21 @@ pub fn chat_templates(folder: &mut Folder, files: &Files) -> Result<Metadata> {
             Some(Stated::Named(all)) => {
                 templates.extend(all.into_iter().map(|one| (key_name(&one.name), one.template)));
             }
+            Some(Stated::ByName(all)) => {
+                templates.extend(all.into_iter().map(|(name, text)| (key_name(&name), text)));
+            }
             None => {}
         }
     }
     let named = folder.list(NAMED_FILES, ".jinja").into_iter();
     let named =
         named.map(|it| (key_name(it.trim_end_matches(".jinja")), format!("{NAMED_FILES}/{it}")));
-    for (name, file) in
-        folder.has(FILE).then(|| (DEFAULT.into(), FILE.into())).into_iter().chain(named)
-    {
+    let default = folder.has(FILE).then(|| (DEFAULT.into(), FILE.into()));
+    let in_files: Vec<_> = default.into_iter().chain(named).collect();
+    if !in_files.is_empty() {
+        templates.clear();
+    }
+    for (name, file) in in_files {
         check_template_size(&file, folder.open(&file)?.bytes().len())?;
         templates.insert(name, folder.text(&file)?);
     }
@@ -65,6 +73,21 @@ pub fn chat_templates(folder: &mut Folder, files: &Files) -> Result<Metadata> {
         metadata.insert(format!("{CHAT_TEMPLATE}.{name}"), Value::String(template));
     }
     Ok(metadata)
+}
+
+/// Where the tokenizer has no BOS, transformers prints nothing for `bos_token`. llama.cpp prints
+/// config.json's, or a token of its own choice.
+pub fn check_bos(templates: &Metadata, definition: &Definition, files: &Files, model: &mut Model) {
+    let bos = files.token("bos").or(files.default_token("bos")).and_then(|it| definition.id(it));
+    let printed = fancy_regex::Regex::new(r"\{\{[^}]*\bbos_token\b").expect("the pattern is valid");
+    let mut texts = templates.values().filter_map(Value::as_str);
+    if bos.is_none() && texts.any(|text| printed.is_match(text).unwrap_or(false)) {
+        let fault = fault!(
+            "the chat template prints `bos_token`, which the tokenizer lacks, and llama.cpp would \
+             print a token there"
+        );
+        model.differ("bos_token", fault.hint("remove it from the template"));
+    }
 }
 
 fn key_name(name: &str) -> String {

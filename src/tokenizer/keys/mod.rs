@@ -5,7 +5,7 @@ mod special;
 mod stop;
 mod vocabulary;
 
-pub use chat::chat_templates;
+pub use chat::{chat_templates, check_bos};
 pub use special::special_tokens;
 pub use vocabulary::write_vocabulary;
 

@@ -11,8 +11,7 @@ use crate::tokenizer::runtime::end_of_generation::{self, NAMES};
 
 /// A key such as `eos_token_id` holds one id or a list.
 pub fn ids(value: &Value) -> Vec<u32> {
-    let items = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
-    items.iter().filter_map(|id| id.as_u64()?.try_into().ok()).collect()
+    one_or_list(value).iter().filter_map(|id| id.as_u64()?.try_into().ok()).collect()
 }
 
 /// The ids for GGUF's `eos`, `eot` and `eom`, so that llama.cpp stops at every stop token.
@@ -42,6 +41,10 @@ pub fn keys(
     let lost: Vec<_> = keyed.chain(exempt).map(|id| format!("{:?} ({id})", text(id))).collect();
     if embedding.is_pooled {
         return keys;
+    }
+    if let Some(text) = stop_strings(files).find(|text| !has(text)) {
+        let fault = fault!("`stop_strings` has {text:?}, and GGUF can state only single tokens");
+        model.differ("stop_strings", fault);
     }
     if stops.is_empty() {
         let fault = fault!(
@@ -75,7 +78,16 @@ fn stated(definition: &Definition, files: &Files) -> Vec<u32> {
     let keys =
         files.naming_tokens().into_iter().flat_map(|it| [&it["eos_token"], &it["eot_token"]]);
     // CodeLlama ends an infill with this token, which only its class names.
-    let names = keys.filter_map(token_text).chain(["▁<EOT>"]);
+    let names = keys.filter_map(token_text).chain(["▁<EOT>"]).chain(stop_strings(files));
     stops.extend(names.filter_map(|text| definition.id(text)));
     stops
+}
+
+/// generation_config.json has one text or a list.
+fn stop_strings(files: &Files) -> impl Iterator<Item = &str> {
+    one_or_list(&files.generation["stop_strings"]).iter().filter_map(Value::as_str)
+}
+
+fn one_or_list(value: &Value) -> &[Value] {
+    value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
 }

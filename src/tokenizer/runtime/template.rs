@@ -55,7 +55,7 @@ impl ChatTemplate {
     }
 
     /// `tools` is a list of their schemas, or null.
-    pub fn render(&self, messages: Vec<Json>, tools: Json) -> Result<String> {
+    pub fn render(&self, messages: &[Json], tools: Json) -> Result<String> {
         let for_tools = self.environment.get_template(TOOL_USE).ok().filter(|_| !tools.is_null());
         let mut context = self.variables.clone();
         context["messages"] = messages.into();
@@ -74,6 +74,9 @@ fn environment() -> Environment<'static> {
     environment.set_syntax(syntax.expect("the delimiters are the default ones"));
     environment.set_fuel(Some(FUEL));
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    // In Python, none is not iterable, and a string or a mapping is a sequence too.
+    environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
+    environment.add_test("sequence", |value: &Value| value.is_undefined() || value.len().is_some());
     environment.add_filter("tojson", tojson);
     environment.add_function("strftime_now", strftime_now);
     environment.add_function("raise_exception", |message: String| -> Result<Value, Error> {
@@ -160,6 +163,13 @@ fn escape(text: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn iterables_and_sequences_are_pythons() {
+        let template = "{% for it in [none, 1, 'a', [], {}] %}\
+                        {{ 'i' if it is iterable }}{{ 's' if it is sequence }},{% endfor %}";
+        assert_eq!(environment().render_str(template, ()).unwrap(), ",,is,is,is,");
+    }
 
     #[test]
     fn tojson_spaces_and_escapes_as_python_does() {
