@@ -104,7 +104,8 @@ class Draw:
         if is_generic and name != "gpt-4o" and self.rarely("ignore_merges"):
             ignore_merges, vocab = not ignore_merges, vocab | {"Ġzebra": len(vocab)}
         dropout = 0.5 if is_generic and self.rarely("dropout") else None
-        tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, merges, ignore_merges=ignore_merges, dropout=dropout))
+        model = tokenizers.models.BPE(vocab, merges, ignore_merges=ignore_merges, dropout=dropout)
+        tokenizer = tokenizers.Tokenizer(model)
         patterns = [r"\p{Lu}", GPT2] if is_generic and self.rarely("pre_tokenizer") else PATTERNS[name]
         tokenizer.pre_tokenizer = byte_level(patterns)
         if is_generic and self.rarely("normalizer"):
@@ -125,7 +126,8 @@ class Draw:
         ]:
             options |= option if not self.has_json and self.rarely(setting) else {}
         own = "GemmaTokenizer" if self.family == "gemma2" else "LlamaTokenizer"
-        self.settings |= dict(tokenizer_class=choice([own, own, "PreTrainedTokenizerFast"]), legacy=choice([True, False]))
+        self.settings |= dict(tokenizer_class=choice([own, own, "PreTrainedTokenizerFast"]))
+        self.settings |= dict(legacy=choice([True, False]))
         if not self.rarely("add_prefix_space"):
             self.settings["add_prefix_space"] = has_prefix
         if self.settings["legacy"] and options["user_defined_symbols"] and not self.has_json:
@@ -144,7 +146,8 @@ class Draw:
             tokenizer.normalizer = normalizers.Sequence(steps)
         else:
             scheme = choice(["first", "always"]) if has_prefix else "never"
-            tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=self.rarely("pre_tokenizer"))
+            split = self.rarely("pre_tokenizer")
+            tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=split)
         if self.has_json:
             # The other file is absent, right or stale.
             proto = choice([None, proto, trained_pieces(add_dummy_prefix=not has_prefix, user_defined_symbols="<old>")])

@@ -1,4 +1,4 @@
-"""Makes tests/samples/logits/: for each tiny model, what transformers computes from weights that follow from their names.
+"""Makes tests/samples/logits/: transformers' logits for tiny models whose weights follow from their names.
 
 `cargo test` rebuilds those weights and checks pipe's forward pass. Run this file after adding an architecture.
 """

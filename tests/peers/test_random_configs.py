@@ -62,7 +62,7 @@ CHOICES = {
         n_inner=[96], layer_norm_epsilon=[1e-2], activation_function=["gelu_pytorch_tanh", "gelu", "relu"],
         scale_attn_weights=ON_OFF, scale_attn_by_inverse_layer_idx=ON_OFF, reorder_and_upcast_attn=ON_OFF),
     "olmo2": DECODER | dict(attention_bias=ON_OFF),
-    "smollm3": DECODER | BIASES | WINDOW | dict(use_sliding_window=ON_OFF, no_rope_layer_interval=[2, 4]),
+    "smollm3": DECODER | BIASES | WINDOW | dict(use_sliding_window=ON_OFF, no_rope_layers=[[1, 0] * 2, [1, 1, 1, 0]]),
     "granite": DECODER | BIASES | dict(attention_multiplier=[0.05, 0.4], logits_scaling=[0.5, 8.0]),
     "deepseek-v3": COMMON | dict(
         rope_parameters=ROPES, attention_bias=ON_OFF, q_lora_rank=[None, 24], rope_interleave=ON_OFF,
@@ -97,7 +97,8 @@ def respell(folder):
 
 
 def keys_in(value):
-    return {name for key, inner in value.items() for name in (key, *keys_in(inner))} if isinstance(value, dict) else set()
+    items = value.items() if isinstance(value, dict) else []
+    return {name for key, inner in items for name in (key, *keys_in(inner))}
 
 
 def test_every_architecture_is_drawn():

@@ -1,7 +1,5 @@
 """Every type decodes as in ggml, and is written with no more weighted error than ggml's."""
 
-import ctypes
-
 import gguf
 import numpy as np
 import pytest
