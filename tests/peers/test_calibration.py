@@ -1,6 +1,7 @@
 """`calibrate`, `target` and `evaluate` compared with llama.cpp."""
 
 import json
+import re
 
 import checkpoints
 import gguf
@@ -55,6 +56,23 @@ def test_llama_quantize_takes_the_imatrix_of_a_real_model(run_recipe, real_model
         peers.run(peers.LLAMA / "llama-quantize", *options, real_model / "bf16.gguf", tmp_path / "small.gguf", "Q4_0")
         found.append(checkpoints.read(tmp_path / "small.gguf")[1]["blk.9.ffn_up.weight"])
     assert found[0] != found[1]
+
+
+def test_evaluate_gives_the_divergence_of_llama_perplexity(run_recipe, real_model):
+    source = real_model / "bf16.gguf"
+    out = run_recipe(f"""version = 1
+    [stages]
+    model = {{ kind = "load", source = '{source}' }}
+    weighted = {{ kind = "imatrix-weight", input = "model", file = '{real_model}/imatrix.gguf' }}
+    small = {{ kind = "quantize", input = "weighted", preset = "Q4_K_M" }}
+    release = {{ kind = "encode", input = "small", format = "gguf", path = "ours.gguf" }}
+    checked = {{ kind = "evaluate", input = "small", text = '{EVALUATION}', chunks = 6, json = "ours.json" }}
+    """)
+    common = [peers.LLAMA / "llama-perplexity", "-c", 512, "--chunks", 6, "--kl-divergence-base", out / "base"]
+    peers.run(*common, "-m", source, "-f", EVALUATION)
+    printed = peers.run(*common, "-m", out / "ours.gguf", "--kl-divergence")
+    theirs = float(re.search(r"Mean\s+KLD:\s+(\S+)", printed)[1])
+    assert json.loads((out / "ours.json").read_text())["kld"] == pytest.approx(theirs, rel=0.05)
 
 
 def test_a_sized_model_beats_the_preset_and_evaluate_agrees_with_llama_cpp(run_recipe, real_model, tmp_path):
