@@ -11,7 +11,7 @@ import peers
 from ggml import Ggml, real_rows
 
 TYPES = """F16 BF16 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S
-    IQ3_XXS IQ3_S TQ1_0 TQ2_0 MXFP4 NVFP4 Q1_0""".split()
+    IQ3_XXS IQ3_S TQ1_0 TQ2_0 MXFP4 NVFP4 Q2_0 Q1_0""".split()
 NEED_IMPORTANCE = {"IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S"}
 
 

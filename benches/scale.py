@@ -28,7 +28,13 @@ Shapes = dict[str, tuple[int, ...]]
 RECIPE = """version = 1
 stages.model = {{ kind = "load", source = "hf" }}
 stages.quantized = {{ kind = "quantize", input = "model", preset = "{preset}" }}
-stages.release = {{ kind = "encode", input = "quantized", format = "gguf", path = "model.gguf" }}
+
+[stages.release]
+kind = "encode"
+input = "quantized"
+format = "gguf"
+path = "model.gguf"
+metadata = {{ "tokenizer.ggml.model" = "none" }}
 """
 
 
@@ -68,10 +74,6 @@ def generate(folder: Path, layers: int, sparse: bool) -> int:
         "config.json": {
             "model_type": "llama", "hidden_size": HIDDEN, "intermediate_size": INNER, "num_hidden_layers": layers,
             "num_attention_heads": 32, "vocab_size": VOCABULARY, "tie_word_embeddings": True,
-        },
-        "tokenizer.json": {
-            "pre_tokenizer": {"type": "ByteLevel"},
-            "model": {"vocab": {f"t{number}": number for number in range(VOCABULARY)}, "merges": []},
         },
     }  # fmt: skip
     folder.mkdir()
