@@ -14,9 +14,12 @@ CALIBRATION, EVALUATION = (peers.ROOT / f"pipelines/text/{name}.txt" for name in
 
 
 def worst_difference(ours, theirs):
-    """The greatest relative difference between two imatrices. Ours also has a tied head's entry."""
-    ours, theirs = ({it.name: np.array(it.data) for it in gguf.GGUFReader(path).tensors} for path in (ours, theirs))
-    assert {name for name in ours if not name.startswith("token_embd")} == theirs.keys()
+    """The greatest relative difference of any number of two imatrices. For the heads of latent attention,
+    llama-imatrix stores one count, which is compared with each of ours."""
+    ours, theirs = ({it.name: it.data.ravel() for it in gguf.GGUFReader(path).tensors} for path in (ours, theirs))
+    # llama-imatrix also stores statistics for its own reports, which llama-quantize does not read.
+    theirs = {name: it for name, it in theirs.items() if not name.endswith((".in_sum", ".stats"))}
+    assert ours.keys() == theirs.keys()
     return max(np.max(np.abs(ours[name] - expected) / (expected + 1e-30)) for name, expected in theirs.items())
 
 
