@@ -43,6 +43,17 @@ fn keys(keys: &mut Keys<'_>) -> Result<()> {
     if local("rope_type").or(local("type")).is_some_and(|kind| kind != "default") {
         keys.differ("sliding_attention", "has a rope scaling, which llama.cpp never gives it");
     }
+    // transformers 5 drops these two spellings of a scaling, which their author hardly meant.
+    let has = |table, key| config.get(table).is_some_and(|table| table.get(key).is_some());
+    let is_untyped = has("rope_scaling", "type") && !has("rope_scaling", "rope_type");
+    let dropped =
+        [("rope_scaling", is_untyped), ("rope_parameters", has("rope_parameters", "factor"))];
+    for (table, _) in dropped.into_iter().filter(|(_, is_dropped)| *is_dropped) {
+        keys.differ(
+            table,
+            "is ignored by transformers: move it to `rope_parameters.full_attention`",
+        );
+    }
     if keys.metadata.contains_key("gemma3.rope.scaling.attn_factor") {
         keys.differ("attention_factor", "would reach the sliding-window layers too in llama.cpp");
     }

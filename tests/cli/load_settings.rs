@@ -50,6 +50,13 @@ fn what_llama_cpp_would_not_honour_is_refused_until_the_recipe_accepts_it() {
         checkpoint(family, keys).add(&format!("{}.{name}.bias", Checkpoint::LAYER), &[64]).clone()
     };
     let gemma = |keys| tied(checkpoint("Gemma2", keys));
+    let gemma3 = |table: &str| {
+        let mut gemma3 = checkpoint("Gemma3", json!({ table: { "type": "linear", "factor": 8 } }));
+        for norm in ["q_norm", "k_norm"] {
+            gemma3.add(&format!("{}.self_attn.{norm}.weight", Checkpoint::LAYER), &[16]);
+        }
+        tied(gemma3)
+    };
     let both_tables = json!({
         "rope_parameters": { "rope_theta": 5e5 }, "rope_scaling": { "type": "linear", "factor": 2 },
     });
@@ -60,6 +67,8 @@ fn what_llama_cpp_would_not_honour_is_refused_until_the_recipe_accepts_it() {
         ("beta_slow", checkpoint("Llama", yarn(json!({ "beta_slow": 12 })))),
         ("truncate", checkpoint("Llama", yarn(json!({ "truncate": false })))),
         ("rope_scaling", checkpoint("Llama", both_tables)),
+        ("rope_scaling", gemma3("rope_scaling")),
+        ("rope_parameters", gemma3("rope_parameters")),
         ("attention_bias", biased("Llama", json!({}), "self_attn.o_proj")),
         ("mlp_bias", biased("SmolLM3", json!({ "mlp_bias": true }), "mlp.down_proj")),
         ("bias", biased("Mistral", json!({}), "self_attn.o_proj")),

@@ -70,6 +70,13 @@ fn a_template_file_replaces_every_template_of_the_settings() {
 }
 
 #[test]
+fn special_tokens_may_not_be_split() {
+    let project = STOPS.checkpoint().project();
+    project.write("hf/tokenizer_config.json", r#"{ "split_special_tokens": true }"#);
+    is_refused_for(&project, "split_special_tokens");
+}
+
+#[test]
 fn only_a_padding_token_may_lack_a_row() {
     let mut checkpoint = STOPS.checkpoint();
     checkpoint.add("model.embed_tokens.weight", &[271, 64]).add("lm_head.weight", &[271, 64]);

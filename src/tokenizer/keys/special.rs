@@ -32,6 +32,11 @@ pub fn special_tokens(
     let own = |role| named(role).or_else(|| id_of(files.default_token(role)));
     let mut frame = frame(definition, files, [own("bos"), own("eos")]);
     check(&mut frame, definition, embedding, model);
+    if files.settings["split_special_tokens"] == true {
+        let fault =
+            fault!("`split_special_tokens` is true, but llama.cpp takes them whole in a prompt");
+        model.differ("split_special_tokens", fault);
+    }
 
     let bos = frame.before.first().copied().or(named("bos")).or(configured("bos")).or(own("bos"));
     let eos = frame.after.first().copied().or(named("eos"));
