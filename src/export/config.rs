@@ -6,6 +6,7 @@ use super::{checkpoint, unless_bare};
 use crate::arch::role::{EMBEDDING, HEAD_NAMES};
 use crate::error::{Result, fault};
 use crate::model::Model;
+use crate::source::json::NON_FINITE;
 
 type Config = Map<String, Value>;
 
@@ -53,7 +54,7 @@ fn correct(config: &mut Config, model: &Model) {
 /// `load` reads infinity and NaN as strings. They go back in the form that transformers writes.
 fn restore_non_finite(value: &mut Value) {
     match value {
-        Value::String(text) if ["Infinity", "-Infinity", "NaN"].contains(&text.as_str()) => {
+        Value::String(text) if NON_FINITE.contains(&text.as_str()) => {
             *value = json!({ "__float__": text });
         }
         Value::Array(items) => items.iter_mut().for_each(restore_non_finite),

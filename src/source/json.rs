@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-const NON_FINITE: [&str; 3] = ["Infinity", "-Infinity", "NaN"];
+pub(crate) const NON_FINITE: [&str; 3] = ["Infinity", "-Infinity", "NaN"];
 
 /// Turns Python's bare `Infinity` and transformers' `{"__float__": "Infinity"}` into the string
 /// `"Infinity"`, and the same for `-Infinity` and `NaN`. Unlike null, a string cannot pass for a

@@ -79,9 +79,12 @@ pub fn chat_templates(folder: &mut Folder, files: &Files) -> Result<Metadata> {
 /// config.json's, or a token of its own choice.
 pub fn check_bos(templates: &Metadata, definition: &Definition, files: &Files, model: &mut Model) {
     let bos = files.token("bos").or(files.default_token("bos")).and_then(|it| definition.id(it));
+    if bos.is_some() {
+        return;
+    }
     let printed = fancy_regex::Regex::new(r"\{\{[^}]*\bbos_token\b").expect("the pattern is valid");
     let mut texts = templates.values().filter_map(Value::as_str);
-    if bos.is_none() && texts.any(|text| printed.is_match(text).unwrap_or(false)) {
+    if texts.any(|text| printed.is_match(text).unwrap_or(false)) {
         let fault = fault!(
             "the chat template prints `bos_token`, which the tokenizer lacks, and llama.cpp would \
              print a token there"
