@@ -4,15 +4,27 @@ use serde_json::{Map, Value};
 
 use crate::error::{Fault, Result, fault};
 
+/// llama.cpp aborts on more.
+const MAX_LAYERS: usize = 512;
+
+pub(crate) const TIED: &str = "tie_word_embeddings";
+
+/// The text model's own flag, where the outer config has one too.
+pub(crate) const TEXT_TIED: &str = "text_config.tie_word_embeddings";
+
+#[derive(Clone)]
 pub(crate) struct Config(Map<String, Value>);
 
 impl Config {
-    /// A nested text model's keys win over the outer ones, except for the class and token ids.
+    /// A nested text model's keys win over the outer ones, except for the class, the tying and
+    /// token ids.
     pub fn new(mut keys: Map<String, Value>) -> Self {
         if let Some(Value::Object(mut text)) = keys.remove("text_config") {
             let is_outer = |key: &str| {
-                key.ends_with("_token_id") && keys.get(key).is_some_and(|id| !id.is_null())
+                (key.ends_with("_token_id") || key == TIED)
+                    && keys.get(key).is_some_and(|value| !value.is_null())
             };
+            text.extend(text.get(TIED).cloned().map(|tied| (TEXT_TIED.into(), tied)));
             text.retain(|key, _| key != "architectures" && !is_outer(key));
             keys.extend(text);
         }
@@ -29,6 +41,22 @@ impl Config {
         for (key, value) in aliased.chain(defaults).collect::<Vec<_>>() {
             self.0.entry(key).or_insert(value);
         }
+    }
+
+    pub(super) fn set(&mut self, key: &str, value: impl Into<Value>) {
+        self.0.insert(key.into(), value.into());
+    }
+
+    /// Lets each key take the value of another name for it, which wins in transformers.
+    pub(super) fn prefer(&mut self, pairs: &[(&str, &str)]) {
+        for (key, other) in pairs {
+            self.get(other).cloned().into_iter().for_each(|value| self.set(key, value));
+        }
+    }
+
+    /// A nested config, such as `vision_config`.
+    pub fn table(&self, key: &str) -> Option<Self> {
+        self.get(key)?.as_object().cloned().map(Self)
     }
 
     /// The class that saved the checkpoint, such as `LlamaForCausalLM`.
@@ -84,6 +112,13 @@ impl Config {
         self.parsed(key, "a list of numbers", list)?.ok_or_else(|| lacks(key))
     }
 
+    /// A list of whole numbers. An absent one is empty.
+    pub fn indices(&self, key: &str) -> Result<Vec<usize>> {
+        let index = |value: &Value| value.as_u64().filter(|&it| it < 1 << 31).map(|it| it as usize);
+        let list = |value: &Value| value.as_array()?.iter().map(index).collect();
+        Ok(self.parsed(key, "a list of whole numbers", list)?.unwrap_or_default())
+    }
+
     pub fn flag(&self, key: &str) -> Result<bool> {
         Ok(self.parsed(key, "true or false", Value::as_bool)?.unwrap_or(false))
     }
@@ -103,17 +138,30 @@ impl Config {
         Ok(self.count_if_stated("head_dim")?.unwrap_or(shared_out))
     }
 
+    pub fn layers(&self) -> Result<usize> {
+        match self.count("num_hidden_layers")? {
+            layers @ ..=MAX_LAYERS => Ok(layers),
+            layers => Err(fault!("config.json has {layers} layers; llama.cpp loads {MAX_LAYERS} at most")),
+        }
+    }
+
+    /// What a list of names under `key` says of each layer. Absent without that key.
+    pub fn layer_kinds<T: Copy>(&self, key: &str, kinds: &[(&str, T)]) -> Result<Option<Vec<T>>> {
+        let (layers, names) = (self.layers()?, Vec::from_iter(kinds.iter().map(|kind| kind.0)));
+        let kind = |name: &Value| Some(kinds.iter().find(|kind| name == kind.0)?.1);
+        self.parsed(key, &format!("{} for each layer", names.join(" or ")), |list| {
+            list.as_array()?.get(..layers)?.iter().map(kind).collect()
+        })
+    }
+
     /// For each layer, whether `layer_types` gives it a sliding window. Absent without that key.
     pub fn sliding_layers(&self) -> Result<Option<Vec<bool>>> {
-        let layers = self.count("num_hidden_layers")?;
-        let slides = |kind: &Value| match kind.as_str()? {
-            "sliding_attention" => Some(true),
-            "full_attention" => Some(false),
-            _ => None,
-        };
-        self.parsed("layer_types", "full_attention or sliding_attention for each layer", |kinds| {
-            kinds.as_array()?.get(..layers)?.iter().map(slides).collect()
-        })
+        self.layer_kinds("layer_types", &[("full_attention", false), ("sliding_attention", true)])
+    }
+
+    /// False for the last of each `period` layers.
+    pub fn all_but_every(&self, period: usize) -> Result<Vec<bool>> {
+        Ok((1..=self.layers()?).map(|layer| layer % period != 0).collect())
     }
 }
 

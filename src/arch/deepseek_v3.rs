@@ -4,8 +4,7 @@ use serde_json::json;
 
 use super::{Architecture, DECODER, Keys, Scaling};
 use crate::error::{Result, fault};
-use crate::format::gguf::Value;
-use crate::nn::{Activation, Block, Gating, Hparams, Mla, Mlp, Moe, Tower};
+use crate::nn::{Activation, Block, Hparams, Layer, Mla, Mlp, Module, Moe, Router, Tower};
 
 pub(super) const DEEPSEEK_V3: Architecture = Architecture {
     name: "deepseek2",
@@ -31,15 +30,22 @@ fn keys(keys: &mut Keys<'_>) -> Result<()> {
     keys.trunk()?;
     keys.copy_counts(&[("vocab_size", "vocab_size")])?;
     keys.assume_activation("hidden_act", Activation::Silu);
-    attention_keys(keys)?;
+    let (config, rope) = (keys.config, keys.config.count("qk_rope_head_dim")?);
+    attention_keys(keys, rope)?;
+    check_latent_norms(keys)?;
+    let size = (config.count("num_hidden_layers")?, config.count("vocab_size")?);
+    if config.count_or_zero("q_lora_rank")? > 0 && matches!(size, (26 | 27, _) | (48, 128_256)) {
+        keys.differ("q_lora_rank", "is set, but llama.cpp takes a model of this depth to have none");
+    }
     rope_keys(keys)?;
-    expert_keys(keys)
+    keys.biased_experts()?;
+    keys.leading_dense_layers()
 }
 
 /// In the absorbed form all heads share one key and one value, which are the latent vector.
-fn attention_keys(keys: &mut Keys<'_>) -> Result<()> {
+pub(super) fn attention_keys(keys: &mut Keys<'_>, rope: usize) -> Result<()> {
     let config = keys.config;
-    let (rank, rope) = (config.count("kv_lora_rank")?, config.count("qk_rope_head_dim")?);
+    let rank = config.count("kv_lora_rank")?;
     let q_rank = config.count_or_zero("q_lora_rank")?;
     for (key, count) in [
         ("head_count_kv", 1),
@@ -52,16 +58,14 @@ fn attention_keys(keys: &mut Keys<'_>) -> Result<()> {
     ] {
         keys.set_count(&format!("attention.{key}"), count);
     }
-    // transformers takes 1e-6 for the latent vectors' norms. Published configs have up to 1e-5.
-    if config.number("rms_norm_eps")? > 1e-5 {
+    keys.set_count("rope.dimension_count", rope);
+    Ok(())
+}
+
+/// transformers takes 1e-6 for the latent vectors' norms. Published configs have up to 1e-5.
+pub(super) fn check_latent_norms(keys: &mut Keys<'_>) -> Result<()> {
+    if keys.config.number("rms_norm_eps")? > 1e-5 {
         keys.differ("rms_norm_eps", "would reach the norms of the latent vectors too in llama.cpp");
-    }
-    let size = (config.count("num_hidden_layers")?, config.count("vocab_size")?);
-    if q_rank > 0 && matches!(size, (26 | 27, _) | (48, 128_256)) {
-        keys.differ(
-            "q_lora_rank",
-            "is set, but llama.cpp takes a model of this depth to have none",
-        );
     }
     Ok(())
 }
@@ -70,10 +74,8 @@ fn attention_keys(keys: &mut Keys<'_>) -> Result<()> {
 /// with transformers only if that leaves the rotated channels unscaled too.
 fn rope_keys(keys: &mut Keys<'_>) -> Result<()> {
     let (rope, dims) = (keys.config.rope(), keys.config.count("qk_rope_head_dim")?);
-    keys.set_count("rope.dimension_count", dims);
     keys.assume("rope_interleave", json!(true));
-    if keys.rope(&[Scaling::Yarn], dims)?.is_some() {
-        keys.metadata.shift_remove("deepseek2.rope.scaling.attn_factor");
+    if keys.rope(&[Scaling::BareYarn], dims)?.is_some() {
         let all_dim = rope.number_if_stated("mscale_all_dim")?.unwrap_or(0.0);
         keys.set_number("rope.scaling.yarn_log_multiplier", 0.1 * all_dim);
         if rope.rope_factor()? != 1.0 && (all_dim == 0.0 || rope.yarn_attention_factor()? != 1.0) {
@@ -87,42 +89,25 @@ fn rope_keys(keys: &mut Keys<'_>) -> Result<()> {
     Ok(())
 }
 
-fn expert_keys(keys: &mut Keys<'_>) -> Result<()> {
-    let config = keys.config;
-    keys.experts("n_routed_experts")?;
-    keys.copy_counts(&[
-        ("expert_feed_forward_length", "moe_intermediate_size"),
-        ("expert_shared_count", "n_shared_experts"),
-    ])?;
-    // llama.cpp aborts on groups that are all used, which is the same as having none.
-    if config.count_or_zero("topk_group")? < config.count_or_zero("n_group")? {
-        keys.copy_counts(&[
-            ("expert_group_count", "n_group"),
-            ("expert_group_used_count", "topk_group"),
-        ])?;
-    }
-    keys.set_count("leading_dense_block_count", config.count_or_zero("first_k_dense_replace")?);
-    keys.set_count("expert_gating_func", Gating::Sigmoid as usize);
-    keys.set("expert_weights_norm", Value::Bool(config.flag("norm_topk_prob")?));
-    // transformers ignores these two, and DeepSeek's own code does not.
-    keys.assume("scoring_func", json!("sigmoid"));
-    keys.assume("topk_method", json!("noaux_tc"));
-    keys.copy_numbers(&[("expert_weights_scale", "routed_scaling_factor")])
-}
-
 fn build(hp: &Hparams<'_>) -> Result<Tower> {
     if hp.number_if_set("attention.temperature_scale").is_some() {
         return Err(fault!("it scales queries by position, which pipe does not know"));
     }
-    let (rope, n_dense) = (Mla::rope(hp)?, hp.count_or("leading_dense_block_count", 0)?);
+    if hp.count_if_set("expert_count")?.is_some() {
+        // Without the key, llama.cpp takes a softmax for some depths and a sigmoid for others.
+        hp.count("expert_gating_func")?;
+    }
+    let rope = Mla::rope(hp)?;
     Tower::decoder(hp, |layer| {
-        let attention = Mla::new(layer, &rope)?;
-        if layer.index() < n_dense {
-            return Ok(Block::pre_norm(layer, attention, Mlp::gated(layer, Activation::Silu)?));
-        }
-        let n_ff = hp.count("expert_feed_forward_length")?;
-        let moe = Moe::new(layer, n_ff)?.stated_routing(layer)?.selection_bias(layer);
-        let moe = moe.shared_experts(layer, n_ff * hp.count("expert_shared_count")?);
-        Ok(Block::pre_norm(layer, attention, moe))
+        Ok(Block::pre_norm(layer, Mla::new(layer, Some(&rope))?, feed_forward(layer)?))
     })
+}
+
+/// Dense in the leading blocks, and then routed and shared experts.
+pub(super) fn feed_forward(layer: Layer<'_>) -> Result<Box<dyn Module>> {
+    if layer.index() < layer.count_or("leading_dense_block_count", 0)? {
+        return Ok(Mlp::gated(layer, Activation::Silu)?.clamped(layer)?.boxed());
+    }
+    let moe = Moe::new(layer, Router::biased(layer)?)?.shared_experts(layer)?;
+    Ok(moe.each(|mlp| mlp.clamped(layer))?.boxed())
 }

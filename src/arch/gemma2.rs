@@ -18,7 +18,7 @@ pub(super) const GEMMA2: Architecture = Architecture {
         "rms_norm_eps": 1e-6, "tie_word_embeddings": true, "query_pre_attn_scalar": 256,
         "sliding_window": 4096, "attn_logit_softcapping": 50, "final_logit_softcapping": 30
     }"#,
-    naming: &Naming { norm_plus_one: true, ..Naming::LLAMA },
+    naming: &Naming { norm_plus_one: Some(&[]), ..Naming::LLAMA },
     keys,
     build,
     ..DECODER
@@ -31,15 +31,16 @@ const SOFTCAPS: [(&str, f32); 2] =
     [("attn_logit_softcapping", 50.0), ("final_logit_softcapping", 30.0)];
 
 fn keys(keys: &mut Keys<'_>) -> Result<()> {
-    FAMILY.keys(keys, FAMILY.period)?;
-    // llama.cpp aborts on a Gemma 2 with no window. One as long as the context hides nothing.
-    if !keys.metadata.contains_key("gemma2.attention.sliding_window") {
-        keys.metadata.shift_remove("gemma2.attention.sliding_window_pattern");
-        keys.copy_counts(&[("attention.sliding_window", "max_position_embeddings")])?;
-    }
+    let config = keys.config;
     // llama.cpp's converter leaves the default base out.
-    if keys.config.rope().rope_theta()? == DEFAULT_THETA {
-        keys.metadata.shift_remove("gemma2.rope.freq_base");
+    match config.rope().rope_theta()? == DEFAULT_THETA {
+        true => keys.rope_scaling(Scaling::USUAL, config.head_dim()?)?,
+        false => keys.rope(Scaling::USUAL, config.head_dim()?)?,
+    };
+    match FAMILY.keys(keys, FAMILY.period)? {
+        // llama.cpp aborts on a Gemma 2 with no window. One as long as the context hides nothing.
+        1 => keys.copy_counts(&[("attention.sliding_window", "max_position_embeddings")])?,
+        period => FAMILY.set_period(keys, period),
     }
     for (key, usual) in SOFTCAPS {
         match keys.config.number_if_stated(key)?.filter(|&cap| cap > 0.0) {
@@ -76,20 +77,16 @@ impl Family {
         if n_layers == self.layers_of_27b { n_embd / n_heads } else { head_dim }
     }
 
-    /// `period` is the checkpoint's where it has no `layer_types`.
-    pub fn keys(&self, keys: &mut Keys<'_>, period: usize) -> Result<()> {
+    /// `period` is the checkpoint's where it has no `layer_types`. Returns the true one.
+    pub fn keys(&self, keys: &mut Keys<'_>, period: usize) -> Result<usize> {
         let config = keys.config;
         keys.trunk()?;
-        keys.rope(Scaling::USUAL, config.head_dim()?)?;
         keys.head_dim()?;
         let period = config.sliding_layers()?.map_or(Ok(period), |it| self.period_of(&it))?;
         if period != 1 {
             keys.copy_counts(&[("attention.sliding_window", "sliding_window")])?;
             // llama.cpp's window would look back only, where transformers' looks both ways.
             keys.assume("is_causal", json!(true));
-        }
-        if period != self.period {
-            keys.set_count("attention.sliding_window_pattern", period);
         }
         let [n_layers, n_embd, n_heads] =
             ["num_hidden_layers", "hidden_size", "num_attention_heads"]
@@ -98,7 +95,13 @@ impl Family {
         keys.assume("query_pre_attn_scalar", json!(scalar));
         keys.assume("use_bidirectional_attention", json!(false));
         keys.assume_activation("hidden_activation", Activation::Gelu);
-        Ok(())
+        Ok(period)
+    }
+
+    pub fn set_period(&self, keys: &mut Keys<'_>, period: usize) {
+        if period != self.period {
+            keys.set_count("attention.sliding_window_pattern", period);
+        }
     }
 
     fn period_of(&self, sliding: &[bool]) -> Result<usize> {
@@ -116,12 +119,12 @@ impl Family {
         hp: &Hparams<'_>,
         attention: impl Fn(Layer<'_>, bool) -> Attention,
     ) -> Result<Tower> {
-        let scalar = self.query_scalar(hp.n_layers, hp.n_embd, hp.n_heads, hp.head_dim);
+        let scalar = self.query_scalar(hp.n_layers, hp.n_embd, hp.n_heads, hp.head_dim()?);
         let tower = Tower::decoder(hp, |layer| {
             let window = layer.sliding_window(self.period)?;
             let attention = attention(layer, window.is_some()).sliding_window(window);
             let attention = attention.scale(Some(1.0 / (scalar as f32).sqrt()));
-            Ok(Block::sandwich_norm(layer, attention, Mlp::gated(layer, Activation::Gelu)?))
+            Ok(Block::sandwich_norm(layer, attention, Mlp::gated(layer, Activation::Gelu)?, layer.post_norms()))
         });
         Ok(tower?.scale_embedding((hp.n_embd as f32).sqrt()))
     }

@@ -2,7 +2,7 @@
 
 use super::gemma2::{Family, GEMMA2};
 use super::rope_keys::DEFAULT_THETA;
-use super::{Architecture, Keys};
+use super::{Architecture, Keys, MULTIMODAL, Scaling, towers};
 use crate::error::Result;
 use crate::nn::{Attention, Hparams, QkNorm, Rope, RopeStyle, Tower};
 
@@ -22,10 +22,11 @@ pub(super) const GEMMA3: Architecture = Architecture {
         "rope_theta": 1e6, "tie_word_embeddings": true, "query_pre_attn_scalar": 256,
         "sliding_window": 4096
     }"#,
-    prefixes: &["model.", "language_model.model.", "model.language_model.", "language_model.", ""],
+    prefixes: MULTIMODAL,
     spare_tokens: &["<image_soft_token>"],
     keys,
     build,
+    projector: Some(&towers::GEMMA3),
     ..GEMMA2
 };
 
@@ -33,16 +34,11 @@ const FAMILY: Family = Family { period: 6, layers_of_27b: 62 };
 
 fn keys(keys: &mut Keys<'_>) -> Result<()> {
     let config = keys.config;
-    FAMILY
-        .keys(keys, config.count_if_stated("sliding_window_pattern")?.unwrap_or(FAMILY.period))?;
-    let local = config.get("rope_parameters").and_then(|tables| tables.get("sliding_attention"));
-    let local = |key| local.and_then(|table| table.get(key));
-    let theta = local("rope_theta").and_then(|theta| theta.as_f64());
-    let theta = theta.or(config.number_if_stated("rope_local_base_freq")?);
-    keys.set_number("rope.freq_base_swa", theta.unwrap_or(DEFAULT_THETA));
-    if local("rope_type").or(local("type")).is_some_and(|kind| kind != "default") {
-        keys.differ("sliding_attention", "has a rope scaling, which llama.cpp never gives it");
-    }
+    keys.rope(Scaling::USUAL, config.head_dim()?)?;
+    let period = config.count_if_stated("sliding_window_pattern")?.unwrap_or(FAMILY.period);
+    let period = FAMILY.keys(keys, period)?;
+    FAMILY.set_period(keys, period);
+    keys.local_rope(config.number_if_stated("rope_local_base_freq")?.unwrap_or(DEFAULT_THETA))?;
     // transformers 5 drops these two spellings of a scaling, which their author hardly meant.
     let has = |table, key| config.get(table).is_some_and(|table| table.get(key).is_some());
     let is_untyped = has("rope_scaling", "type") && !has("rope_scaling", "rope_type");
@@ -64,7 +60,8 @@ fn keys(keys: &mut Keys<'_>) -> Result<()> {
 }
 
 fn build(hp: &Hparams<'_>) -> Result<Tower> {
-    let (global, local) = (Rope::new(hp, RopeStyle::NeoX)?, Rope::local(hp, RopeStyle::NeoX)?);
+    let global = Rope::new(hp, RopeStyle::NeoX)?;
+    let local = global.local(hp)?;
     let tower = FAMILY.tower(hp, |layer, slides| {
         let rope = if slides { &local } else { &global };
         Attention::new(layer).qk_norm(layer, QkNorm::PerHead).rope(rope)

@@ -37,7 +37,8 @@ pub(super) const GPT2: Architecture = Architecture {
 
 fn keys(keys: &mut Keys<'_>) -> Result<()> {
     let config = keys.config;
-    keys.sizes(config.count_if_stated("n_inner")?.unwrap_or(4 * config.count("hidden_size")?))?;
+    let usual = 4 * config.count("hidden_size")?;
+    keys.sizes(config.count_if_stated("n_inner")?.or(Some(usual)))?;
     keys.assume_activation("activation_function", Activation::Gelu);
     keys.assume("scale_attn_weights", json!(true));
     keys.assume("scale_attn_by_inverse_layer_idx", json!(false));

@@ -1,41 +1,74 @@
 //! Turns config.json into GGUF keys, and notes where llama.cpp would then compute something else.
 
+use std::collections::BTreeMap;
+
 use serde_json::{Value as Json, json};
 
 use super::config::Config;
-use super::{Architecture, Scaling};
+use super::{Architecture, Checkpoint, Scaling};
 use crate::error::{Fault, Result, fault};
-use crate::format::gguf::{Metadata, Value};
+use crate::format::gguf::{Array, Metadata, Value};
 use crate::nn::Activation;
-
-/// llama.cpp aborts on more of either.
-const MAX_LAYERS: usize = 512;
-const MAX_EXPERTS: usize = 1024;
 
 pub(crate) struct Keys<'a> {
     pub(super) architecture: &'static Architecture,
+    /// What starts the keys' names.
+    name: &'static str,
     pub(super) config: &'a Config,
+    pub(super) checkpoint: &'a Checkpoint<'a>,
+    /// The draft layers that are converted.
+    pub(super) n_drafts: usize,
     pub metadata: Metadata,
     /// Vectors that are computed from the config, by GGUF name.
     pub tensors: Vec<(String, Vec<f32>)>,
+    /// The tensors that the config decides and no key states, each with its rows in the checkpoint.
+    pub(super) present: BTreeMap<String, usize>,
+    /// The checkpoint's tensors that have become keys.
+    pub consumed: Vec<String>,
     /// Each with the config's name for the setting.
     pub differences: Vec<(String, Fault)>,
     pub warnings: Vec<Fault>,
 }
 
 impl<'a> Keys<'a> {
-    pub(super) fn new(architecture: &'static Architecture, config: &'a Config) -> Self {
+    /// `name` is the file's architecture, and `kind` its `general.type`.
+    pub(super) fn new(
+        architecture: &'static Architecture,
+        [name, kind]: [&'static str; 2],
+        config: &'a Config,
+        checkpoint: &'a Checkpoint<'a>,
+    ) -> Self {
         let metadata = Metadata::from([
-            ("general.architecture".into(), architecture.name.into()),
-            ("general.type".into(), "model".into()),
+            ("general.architecture".into(), name.into()),
+            ("general.type".into(), kind.into()),
         ]);
-        let (tensors, differences, warnings) = Default::default();
-        Self { architecture, config, metadata, tensors, differences, warnings }
+        let (n_drafts, tensors, present, consumed, differences, warnings) = Default::default();
+        #[rustfmt::skip]
+        let keys = Self {
+            architecture, name, config, checkpoint, n_drafts, metadata,
+            tensors, present, consumed, differences, warnings,
+        };
+        keys
     }
 
     /// `key` leaves out the architecture's name.
     pub fn set(&mut self, key: &str, value: Value) {
-        self.metadata.insert(format!("{}.{key}", self.architecture.name), value);
+        self.metadata.insert(format!("{}.{key}", self.name), value);
+    }
+
+    pub(super) fn set_counts(&mut self, key: &str, counts: impl IntoIterator<Item = usize>) {
+        self.set(key, Array::I32(counts.into_iter().map(|count| count as i32).collect()).into());
+    }
+
+    pub(super) fn set_flags(&mut self, key: &str, flags: impl IntoIterator<Item = bool>) {
+        self.set(key, Array::Bool(flags.into_iter().collect()).into());
+    }
+
+    /// Says that the blocks for which `has` holds have a tensor with this stem.
+    pub(super) fn in_blocks(&mut self, stem: &str, has: impl Fn(usize) -> bool) -> Result<()> {
+        let blocks = (0..self.config.layers()? + self.n_drafts).filter(|&block| has(block));
+        self.present.extend(blocks.map(|block| (format!("blk.{block}.{stem}.weight"), 0)));
+        Ok(())
     }
 
     pub(super) fn set_count(&mut self, key: &str, count: usize) {
@@ -75,12 +108,21 @@ impl<'a> Keys<'a> {
         }
     }
 
+    /// Refuses a config with which the tensors would not fit llama.cpp's. `why` follows "but".
+    pub(super) fn require(&self, key: &str, holds: bool, why: &str) -> Result<()> {
+        let stated = self.config.get(key).unwrap_or(&Json::Null);
+        if holds { Ok(()) } else { Err(fault!("config.json: `{key}` is {stated}, but {why}")) }
+    }
+
     pub(super) fn assume_activation(&mut self, key: &str, activation: Activation) {
         let names: &[&str] = match activation {
             Activation::Silu => &["silu", "swish"],
             Activation::Gelu => {
                 &["gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu_accurate", "gelu_python_tanh"]
             }
+            Activation::QuickGelu => &["quick_gelu"],
+            Activation::ReluSquared => &["relu2"],
+            Activation::Sigmoid => &["sigmoid"],
         };
         if !self.config.text(key).is_some_and(|name| names.contains(&name)) {
             self.assume(key, json!(names[0]));
@@ -99,21 +141,18 @@ impl<'a> Keys<'a> {
         Ok(())
     }
 
-    /// The keys that every architecture has.
-    pub(super) fn sizes(&mut self, n_ff: usize) -> Result<()> {
-        let layers = self.config.count("num_hidden_layers")?;
-        if layers > MAX_LAYERS {
-            return Err(fault!(
-                "config.json has {layers} layers; llama.cpp loads {MAX_LAYERS} at most"
-            ));
-        }
+    /// The keys that every architecture has. One with experts throughout may have no `n_ff`.
+    pub(super) fn sizes(&mut self, n_ff: Option<usize>) -> Result<()> {
+        self.set_count("block_count", self.config.layers()? + self.n_drafts);
         self.copy_counts(&[
-            ("block_count", "num_hidden_layers"),
             ("context_length", "max_position_embeddings"),
             ("embedding_length", "hidden_size"),
         ])?;
-        self.set_count("feed_forward_length", n_ff);
+        n_ff.inspect(|&n_ff| self.set_count("feed_forward_length", n_ff));
         self.copy_counts(&[("attention.head_count", "num_attention_heads")])?;
+        if self.n_drafts > 0 {
+            self.set_count("nextn_predict_layers", self.n_drafts);
+        }
         if self.config.get("is_causal") == Some(&json!(false)) {
             self.set("attention.causal", Value::Bool(false));
         }
@@ -122,11 +161,36 @@ impl<'a> Keys<'a> {
 
     /// Those of a decoder with RMS norms and grouped queries, apart from rope and the activation.
     pub(super) fn trunk(&mut self) -> Result<()> {
-        self.sizes(self.config.count("intermediate_size")?)?;
-        let n_heads = self.config.count("num_attention_heads")?;
-        let n_kv_heads = self.config.count_if_stated("num_key_value_heads")?.unwrap_or(n_heads);
-        self.set_count("attention.head_count_kv", n_kv_heads);
+        let has_experts = self.config.get("moe_intermediate_size").is_some();
+        self.sizes(match has_experts {
+            true => self.config.count_if_stated("intermediate_size")?,
+            false => Some(self.config.count("intermediate_size")?),
+        })?;
+        self.set_count("attention.head_count_kv", self.kv_heads()?);
         self.copy_numbers(&[("attention.layer_norm_rms_epsilon", "rms_norm_eps")])
+    }
+
+    pub(super) fn kv_heads(&self) -> Result<usize> {
+        let stated = self.config.count_if_stated("num_key_value_heads")?;
+        stated.map_or_else(|| self.config.count("num_attention_heads"), Ok)
+    }
+
+    /// Gives `heads` key-value heads to the layers that attend and to the draft layers, and none to
+    /// the rest.
+    pub(super) fn attending_layers(&mut self, attends: impl IntoIterator<Item = bool>, heads: usize) {
+        let layers = attends.into_iter().chain(vec![true; self.n_drafts]);
+        self.set_counts("attention.head_count_kv", layers.map(|it| usize::from(it) * heads));
+    }
+
+    /// States the window, and for each layer whether it slides. Without `layer_types`, every
+    /// `period`-th does not.
+    pub(super) fn sliding_pattern(&mut self, period: usize) -> Result<Vec<bool>> {
+        let slides = self.config.sliding_layers()?.map_or_else(|| self.config.all_but_every(period), Ok)?;
+        self.copy_counts(&[("attention.sliding_window", "sliding_window")])?;
+        self.set_flags("attention.sliding_window_pattern", slides.iter().copied());
+        // llama.cpp's window would look back only, where transformers' looks both ways.
+        self.assume("is_causal", json!(true));
+        Ok(slides)
     }
 
     /// Those of a decoder like Llama. llama.cpp can apply these kinds of rope scaling to it.
@@ -144,15 +208,6 @@ impl<'a> Keys<'a> {
         let head_dim = self.config.head_dim()?;
         self.set_count("attention.key_length", head_dim);
         self.set_count("attention.value_length", head_dim);
-        Ok(())
-    }
-
-    /// `count` is the config's key for the number of experts.
-    pub(super) fn experts(&mut self, count: &str) -> Result<()> {
-        self.copy_counts(&[("expert_count", count), ("expert_used_count", "num_experts_per_tok")])?;
-        if self.config.count(count)? > MAX_EXPERTS {
-            self.differ(count, format!("is more than the {MAX_EXPERTS} that llama.cpp loads"));
-        }
         Ok(())
     }
 

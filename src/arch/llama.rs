@@ -3,7 +3,7 @@
 use super::{Architecture, DECODER, Keys, Scaling};
 use crate::error::Result;
 use crate::nn::Presence::Optional;
-use crate::nn::{Activation, Attention, Block, Hparams, Layer, Mlp, Moe, Rope, RopeStyle, Tower};
+use crate::nn::{Activation, Attention, Block, Hparams, Layer, Mlp, Moe, Rope, RopeStyle, Router, Tower};
 
 pub(super) const LLAMA: Architecture = Architecture {
     name: "llama",
@@ -40,7 +40,7 @@ pub(super) fn build(hp: &Hparams<'_>) -> Result<Tower> {
 pub(super) fn block(layer: Layer<'_>, attention: Attention) -> Result<Block> {
     let attention = attention.biases(Optional);
     Ok(if layer.count_if_set("expert_count")?.is_some() {
-        Block::pre_norm(layer, attention, Moe::new(layer, layer.count("feed_forward_length")?)?)
+        Block::pre_norm(layer, attention, Moe::new(layer, Router::new(layer)?)?)
     } else {
         Block::pre_norm(layer, attention, Mlp::gated(layer, Activation::Silu)?.biases(Optional))
     })

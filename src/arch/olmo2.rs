@@ -1,10 +1,8 @@
-//! OLMo 2, which normalizes each sublayer's output and not its input.
+//! OLMo 2: norms after the sublayers only, and over all heads' queries and keys. OLMo 3 adds windows.
 
 use super::{Architecture, DECODER, Keys, Scaling};
-use crate::error::{Result, fault};
-use crate::nn::{
-    Activation, Attention, Block, Hparams, Mlp, QkNorm, Rope, RopeStyle, Tower, Tying,
-};
+use crate::error::Result;
+use crate::nn::{Activation, Attention, Block, Hparams, Mlp, QkNorm, Rope, RopeStyle, Tower, Tying};
 
 pub(super) const OLMO2: Architecture = Architecture {
     name: "olmo2",
@@ -16,18 +14,34 @@ pub(super) const OLMO2: Architecture = Architecture {
     ..DECODER
 };
 
+pub(super) const OLMO3: Architecture = Architecture {
+    model_type: "olmo3",
+    classes: &["Olmo3ForCausalLM", "Olmo3Model"],
+    defaults: r#"{ "max_position_embeddings": 2048, "rms_norm_eps": 1e-5, "sliding_window": 4096, "rope_theta": 5e5 }"#,
+    keys: |keys| {
+        self::keys(keys)?;
+        keys.sliding_pattern(4)?;
+        let theta = keys.config.rope().rope_theta()?;
+        if keys.local_rope(theta)? != theta {
+            keys.differ("sliding_attention", "has its own `rope_theta`, and llama.cpp takes one for all layers");
+        }
+        Ok(())
+    },
+    ..OLMO2
+};
+
 fn keys(keys: &mut Keys<'_>) -> Result<()> {
     keys.decoder(Scaling::USUAL)?;
     keys.assume_square_attention()
 }
 
 fn build(hp: &Hparams<'_>) -> Result<Tower> {
-    if hp.count_if_set("attention.sliding_window")?.is_some() {
-        return Err(fault!("it has OLMo 3's sliding windows, which pipe does not know"));
-    }
-    let rope = Rope::new(hp, RopeStyle::NeoX)?;
+    let global = Rope::new(hp, RopeStyle::NeoX)?;
+    let local = global.unscaled();
     let tower = Tower::decoder(hp, |layer| {
-        let attention = Attention::new(layer).qk_norm(layer, QkNorm::AllHeads).rope(&rope);
+        let window = layer.sliding_window(4)?;
+        let attention = Attention::new(layer).qk_norm(layer, QkNorm::AllHeads).sliding_window(window);
+        let attention = attention.rope(window.map_or(&global, |_| &local));
         Ok(Block::post_norm(layer, attention, Mlp::gated(layer, Activation::Silu)?))
     });
     Ok(tower?.tied(Tying::Never))

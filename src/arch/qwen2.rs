@@ -25,7 +25,7 @@ pub(super) fn keys(keys: &mut Keys<'_>) -> Result<()> {
     keys.cut_context_if_sliding(first_sliding < keys.config.count("num_hidden_layers")?)
 }
 
-fn build(hp: &Hparams<'_>) -> Result<Tower> {
+pub(super) fn build(hp: &Hparams<'_>) -> Result<Tower> {
     let rope = Rope::new(hp, RopeStyle::NeoX)?;
     let tower = Tower::decoder(hp, |layer| {
         let attention = Attention::new(layer).rope(&rope);

@@ -17,7 +17,7 @@ pub(super) const QWEN3: Architecture = Architecture {
     ..DECODER
 };
 
-fn build(hp: &Hparams<'_>) -> Result<Tower> {
+pub(super) fn build(hp: &Hparams<'_>) -> Result<Tower> {
     let rope = Rope::new(hp, RopeStyle::NeoX)?;
     Tower::decoder(hp, |layer| {
         let attention = Attention::new(layer).qk_norm(layer, QkNorm::PerHead).rope(&rope);

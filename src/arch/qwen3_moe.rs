@@ -1,10 +1,8 @@
 //! Qwen3 with experts in every layer.
 
-use serde_json::json;
-
 use super::{Architecture, DECODER, Keys, Scaling};
-use crate::error::{Result, fault};
-use crate::nn::{Attention, Block, Hparams, Moe, QkNorm, Rope, RopeStyle, Tower};
+use crate::error::Result;
+use crate::nn::{Attention, Block, Hparams, Moe, QkNorm, Rope, RopeStyle, Router, Tower};
 
 pub(super) const QWEN3_MOE: Architecture = Architecture {
     name: "qwen3moe",
@@ -23,26 +21,17 @@ pub(super) const QWEN3_MOE: Architecture = Architecture {
 
 fn keys(keys: &mut Keys<'_>) -> Result<()> {
     keys.decoder(Scaling::USUAL)?;
-    keys.experts("num_local_experts")?;
-    keys.copy_counts(&[("expert_feed_forward_length", "moe_intermediate_size")])?;
-    keys.assume("norm_topk_prob", json!(true));
-    for (key, usual) in [("decoder_sparse_step", json!(1)), ("mlp_only_layers", json!([]))] {
-        if let Some(stated) = keys.config.get(key).filter(|stated| **stated != usual) {
-            return Err(fault!(
-                "config.json: `{key}` is {stated}, but qwen3moe has no dense layers"
-            ));
-        }
-    }
+    keys.qwen_experts(true)?;
     match keys.config.flag("use_sliding_window")? {
         true => keys.cut_context_to_window(),
         false => Ok(()),
     }
 }
 
-fn build(hp: &Hparams<'_>) -> Result<Tower> {
-    let (rope, n_ff) = (Rope::new(hp, RopeStyle::NeoX)?, hp.count("expert_feed_forward_length")?);
+pub(super) fn build(hp: &Hparams<'_>) -> Result<Tower> {
+    let rope = Rope::new(hp, RopeStyle::NeoX)?;
     Tower::decoder(hp, |layer| {
         let attention = Attention::new(layer).qk_norm(layer, QkNorm::PerHead).rope(&rope);
-        Ok(Block::pre_norm(layer, attention, Moe::new(layer, n_ff)?))
+        Ok(Block::pre_norm(layer, attention, Moe::new(layer, Router::new(layer)?)?))
     })
 }

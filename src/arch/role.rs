@@ -90,6 +90,16 @@ fn has_any_for(architecture: &str, name: &str, table: &[(&str, Parts)]) -> bool 
     table.iter().any(|(only, parts)| *only == architecture && has_any(name, parts))
 }
 
+/// Whether it is a further table of rows for tokens, which is never the head.
+pub(crate) fn is_beside_embedding(name: &str) -> bool {
+    name == "per_layer_token_embd.weight"
+}
+
+/// Whether a file of draft layers alone has this tensor of the model too.
+pub(crate) fn is_shared_with_drafts(name: &str) -> bool {
+    name == EMBEDDING || name == FINAL_NORM[0]
+}
+
 /// Whether the tensor is a stack of routed experts.
 pub(crate) fn is_experts(name: &str) -> bool {
     has_any(name, &["_exps.", "_chexps."])

@@ -7,6 +7,7 @@ use serde_json::{Map, Value as Json, json};
 use super::Keys;
 use super::config::Config;
 use crate::error::{Result, fault};
+use crate::format::gguf::Value;
 use crate::nn::{ROPE_FACTORS, Rope, yarn_mscale, yarn_range};
 
 pub(super) const DEFAULT_THETA: f64 = 10_000.0;
@@ -19,6 +20,10 @@ const MAX_DIMS: usize = 1 << 16;
 pub(super) enum Scaling {
     Linear,
     Yarn,
+    /// YaRN whose temperature the architecture states in its own way, or has none of.
+    BareYarn,
+    /// YaRN whose betas and log multiplier llama.cpp reads.
+    MistralYarn,
     Llama3,
     LongRope,
 }
@@ -28,9 +33,11 @@ impl Scaling {
     pub const USUAL: &[Self] = &[Self::Linear, Self::Yarn];
 
     /// Phi-3 has called LongRoPE both `su` and `yarn`.
-    const NAMES: [(&str, Self); 6] = [
+    const NAMES: [(&str, Self); 8] = [
         ("linear", Self::Linear),
         ("yarn", Self::Yarn),
+        ("yarn", Self::BareYarn),
+        ("yarn", Self::MistralYarn),
         ("llama3", Self::Llama3),
         ("longrope", Self::LongRope),
         ("su", Self::LongRope),
@@ -44,7 +51,7 @@ impl Config {
     pub(super) fn rope(&self) -> Self {
         let tables = ["rope_parameters", "rope_scaling"].map(|key| {
             let table = self.get(key)?;
-            let mut table = table.get("full_attention").unwrap_or(table).as_object()?.clone();
+            let mut table = table.get("full_attention").or(table.get("compress")).unwrap_or(table).as_object()?.clone();
             if let Some(kind) = table.remove("type") {
                 table.entry("rope_type").or_insert(kind);
             }
@@ -82,8 +89,45 @@ impl Config {
 }
 
 impl Keys<'_> {
+    /// States a rope over a share of each head, which is `usual` unless the config says otherwise.
+    pub(super) fn partial_rope(&mut self, usual: f64) -> Result<()> {
+        let share = self.config.rope().number_if_stated("partial_rotary_factor")?.unwrap_or(usual);
+        let dims = (self.config.head_dim()? as f64 * share.min(1.0)) as usize;
+        self.set_count("rope.dimension_count", dims);
+        self.rope(Scaling::USUAL, dims).map(drop)
+    }
+
+    /// States the base of the layers with a sliding window, which llama.cpp never scales.
+    pub(super) fn local_rope(&mut self, usual: f64) -> Result<f64> {
+        let local = self.config.table("rope_parameters").and_then(|it| it.table("sliding_attention"));
+        let theta = local.as_ref().map_or(Ok(None), |it| it.number_if_stated("rope_theta"))?.unwrap_or(usual);
+        self.set_number("rope.freq_base_swa", theta);
+        let kind = local.as_ref().and_then(|it| it.get("rope_type").or(it.get("type")));
+        if kind.is_some_and(|kind| kind != "default") {
+            self.differ("sliding_attention", "has a rope scaling, which llama.cpp never gives it");
+        }
+        Ok(theta)
+    }
+
+    /// States how M-RoPE divides the frequencies among an image's axes.
+    pub(super) fn rope_sections(&mut self, usual: &[usize]) -> Result<()> {
+        let stated = self.config.rope().indices("mrope_section")?;
+        let sections = if stated.is_empty() { usual.to_vec() } else { stated };
+        if sections.len() > 4 || sections.iter().sum::<usize>() == 0 {
+            return Err(fault!("config.json: `mrope_section` must have up to four numbers, not all 0"));
+        }
+        self.set_counts("rope.dimension_sections", sections.into_iter().chain([0; 3]).take(4));
+        Ok(())
+    }
+
     /// States a rope over `dims` channels of each head. llama.cpp can apply `scalings` to it.
     pub(super) fn rope(&mut self, scalings: &[Scaling], dims: usize) -> Result<Option<Scaling>> {
+        self.set_number("rope.freq_base", self.config.rope().rope_theta()?);
+        self.rope_scaling(scalings, dims)
+    }
+
+    /// The same without its base.
+    pub(super) fn rope_scaling(&mut self, scalings: &[Scaling], dims: usize) -> Result<Option<Scaling>> {
         if dims % 2 == 1 || !(2..=MAX_DIMS).contains(&dims) {
             return Err(fault!(
                 "config.json: rope rotates pairs of channels, and a head has {dims}"
@@ -92,12 +136,11 @@ impl Keys<'_> {
         }
         let rope = self.config.rope();
         let scaling = self.scaling(&rope, scalings)?;
-        self.set_number("rope.freq_base", rope.rope_theta()?);
         self.check_both_tables(&rope)?;
         match scaling {
             None => {}
             Some(Scaling::Linear) => self.stretch("linear", rope.number("factor")?)?,
-            Some(Scaling::Yarn) => self.yarn(&rope, dims)?,
+            Some(kind @ (Scaling::Yarn | Scaling::BareYarn | Scaling::MistralYarn)) => self.yarn(&rope, dims, kind)?,
             Some(Scaling::Llama3) => self.factors(ROPE_FACTORS[0], llama3_factors(&rope, dims)?),
             Some(Scaling::LongRope) => self.long_rope(&rope, dims)?,
         }
@@ -113,7 +156,7 @@ impl Keys<'_> {
         let known = Scaling::NAMES.iter().filter(|(_, scaling)| scalings.contains(scaling));
         match known.clone().find(|(known, _)| *known == name) {
             Some(&(_, scaling)) => Ok(Some(scaling)),
-            None if name == "default" => Ok(None),
+            None if name == "default" || name == "mrope" => Ok(None),
             // Dynamic NTK scaling starts only past the stated context length.
             None if name == "dynamic" && scalings.contains(&Scaling::Linear) => Ok(None),
             None => {
@@ -158,13 +201,17 @@ impl Keys<'_> {
         self.tensors.push((format!("{stem}.weight"), values));
     }
 
-    fn yarn(&mut self, rope: &Config, dims: usize) -> Result<()> {
+    fn yarn(&mut self, rope: &Config, dims: usize, kind: Scaling) -> Result<()> {
         let (factor, length) = (rope.rope_factor()?, rope.original_length()?);
         self.stretch("yarn", factor)?;
         self.set_count("rope.scaling.original_context_length", length);
         // llama.cpp multiplies this key by the paper's temperature.
-        let attn_factor = rope.yarn_attention_factor()? / yarn_mscale(factor, 1.0);
-        if attn_factor as f32 != 1.0 {
+        let mut attn_factor = rope.yarn_attention_factor()? / yarn_mscale(factor, 1.0);
+        if let (Scaling::MistralYarn, Some(all_dim)) = (kind, rope.number_if_stated("mscale_all_dim")?) {
+            self.set_number("rope.scaling.yarn_log_multiplier", all_dim);
+            attn_factor *= yarn_mscale(factor, all_dim);
+        }
+        if attn_factor as f32 != 1.0 && kind != Scaling::BareYarn {
             self.set_number("rope.scaling.attn_factor", attn_factor);
         }
         // It ignores the betas and always truncates, which matters only if the ramp then moves.
@@ -172,6 +219,9 @@ impl Keys<'_> {
         let range = |betas, truncate| yarn_range(dims, theta, length, betas, truncate);
         let usual = range(Rope::YARN_BETAS, true);
         let mut stated = vec![("truncate", json!(true), Rope::YARN_BETAS)];
+        if let Some(&Json::Bool(truncate)) = rope.get("truncate") {
+            self.set("rope.scaling.yarn_truncate", Value::Bool(truncate));
+        }
         for (at, key) in ["beta_fast", "beta_slow"].into_iter().enumerate() {
             let Some(beta) = rope.number_if_stated(key)?.filter(|&beta| beta > 0.0) else {
                 continue;
@@ -179,7 +229,9 @@ impl Keys<'_> {
             self.set_number(&format!("rope.scaling.yarn_{key}"), beta);
             let mut betas = Rope::YARN_BETAS;
             betas[at] = beta;
-            stated.push((key, json!(Rope::YARN_BETAS[at]), betas));
+            if kind != Scaling::MistralYarn {
+                stated.push((key, json!(Rope::YARN_BETAS[at]), betas));
+            }
         }
         for (key, taken, betas) in stated {
             let Some(value) = rope.get(key) else { continue };

@@ -5,7 +5,6 @@ use serde_json::json;
 use super::llama::{self, LLAMA};
 use super::{Architecture, Keys, Scaling};
 use crate::error::Result;
-use crate::format::gguf::Array;
 use crate::nn::{Activation, Attention, Block, Hparams, Mlp, Rope, RopeStyle, Tower};
 
 pub(super) const SMOLLM3: Architecture = Architecture {
@@ -22,27 +21,32 @@ pub(super) const SMOLLM3: Architecture = Architecture {
 };
 
 /// llama.cpp fixes this pattern, whatever the keys say.
-fn has_rope(layer: usize) -> bool {
+pub(super) fn has_rope(layer: usize) -> bool {
     !(layer + 1).is_multiple_of(4)
 }
 
 fn keys(keys: &mut Keys<'_>) -> Result<()> {
     keys.decoder(Scaling::USUAL)?;
     llama::vocabulary_and_rope_sizes(keys)?;
-    let pattern: Vec<_> = (0..keys.config.count("num_hidden_layers")?).map(has_rope).collect();
+    let pattern = rope_pattern(keys)?;
+    // By default, the blocks without rope are those with the sliding window.
+    keys.cut_context_if_sliding(pattern.contains(&false))
+}
+
+/// States which blocks have rope, and notes a config that has others.
+pub(super) fn rope_pattern(keys: &mut Keys<'_>) -> Result<Vec<bool>> {
+    let pattern: Vec<_> = (0..keys.config.layers()?).map(has_rope).collect();
     match keys.config.get("no_rope_layers").and_then(|flags| flags.as_array()) {
-        Some(flags) => {
+        Some(flags) if !flags.is_empty() => {
             let stated = flags.iter().map(|flag| *flag != 0 && *flag != false);
             if stated.take(pattern.len()).ne(pattern.iter().copied()) {
                 keys.differ("no_rope_layers", "is not llama.cpp's fixed pattern of 1, 1, 1, 0");
             }
         }
-        None => keys.assume("no_rope_layer_interval", json!(4)),
+        _ => keys.assume("no_rope_layer_interval", json!(4)),
     }
-    // By default, the blocks without rope are those with the sliding window.
-    keys.cut_context_if_sliding(pattern.contains(&false))?;
-    keys.set("attention.rope_pattern", Array::Bool(pattern).into());
-    Ok(())
+    keys.set_flags("attention.rope_pattern", pattern.iter().copied());
+    Ok(pattern)
 }
 
 fn build(hp: &Hparams<'_>) -> Result<Tower> {

@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use super::pointwise::{softcap, softcap_backward, softmax_backward};
-use super::{Tape, Var};
-use crate::numeric::functions::softmax;
+use super::{Tape, Var, Vector};
+use crate::numeric::functions::{dot, sigmoid, softmax};
 use crate::numeric::matrix::{Matrix, View, add_product, stretches};
 use crate::numeric::simd::dispatch;
 
@@ -23,15 +23,37 @@ pub(crate) struct AttentionOp {
     pub causal: bool,
 }
 
-/// Some queries of one head, and the keys that they see.
-struct Tile {
+/// Which keys each query sees. It stands in for the causal order and the window.
+pub(crate) struct Mask {
+    keys: usize,
+    visible: Vec<bool>,
+}
+
+impl Mask {
+    pub fn new(queries: usize, keys: usize, sees: impl Fn(usize, usize) -> bool) -> Self {
+        Self { keys, visible: (0..queries * keys).map(|at| sees(at / keys, at % keys)).collect() }
+    }
+}
+
+/// An attention over one sequence.
+struct Attending<'a> {
     op: AttentionOp,
+    mask: Option<Mask>,
+    /// For each head, one more logit in its softmax, which has no value.
+    sinks: Option<&'a Vector>,
+}
+
+/// Some queries of one head, and the keys that they see.
+struct Tile<'a> {
+    op: AttentionOp,
+    mask: Option<&'a Mask>,
+    sink: Option<f32>,
     head: usize,
     queries: Range<usize>,
     keys: Range<usize>,
 }
 
-impl Tile {
+impl Tile<'_> {
     /// The head's columns, in a matrix that has all query heads side by side.
     fn query_columns(&self, width: usize) -> Range<usize> {
         let size = width / self.op.n_heads;
@@ -78,16 +100,29 @@ impl Tile {
         scores
     }
 
-    /// The masked softmax of each query's scores.
-    fn probabilities(&self, mut scores: Matrix) -> Matrix {
-        for (query, row) in self.queries.clone().zip(scores.each_row_mut()) {
-            let seen = self.op.visible(query..query + 1, self.keys.end);
+    /// The masked softmax of each query's scores, and the share of it that went to the sink.
+    fn probabilities(&self, mut scores: Matrix) -> (Matrix, Vec<f32>) {
+        let of_query = |(query, row): (usize, &mut [f32])| {
+            let seen = match self.mask {
+                Some(Mask { keys, visible }) => {
+                    let hidden = row.iter_mut().zip(&visible[query * keys..]).filter(|it| !it.1);
+                    hidden.for_each(|(score, _)| *score = f32::NEG_INFINITY);
+                    self.keys.clone()
+                }
+                None => self.op.visible(query..query + 1, self.keys.end),
+            };
             let seen = seen.start - self.keys.start..seen.end - self.keys.start;
             row[..seen.start].fill(0.0);
             row[seen.end..].fill(0.0);
-            dispatch!(simd => softmax(simd, &mut row[seen]));
-        }
-        scores
+            let total = dispatch!(simd => softmax(simd, &mut row[seen]));
+            self.sink.map_or(0.0, |sink| {
+                let kept = sigmoid((total - sink).max(-30.0));
+                row.iter_mut().for_each(|probability| *probability *= kept);
+                1.0 - kept
+            })
+        };
+        let sunk = self.queries.clone().zip(scores.each_row_mut()).map(of_query).collect();
+        (scores, sunk)
     }
 }
 
@@ -97,54 +132,73 @@ impl AttentionOp {
         let first = self.window.map_or(0, |window| (queries.start + 1).saturating_sub(window));
         first..if self.causal { queries.end } else { tokens }
     }
+}
 
-    fn tiles(self, tokens: usize) -> impl Iterator<Item = Tile> {
-        (0..self.n_heads).flat_map(move |head| {
+impl Attending<'_> {
+    fn tiles(&self, tokens: usize) -> impl Iterator<Item = Tile<'_>> {
+        let (op, mask) = (self.op, self.mask.as_ref());
+        (0..op.n_heads).flat_map(move |head| {
             stretches(0..tokens, QUERIES).map(move |queries| Tile {
-                op: self,
+                op,
+                mask,
+                sink: self.sinks.map(|sinks| sinks.values[head]),
                 head,
-                keys: self.visible(queries.clone(), tokens),
+                keys: mask.map_or_else(|| op.visible(queries.clone(), tokens), |it| 0..it.keys),
                 queries,
             })
         })
     }
 
     /// Scores are computed again, since keeping them would take memory for all pairs of tokens.
-    fn backward(self, inputs: [&Matrix; 3], gradient: &Matrix) -> [Matrix; 3] {
+    fn backward(&self, inputs: [&Matrix; 3], gradient: &Matrix, to_sinks: &mut [f32]) -> [Matrix; 3] {
         let [queries, keys, values] = inputs;
         let [mut to_queries, mut to_keys, mut to_values] =
             inputs.map(|it| Matrix::zeros(it.rows(), it.width));
         let [keys_transposed, values_transposed] = [keys, values].map(|it| it.view().transposed());
         for tile in self.tiles(queries.rows()) {
             let scores = tile.scores(queries, &keys_transposed);
-            let probabilities = tile.probabilities(scores.clone());
+            let (probabilities, sunk) = tile.probabilities(scores.clone());
             tile.add_to_keys(&mut to_values, &probabilities, gradient, 1.0);
             let mut to_scores = tile.products(gradient, &values_transposed, 1.0);
-            for (row, probabilities) in to_scores.each_row_mut().zip(probabilities.each_row()) {
+            let rows = to_scores.each_row_mut().zip(probabilities.each_row());
+            for ((row, probabilities), sunk) in rows.zip(sunk) {
+                if sunk > 0.0 {
+                    to_sinks[tile.head] -= sunk * dispatch!(simd => dot(simd, row, probabilities));
+                }
                 softmax_backward(row, probabilities);
             }
-            if let Some(cap) = self.softcap {
+            if let Some(cap) = self.op.softcap {
                 softcap_backward(&mut to_scores.values, &scores.values, cap);
             }
-            tile.add_to_queries(&mut to_queries, &to_scores, keys, self.scale);
-            tile.add_to_keys(&mut to_keys, &to_scores, queries, self.scale);
+            tile.add_to_queries(&mut to_queries, &to_scores, keys, self.op.scale);
+            tile.add_to_keys(&mut to_keys, &to_scores, queries, self.op.scale);
         }
         [to_queries, to_keys, to_values]
     }
 }
 
-impl Tape<'_> {
+impl<'a> Tape<'a> {
     /// Each input has its heads side by side, and so has the result.
-    pub fn attention(&mut self, op: AttentionOp, [queries, keys, values]: [&Var; 3]) -> Var {
+    pub fn attention(
+        &mut self,
+        op: AttentionOp,
+        inputs @ [queries, keys, values]: [&Var; 3],
+        mask: Option<Mask>,
+        sinks: Option<&'a Vector>,
+    ) -> Var {
         let mut out = Matrix::zeros(queries.rows(), values.width / op.n_kv_heads * op.n_heads);
-        let transposed = keys.view().transposed();
-        for tile in op.tiles(queries.rows()) {
-            let probabilities = tile.probabilities(tile.scores(queries, &transposed));
+        let (attending, transposed) = (Attending { op, mask, sinks }, keys.view().transposed());
+        for tile in attending.tiles(queries.rows()) {
+            let (probabilities, _) = tile.probabilities(tile.scores(queries, &transposed));
             tile.add_to_queries(&mut out, &probabilities, values, 1.0);
         }
-        let kept = [queries, keys, values].map(|it| it.value.clone());
-        self.step([queries, keys, values], out, move |gradient| {
-            op.backward(kept.each_ref().map(|it| &**it), &gradient)
+        let kept = inputs.map(|it| it.value.clone());
+        self.weighted_step(inputs.map(|it| it.step), out, move |gradient, found| {
+            let (inputs, mut to_sinks) =
+                (kept.each_ref().map(|it| &**it), Matrix::zeros(1, op.n_heads));
+            let to_inputs = attending.backward(inputs, &gradient, &mut to_sinks.values);
+            sinks.inspect(|sinks| found.add(sinks.tensor, 0, || to_sinks));
+            to_inputs
         })
     }
 }

@@ -11,6 +11,9 @@ use crate::numeric::simd::dispatch;
 impl Tape<'_> {
     pub fn columns(&mut self, input: &Var, columns: Range<usize>) -> Var {
         let width = input.width;
+        if columns.len() == width {
+            return input.clone();
+        }
         self.step([input], input.view().columns(columns.clone()).to_matrix(), move |gradient| {
             let mut whole = Matrix::zeros(gradient.rows(), width);
             for (row, part) in whole.each_row_mut().zip(gradient.each_row()) {
@@ -34,19 +37,19 @@ impl Tape<'_> {
         })
     }
 
-    /// Takes these rows, each at most once.
+    /// Takes these rows.
     pub fn gather(&mut self, input: &Var, rows: Vec<usize>) -> Var {
         let count = input.rows();
         self.step([input], input.gather(rows.iter().copied()), move |gradient| {
             let mut whole = Matrix::zeros(count, gradient.width);
             for (row, part) in rows.into_iter().zip(gradient.each_row()) {
-                whole.row_mut(row).copy_from_slice(part);
+                add_multiple(whole.row_mut(row), part, 1.0);
             }
             [whole]
         })
     }
 
-    /// Takes from each row its own `k` different columns, as `torch.gather` does.
+    /// Takes from each row its own `k` columns, as `torch.gather` does.
     pub fn pick(&mut self, input: &Var, columns: &[Vec<usize>]) -> Var {
         let (width, columns) = (input.width, columns.to_vec());
         let rows = input.each_row().zip(&columns);
@@ -57,7 +60,7 @@ impl Tape<'_> {
             for ((row, picked), columns) in
                 whole.each_row_mut().zip(gradient.each_row()).zip(columns)
             {
-                columns.into_iter().zip(picked).for_each(|(column, value)| row[column] = *value);
+                columns.into_iter().zip(picked).for_each(|(column, value)| row[column] += *value);
             }
             [whole]
         })

@@ -193,7 +193,7 @@ impl<'a> Tape<'a> {
                 sum
             });
             if let Some(bias) = bias {
-                found.add(bias.tensor, 0, || column_sums(&gradient.values, gradient.width));
+                found.add(bias.tensor, matrix, || column_sums(&gradient.values, gradient.width));
             }
             [weight.input_gradient(&gradient, input.width)]
         })

@@ -4,16 +4,20 @@
 //! same on every machine.
 
 mod attention;
+mod broadcast;
+mod convolution;
 mod indexing;
 mod linear;
 mod norm;
 mod pointwise;
 mod rotary;
+mod scan;
 mod tape;
 
-pub(crate) use attention::AttentionOp;
+pub(crate) use attention::{AttentionOp, Mask};
 pub(crate) use linear::{Linear, LinearOptions, Matmul, Orthogonal, activation_block};
 pub(crate) use norm::NormKind;
-pub(crate) use pointwise::Activation;
-pub(crate) use rotary::{RopeStyle, RopeTable};
+pub(crate) use pointwise::{Activation, softplus};
+pub(crate) use rotary::{RopeStyle, RopeTable, Rotation};
+pub(crate) use scan::ScanOp;
 pub(crate) use tape::{Record, Tape, Var, Vector};

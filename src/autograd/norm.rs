@@ -32,34 +32,45 @@ impl NormKind {
 }
 
 impl<'a> Tape<'a> {
-    /// Normalizes each group of as many channels as there are gains: a whole row, or a head.
+    /// Normalizes each group of `size` channels: a whole row, or a head. The gains repeat along a
+    /// row, and may span several groups.
     pub fn norm(
         &mut self,
         input: &Var,
         kind: NormKind,
-        epsilon: f32,
-        gains: &'a Vector,
+        (size, epsilon): (usize, f32),
+        gains: Option<&'a Vector>,
         bias: Option<&'a Vector>,
     ) -> Var {
-        let (mut out, kept, size) = (Matrix::clone(input), input.value.clone(), gains.values.len());
-        for group in out.values.chunks_mut(size) {
-            kind.standardize(group, epsilon);
-            multiply(group, &gains.values);
-            bias.inspect(|bias| add_multiple(group, &bias.values, 1.0));
+        let (mut out, kept) = (Matrix::clone(input), input.value.clone());
+        let apply_gains = move |values: &mut [f32]| {
+            let Some(gains) = gains else { return };
+            values.chunks_mut(gains.values.len()).for_each(|it| multiply(it, &gains.values));
+        };
+        for row in out.each_row_mut() {
+            row.chunks_mut(size).for_each(|group| _ = kind.standardize(group, epsilon));
+            apply_gains(row);
+            if let Some(Vector { values, .. }) = bias {
+                row.chunks_mut(values.len()).for_each(|it| add_multiple(it, values, 1.0));
+            }
         }
         self.weighted_step([input.step], out, move |mut gradient, found| {
-            found.add(gains.tensor, 0, || {
-                let mut standard = kept.values.clone();
-                standard.chunks_mut(size).for_each(|group| _ = kind.standardize(group, epsilon));
-                multiply(&mut standard, &gradient.values);
-                column_sums(&standard, size)
-            });
-            bias.inspect(|bias| found.add(bias.tensor, 0, || column_sums(&gradient.values, size)));
+            if let Some(gains) = gains {
+                found.add(gains.tensor, 0, || {
+                    let mut standard = kept.values.clone();
+                    standard.chunks_mut(size).for_each(|it| _ = kind.standardize(it, epsilon));
+                    multiply(&mut standard, &gradient.values);
+                    column_sums(&standard, gains.values.len())
+                });
+            }
+            if let Some(bias) = bias {
+                found.add(bias.tensor, 0, || column_sums(&gradient.values, bias.values.len()));
+            }
+            apply_gains(&mut gradient.values);
             for (gradient, group) in gradient.values.chunks_mut(size).zip(kept.values.chunks(size))
             {
                 let mut standard = group.to_vec();
                 let scale = kind.standardize(&mut standard, epsilon);
-                multiply(gradient, &gains.values);
                 let along = dispatch!(simd => dot(simd, gradient, &standard)) / size as f32;
                 add_multiple(gradient, &standard, -along);
                 kind.centre(gradient);

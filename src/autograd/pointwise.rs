@@ -12,6 +12,15 @@ pub(crate) enum Activation {
     Silu,
     /// The tanh approximation.
     Gelu,
+    /// x·σ(1.702·x).
+    QuickGelu,
+    ReluSquared,
+    Sigmoid,
+}
+
+/// ln(1 + eˣ), and its slope.
+pub(crate) fn softplus(x: f32) -> [f32; 2] {
+    [x.max(0.0) + libm::log1pf(libm::expf(-x.abs())), gate(x, 1.0, 0.0)]
 }
 
 impl Tape<'_> {
@@ -43,11 +52,29 @@ impl Tape<'_> {
         self.step([&input], times(Matrix::clone(&input)), move |gradient| [times(gradient)])
     }
 
-    /// Both activations are x·σ(a·x + b·x³).
+    /// `function` gives the result for one value, and its slope there.
+    pub fn map(&mut self, input: &Var, function: impl Fn(f32) -> [f32; 2] + 'static) -> Var {
+        let (values, kept) = (input.values.iter().map(|&x| function(x)[0]), input.value.clone());
+        let out = Matrix { width: input.width, values: values.collect() };
+        self.step([input], out, move |mut gradient| {
+            let pairs = gradient.values.iter_mut().zip(&kept.values);
+            pairs.for_each(|(gradient, &x)| *gradient *= function(x)[1]);
+            [gradient]
+        })
+    }
+
+    pub fn clamp(&mut self, input: &Var, low: f32, high: f32) -> Var {
+        self.map(input, move |x| [x.clamp(low, high), f32::from(low < x && x < high)])
+    }
+
+    /// The smooth ones are x·σ(a·x + b·x³).
     pub fn activate(&mut self, input: &Var, activation: Activation) -> Var {
         let (a, b) = match activation {
             Activation::Silu => (1.0, 0.0),
             Activation::Gelu => (1.595_769, 0.071_354_814),
+            Activation::QuickGelu => (1.702, 0.0),
+            Activation::ReluSquared => return self.map(input, |x| [x.max(0.0) * x, 2.0 * x.max(0.0)]),
+            Activation::Sigmoid => return self.sigmoid(input),
         };
         let (mut out, kept) = (Matrix::clone(input), input.value.clone());
         dispatch!(simd => for x in &mut out.values {

@@ -18,6 +18,18 @@ pub(crate) struct RopeTable {
     angles: Vec<Vec<(f32, f32)>>,
 }
 
+/// Which channels are rotated, and by how much.
+#[derive(Clone, Copy)]
+pub(crate) struct Rotation {
+    pub head_dim: usize,
+    /// The first rotated channel of a head.
+    pub first: usize,
+    /// Row i is at position i · `step`.
+    pub step: usize,
+    /// 1, or -1 to rotate back.
+    pub direction: f32,
+}
+
 impl RopeTable {
     /// `frequencies` are radians per position, one for each pair. `gain` scales what is rotated.
     pub fn new(style: RopeStyle, frequencies: &[f64], gain: f64, positions: usize) -> Self {
@@ -28,15 +40,16 @@ impl RopeTable {
         Self { style, angles: (0..positions).map(at).collect() }
     }
 
-    fn rotate(&self, mut values: Matrix, head_dim: usize, direction: f32) -> Matrix {
-        for (row, angles) in values.each_row_mut().zip(&self.angles) {
+    fn rotate(&self, mut values: Matrix, rotation: Rotation) -> Matrix {
+        let Rotation { head_dim, direction, .. } = rotation;
+        for (row, angles) in values.each_row_mut().zip(self.angles.iter().step_by(rotation.step)) {
             let (step, apart) = match self.style {
                 RopeStyle::Interleaved => (2, 1),
                 RopeStyle::NeoX => (1, angles.len()),
             };
             for head in row.chunks_mut(head_dim) {
                 for (pair, &(cosine, sine)) in angles.iter().enumerate() {
-                    let (first, sine) = (pair * step, sine * direction);
+                    let (first, sine) = (rotation.first + pair * step, sine * direction);
                     let (x, y) = (head[first], head[first + apart]);
                     (head[first], head[first + apart]) =
                         (x * cosine - y * sine, x * sine + y * cosine);
@@ -48,10 +61,9 @@ impl RopeTable {
 }
 
 impl<'a> Tape<'a> {
-    /// Rotates the first channels of each head. Row i is at position i.
-    pub fn rope(&mut self, input: &Var, table: &'a RopeTable, head_dim: usize) -> Var {
-        self.step([input], table.rotate(Matrix::clone(input), head_dim, 1.0), move |gradient| {
-            [table.rotate(gradient, head_dim, -1.0)]
+    pub fn rope(&mut self, input: &Var, table: &'a RopeTable, rotation: Rotation) -> Var {
+        self.step([input], table.rotate(Matrix::clone(input), rotation), move |gradient| {
+            [table.rotate(gradient, Rotation { direction: -rotation.direction, ..rotation })]
         })
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::arch::role::{HEAD_NAMES, Role};
+use crate::arch::role::{HEAD_NAMES, Role, is_beside_embedding};
 use crate::error::{Fault, Result, fault, some_of};
 use crate::format::imatrix::{Entry, Imatrix, Layout};
 use crate::model::{Model, Tensor};
@@ -17,7 +17,7 @@ pub(crate) struct Source {
 impl Source {
     /// A tied embedding is the head too, so it takes the head's entry.
     fn find(&self, model: &Model, tensor: &Tensor) -> Option<(&String, &Entry)> {
-        let tied = Role::of(&tensor.name) == Role::Embedding && model.is_tied();
+        let tied = Role::of(&tensor.name) == Role::Embedding && model.is_tied() && !is_beside_embedding(&tensor.name);
         let head = HEAD_NAMES.into_iter().filter(|_| tied);
         tensor.names().chain(head).find_map(|name| self.imatrix.entries.get_key_value(name))
     }

@@ -107,8 +107,10 @@ impl Hook for Summing<'_> {
                 hessian: None,
             };
             let sums = self.moments.entry(matmul.tensor).or_insert_with(empty);
-            sums.counts[matmul.matrix] += matmul.input.rows() as u32;
-            sums.squares[matmul.matrix * width..]
+            // A stack that the file holds as one matrix has one set of sums.
+            let expert = matmul.matrix % experts;
+            sums.counts[expert] += matmul.input.rows() as u32;
+            sums.squares[expert * width..]
                 .iter_mut()
                 .zip(squares)
                 .for_each(|(sum, square)| *sum += square);

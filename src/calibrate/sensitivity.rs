@@ -32,8 +32,8 @@ const SAMPLES: usize = 128;
 pub(crate) struct Sensitivities {
     /// The sensitivity of each matmul, by tensor index.
     pub products: BTreeMap<usize, f64>,
-    /// The sensitivity of the embedding lookup.
-    pub lookup: f64,
+    /// The sensitivity of each table's lookup, by tensor index.
+    pub lookups: BTreeMap<usize, f64>,
 }
 
 impl TaskResult<Sensitivities> {
@@ -59,7 +59,7 @@ pub(super) fn task(network: Arc<Network>, all: &Batch, name: &str) -> Measuremen
 /// Uses gradient checkpointing: the forward pass saves each block's input, and the backward pass
 /// runs each block again from it.
 fn measure(network: &Network, batch: &Batch, context: &TaskContext<'_>) -> Result<Sensitivities> {
-    let (layers, width) = (network.layers(), network.hidden());
+    let layers = network.layers();
     let progress = |steps: usize| (context.progress)(steps as f64 / (3 * layers) as f64);
     let mut states = network.embed(batch)?;
     for layer in 0..layers {
@@ -67,7 +67,7 @@ fn measure(network: &Network, batch: &Batch, context: &TaskContext<'_>) -> Resul
         context.write_floats(&format!("states-{layer}"), values)?;
         network.advance(layer, &mut states, &mut (), &|_| progress(layer))?;
     }
-    let share = 0.5 / batch.n_scored() as f64;
+    let share = 0.5 / if network.is_pooled() { states.len() } else { batch.n_scored() } as f64;
     let mut found = Sensitivities::default();
     let mut note = |matmuls: Vec<Vec<Matmul>>| {
         record(network, matmuls.into_iter().flatten(), share, context, &mut found)
@@ -76,7 +76,10 @@ fn measure(network: &Network, batch: &Batch, context: &TaskContext<'_>) -> Resul
     let head = network.head(Record::Activations)?;
     let (mut gradients, matmuls): (Vec<_>, _) = (states.par_iter().zip(batch.sequences()))
         .enumerate()
-        .map(|(seed, (state, sequence))| from_sampled_labels(&head, state, sequence, seed as u64))
+        .map(|(seed, (state, sequence))| match network.is_pooled() {
+            true => from_random_signs(&head, state, network.gives_scores(), seed as u64),
+            false => from_sampled_labels(&head, state, sequence, seed as u64),
+        })
         .unzip();
     drop(head);
     note(matmuls)?;
@@ -97,12 +100,24 @@ fn measure(network: &Network, batch: &Batch, context: &TaskContext<'_>) -> Resul
         note(matmuls)?;
         progress(3 * layers - 2 * index)?;
     }
-    let tokens =
-        states.iter().flat_map(Matrix::each_row).zip(gradients.iter().flat_map(Matrix::each_row));
-    found.lookup = share
-        * tokens.map(|(state, gradient)| mean_square(state) * mean_square(gradient)).sum::<f64>()
-        * width as f64;
+    for (table, channels) in network.tables() {
+        let tokens = states.iter().flat_map(Matrix::each_row).zip(gradients.iter().flat_map(Matrix::each_row));
+        let of_token = |(state, gradient): (&[f32], &[f32])| {
+            mean_square(&state[channels.clone()]) * mean_square(&gradient[channels.clone()])
+        };
+        found.lookups.insert(table, share * tokens.map(of_token).sum::<f64>() * channels.len() as f64);
+    }
     Ok(found)
+}
+
+/// For a pooled model, whose loss is half the squared error of its scores, or 1 − the cosine of its
+/// embeddings. With random signs g, (g·error)² is the squared error on average.
+fn from_random_signs(head: &Loaded<'_>, state: &Matrix, are_scores: bool, seed: u64) -> (Matrix, Vec<Matmul>) {
+    let (mut tape, output) = head.forward(state.clone());
+    let (mut random, width) = (Random::new(seed), output.width);
+    let length = if are_scores { 1.0 } else { (mean_square(&output.values) * width as f64).sqrt().max(1e-30) };
+    let values = (0..width).map(|_| (1.0 / length as f32).copysign(random.uniform() - 0.5)).collect();
+    (tape.backward(&output, Matrix { width, values }).input, tape.matmuls)
 }
 
 /// Samples labels from the model's own predictions, and returns the gradient of their negative

@@ -12,10 +12,10 @@ use crate::error::Result;
 use crate::flow::{Destination, Fact, Job, Listed, Node, Sink, Tile};
 use crate::format::safetensors::{self, Dtype, TensorInfo};
 use crate::model::rotation::Rotation;
-use crate::model::{Layout, Origin, Part};
+use crate::model::{Origin, Part};
 use crate::model::{Model, Tensor};
 use crate::quant::{Encoding, GgmlType, Loss};
-use crate::tensor::Shape;
+use crate::tensor::{Pieces, Run, Shape};
 
 const HEAD: &str = HEAD_NAMES[0];
 const CHECKPOINT_HEAD: &str = HEAD_NAMES[1];
@@ -33,7 +33,7 @@ pub(super) fn is_untied(model: &Model) -> bool {
     model.tensor(HEAD).is_some() && !model.origins.contains_key(HEAD)
 }
 
-pub(super) fn groups(model: &Model) -> Vec<Group<'_>> {
+pub(super) fn groups<'a>(model: &'a Model) -> Vec<Group<'a>> {
     let mut groups = IndexMap::new();
     for tensor in &model.tensors {
         let origin = model.origins.get(&tensor.name);
@@ -53,7 +53,11 @@ pub(super) fn groups(model: &Model) -> Vec<Group<'_>> {
             groups.entry(parts[0].0.clone()).or_insert(Group { members: Vec::new(), parts });
         group.members.push((tensor, origin));
     }
-    groups.into_values().collect()
+    let alone = |tensor: &'a Tensor| Group {
+        members: vec![(tensor, None)],
+        parts: vec![(tensor.name.clone(), tensor.shape().clone())],
+    };
+    groups.into_values().chain(model.unconverted.iter().map(alone)).collect()
 }
 
 impl Group<'_> {
@@ -70,9 +74,7 @@ impl Group<'_> {
             rotation.map(|rotation| &rotation.spec)
         };
         let (first, origin) = self.members[0];
-        let is_transposed =
-            origin.is_some_and(|origin| matches!(origin.layout, Layout::Transposed(_)));
-        let stated = spec(first).filter(|_| !is_transposed);
+        let stated = spec(first).filter(|_| origin.is_none_or(Origin::keeps_rows));
         self.members.iter().all(|(tensor, _)| spec(tensor) == stated)
     }
 
@@ -81,7 +83,12 @@ impl Group<'_> {
         let is_untouched = |(tensor, origin): &(&Tensor, Option<&Origin>)| {
             origin.is_some_and(|origin| tensor.node.copies(&origin.loaded))
         };
-        self.members[0].1.filter(|_| self.members.iter().all(is_untouched))
+        let is_copyable = |origin: &&Origin| {
+            let stored = origin.parts[0].node.encoding();
+            origin.parts.iter().all(|part| part.node.encoding() == stored)
+                && safetensors::SHARED_TYPES.iter().any(|it| Encoding::Ggml(it.1) == stored)
+        };
+        self.members[0].1.filter(is_copyable).filter(|_| self.members.iter().all(is_untouched))
     }
 
     /// The type that the file gets: the tensors' own if they share one that it can hold.
@@ -114,24 +121,16 @@ impl Group<'_> {
         let job = |&(tensor, origin): &(&Tensor, Option<&Origin>)| {
             let node = values((tensor, origin));
             let node = if node.encoding() == encoding { node } else { node.widened() };
-            match origin.map_or(Layout::Same, |origin| origin.layout) {
-                Layout::Same | Layout::Experts { .. } => {
-                    write_rows(tensor, &node, destination, offset)
-                }
-                layout => {
-                    let (destination, part) = (destination.clone(), entries[0].clone());
-                    Job::new(
-                        &tensor.name,
-                        vec![node],
-                        Arc::new(Scatter {
-                            destination,
-                            part,
-                            layout,
-                            width: tensor.shape().width(),
-                        }),
-                    )
-                }
-            }
+            let Some(origin) = origin.filter(|origin| !origin.is_in_order()) else {
+                return write_rows(tensor, &node, destination, offset);
+            };
+            let scatter = Scatter {
+                destination: destination.clone(),
+                parts: entries.into(),
+                pieces: origin.pieces.clone(),
+                is_alone: self.members.len() == 1,
+            };
+            Job::new(&tensor.name, vec![node], Arc::new(scatter))
         };
         self.members.iter().map(job).collect()
     }
@@ -166,28 +165,42 @@ fn sum(one: Fact<Loss>, other: Fact<Loss>) -> Fact<Loss> {
     })
 }
 
-/// Puts rows back where a checkpoint's tensor has them.
+/// Puts values back where a checkpoint's tensors have them.
 struct Scatter {
     destination: Destination,
-    part: TensorInfo,
-    layout: Layout,
-    /// The row width of the tensor in GGUF's layout.
-    width: usize,
+    parts: Vec<TensorInfo>,
+    pieces: Arc<Pieces>,
+    /// Whether no other tensor fills the same parts.
+    is_alone: bool,
 }
 
 impl Sink for Scatter {
     fn take(&self, rows: Range<usize>, tiles: &[&Tile<'_>]) -> Result<()> {
         require_finite(rows.start, tiles[0])?;
-        let size = self.part.dtype.bitsize() / 8;
-        self.layout.scatter(rows, tiles[0].bytes(), size, |row, column, bytes| {
-            let offset = self.part.offset + (row * self.part.shape.width() + column) * size;
+        let (size, width, mut rest) = (self.parts[0].dtype.bitsize() / 8, tiles[0].width(), tiles[0].bytes());
+        let write = |run: Run, skipped: usize, bytes: &[u8]| {
+            let offset = self.parts[run.part].offset + (run.start + skipped) * size;
             self.destination.write_at(offset as u64, bytes)
-        })
+        };
+        // The rows of a transposed tile are neighbouring columns, which are written together.
+        let are_neighbours = |a: &Run, b: &Run| a.step > 1 && (b.part, b.start, b.len) == (a.part, a.start + 1, a.len);
+        for runs in self.pieces.runs(rows.start * width..rows.end * width).chunk_by(are_neighbours) {
+            let first = runs[0];
+            let bytes = rest.split_off(..runs.len() * first.len * size).expect("the runs cover the rows");
+            if first.step == 1 {
+                write(first, 0, bytes)?;
+                continue;
+            }
+            for at in 0..first.len {
+                let values = bytes.chunks(first.len * size).flat_map(|run| &run[at * size..][..size]);
+                write(first, at * first.step, &Vec::from_iter(values.copied()))?;
+            }
+        }
+        Ok(())
     }
 
     fn region(&self) -> Option<Range<u64>> {
-        let start = self.part.offset as u64;
-        let shares_its_part = self.layout.is_shared(self.width);
-        (!shares_its_part).then(|| start..start + self.part.bytes() as u64)
+        let last = &self.parts[self.parts.len() - 1];
+        self.is_alone.then(|| self.parts[0].offset as u64..(last.offset + last.bytes()) as u64)
     }
 }

@@ -57,7 +57,7 @@ pub(crate) fn task(model: Contender, reference: Contender, batch: Batch) -> Meas
     };
     spec.task(move |context| {
         let heads = [networks[0].head(Record::Nothing)?, networks[1].head(Record::Nothing)?];
-        let widths = networks.each_ref().map(|network| network.hidden());
+        let widths = networks.each_ref().map(|network| network.stream());
         let states = [
             ours.get().floats(STATES, scored * widths[0])?,
             theirs.get().floats(STATES, scored * widths[1])?,
@@ -88,9 +88,9 @@ pub(crate) fn task(model: Contender, reference: Contender, batch: Batch) -> Meas
 /// Those of the scored positions. They are far smaller than logits, and a ladder shares the reference's.
 fn last_states(network: Arc<Network>, name: &str, batch: Batch) -> Measurement<()> {
     network.task_spec(format!("states-{name}"), &batch).task(move |context| {
-        let states = network.run(&batch, &mut (), context.progress)?;
+        let states = network.run(&batch, context.progress)?;
         let each = states.iter().zip(batch.sequences());
-        let rows = each.flat_map(|(states, sequence)| sequence.scored().map(|at| states.row(at)));
+        let rows = each.flat_map(|(states, sequence)| sequence.scored().map(|at| &states.row(at)[..network.stream()]));
         context.write_floats(STATES, rows)
     })
 }

@@ -1,5 +1,6 @@
 //! Models: what flows along a recipe's edges.
 
+mod gather;
 pub(crate) mod matching;
 mod origin;
 pub(crate) mod rotation;
@@ -9,14 +10,14 @@ mod tensor;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-pub(crate) use origin::{Edit, Layout, Origin, Part, Slice};
+pub(crate) use origin::{Origin, Part};
 pub(crate) use scale_groups::{Group, OpenGroup, ScaleGroups};
 pub(crate) use tensor::{Calibrated, Change, Rounding, Tensor};
 
 use crate::arch;
 use crate::arch::role::Role;
 use crate::error::{Fault, Result};
-use crate::format::gguf::{Metadata, Value};
+use crate::format::gguf::{Array, Metadata, Value};
 use crate::format::mnn::Net;
 use crate::nn::Tower;
 
@@ -35,6 +36,8 @@ pub(crate) struct Model {
     pub differences: Vec<Difference>,
     /// How `load` made each tensor from a checkpoint, by GGUF name. Empty for other sources.
     pub origins: Arc<BTreeMap<String, Origin>>,
+    /// The checkpoint's tensors that its GGUF leaves out and transformers needs, such as the towers.
+    pub unconverted: Vec<Tensor>,
     /// The config.json of a checkpoint, as it stands in the folder.
     pub config: Option<Arc<serde_json::Map<String, serde_json::Value>>>,
     /// The MNN model that the tensors came from. They stay in its order.
@@ -73,6 +76,19 @@ impl Model {
 
     pub fn architecture_name(&self) -> Option<&str> {
         self.metadata.get("general.architecture")?.as_str()
+    }
+
+    /// The vocabulary, which is empty without a tokenizer.
+    pub fn tokens(&self) -> &[Vec<u8>] {
+        match self.metadata.get("tokenizer.ggml.tokens").and_then(Value::as_array) {
+            Some(Array::String(tokens)) => tokens,
+            _ => &[],
+        }
+    }
+
+    /// Whether its checkpoint has vision or audio towers.
+    pub fn has_towers(&self) -> bool {
+        self.unconverted.iter().any(|tensor| arch::towers::holds(&tensor.name))
     }
 
     /// Whether the embedding is the output head too.

@@ -28,7 +28,7 @@ pub(crate) struct OpenGroup {
 }
 
 pub(crate) struct ScaleGroups {
-    /// The last is the final norm's. With a tied head it has no consumer.
+    /// The last is the final norm's, if it has one. With a tied head that has no consumer.
     pub groups: Vec<Group>,
     pub embedding: usize,
     /// The head's name in GGUF and in checkpoints, also where it is tied.
@@ -57,13 +57,15 @@ impl ScaleGroups {
             consumers: group.consumers.into_iter().filter_map(weight).collect(),
             channels: group.channels,
         });
+        let writers = match model.has_towers() {
+            true => Err("its towers write to that stream too"),
+            false => tower.residual_writers(),
+        };
         Ok(Self {
             groups: groups.collect(),
             embedding: indices[&tower.embedding.name],
-            head_names: [tower.head.name.clone(), tower.head.sources[0].clone()],
-            writers: tower
-                .residual_writers()
-                .map(|it| it.into_iter().flat_map(with_bias).collect()),
+            head_names: [tower.head.name.clone(), tower.head.source_name().into()],
+            writers: writers.map(|it| it.into_iter().flat_map(with_bias).collect()),
         })
     }
 }

@@ -1,42 +1,70 @@
-//! A transformer block: sublayers that each add to the residual stream, with norms around them.
+//! A transformer block: modules that each add to the residual stream, or replace it.
 
-use super::{Layer, Module, Norm, Param, Pass, ScaleGroup, Space};
+use super::{Kind, Layer, Module, Norm, Normed, Param, Pass, Wiring};
 use crate::autograd::Var;
 
 pub(crate) struct Block {
-    sublayers: Vec<Sublayer>,
-    /// Multiplies each sublayer's output.
+    /// Each with whether its output is added to the stream.
+    steps: Vec<(Box<dyn Module>, bool)>,
+    /// Multiplies each output that is added.
     residual_scale: f32,
 }
 
-struct Sublayer {
-    before: Option<Norm>,
-    module: Box<dyn Module>,
-    after: Option<Norm>,
-}
+impl Layer<'_> {
+    /// A norm of the residual stream.
+    pub fn stream_norm(self, stem: &str, source: &str) -> Norm {
+        Norm::new(self, stem, source, self.n_embd)
+    }
 
-/// For attention and then the feed-forward layer: a norm's GGUF stem and its name in checkpoints.
-type NormNames = Option<[(&'static str, &'static str); 2]>;
+    pub fn attn_norm(self) -> Norm {
+        self.stream_norm("attn_norm", "input_layernorm")
+    }
 
-const AFTER: NormNames = Some([
-    ("post_attention_norm", "post_attention_layernorm"),
-    ("post_ffw_norm", "post_feedforward_layernorm"),
-]);
+    pub fn ffn_norm(self) -> Norm {
+        self.stream_norm("ffn_norm", "post_attention_layernorm")
+    }
 
-/// Checkpoints name the norm before the feed-forward layer in two ways.
-const fn before(feed_forward: &'static str) -> NormNames {
-    Some([("attn_norm", "input_layernorm"), ("ffn_norm", feed_forward)])
+    /// The norms after attention and after the feed-forward layer.
+    pub fn post_norms(self) -> [Norm; 2] {
+        [
+            self.stream_norm("post_attention_norm", "post_attention_layernorm"),
+            self.stream_norm("post_ffw_norm", "post_feedforward_layernorm"),
+        ]
+    }
+
+    /// The norm before the feed-forward layer, where attention has one after it.
+    pub fn pre_ffn_norm(self) -> Norm {
+        self.stream_norm("ffn_norm", "pre_feedforward_layernorm")
+    }
 }
 
 impl Block {
+    /// One that leaves the stream as it is.
+    pub fn empty() -> Self {
+        Self { steps: Vec::new(), residual_scale: 1.0 }
+    }
+
+    /// x + module(x).
+    pub fn adding(mut self, module: impl Module + 'static) -> Self {
+        self.steps.push((module.boxed(), true));
+        self
+    }
+
+    /// module(x).
+    pub fn then(mut self, module: impl Module + 'static) -> Self {
+        self.steps.push((module.boxed(), false));
+        self
+    }
+
     /// x + module(norm(x)), as in Llama.
     pub fn pre_norm(
         layer: Layer<'_>,
         attention: impl Module + 'static,
         feed_forward: impl Module + 'static,
     ) -> Self {
-        let modules: [Box<dyn Module>; 2] = [Box::new(attention), Box::new(feed_forward)];
-        Self::new(layer, modules, before("post_attention_layernorm"), None)
+        Self::empty()
+            .adding(Normed::before(layer.attn_norm(), attention))
+            .adding(Normed::before(layer.ffn_norm(), feed_forward))
     }
 
     /// x + norm(module(x)), as in OLMo 2.
@@ -45,7 +73,10 @@ impl Block {
         attention: impl Module + 'static,
         feed_forward: impl Module + 'static,
     ) -> Self {
-        Self::new(layer, [Box::new(attention), Box::new(feed_forward)], None, AFTER)
+        let [first, second] = layer.post_norms().map(Some);
+        Self::empty()
+            .adding(Normed::new(None, attention, first))
+            .adding(Normed::new(None, feed_forward, second))
     }
 
     /// x + norm(module(norm(x))), as in Gemma 2.
@@ -53,67 +84,57 @@ impl Block {
         layer: Layer<'_>,
         attention: impl Module + 'static,
         feed_forward: impl Module + 'static,
+        [first, second]: [Norm; 2],
     ) -> Self {
-        let modules: [Box<dyn Module>; 2] = [Box::new(attention), Box::new(feed_forward)];
-        Self::new(layer, modules, before("pre_feedforward_layernorm"), AFTER)
-    }
-
-    fn new(
-        layer: Layer<'_>,
-        modules: [Box<dyn Module>; 2],
-        before: NormNames,
-        after: NormNames,
-    ) -> Self {
-        let sublayer = |(at, module): (usize, _)| {
-            let [before, after] = [before, after].map(|names| {
-                names.map(|names| Norm::new(layer, names[at].0, names[at].1, layer.n_embd))
-            });
-            Sublayer { before, module, after }
-        };
-        Self {
-            sublayers: modules.into_iter().enumerate().map(sublayer).collect(),
-            residual_scale: 1.0,
-        }
+        Self::empty()
+            .adding(Normed::new(Some(layer.attn_norm()), attention, Some(first)))
+            .adding(Normed::new(Some(layer.pre_ffn_norm()), feed_forward, Some(second)))
     }
 
     pub fn residual_scale(self, residual_scale: f32) -> Self {
         Self { residual_scale, ..self }
     }
 
+    /// Multiplies the stream by a learned number.
+    pub fn output_scale(self, layer: Layer<'_>) -> Self {
+        self.then(Scalar(layer.bare(Kind::Vector, "layer_output_scale", "layer_scalar", &[1])))
+    }
+}
+
+impl Module for Block {
     /// The tensors of a shared rope are listed by every block that uses it.
-    pub fn params(&self) -> impl Iterator<Item = &Param> {
-        self.sublayers.iter().flat_map(|sublayer| {
-            let norms = sublayer.before.iter().chain(&sublayer.after).map(|norm| &norm.gains);
-            norms.chain(sublayer.module.params())
-        })
+    fn params(&self) -> Vec<&Param> {
+        self.steps.iter().flat_map(|(module, _)| module.params()).collect()
     }
 
-    pub fn forward<'t>(&'t self, pass: &mut Pass<'t>, input: &Var) -> Var {
-        let normed = |pass: &mut Pass<'t>, norm: &'t Option<Norm>, value: Var| match norm {
-            Some(norm) => norm.forward(pass, &value),
-            None => value,
-        };
-        self.sublayers.iter().fold(input.clone(), |stream, sublayer| {
-            let input = normed(pass, &sublayer.before, stream.clone());
-            let output = sublayer.module.forward(pass, &input);
-            let output = normed(pass, &sublayer.after, output);
+    fn forward<'t>(&'t self, pass: &mut Pass<'t>, input: &Var) -> Var {
+        self.steps.iter().fold(input.clone(), |stream, (module, is_added)| {
+            let output = module.forward(pass, &stream);
+            if !is_added {
+                return output;
+            }
             let output = pass.scale(output, self.residual_scale);
             pass.add(&stream, &output)
         })
     }
 
-    pub(super) fn scale_groups(&self) -> impl Iterator<Item = ScaleGroup<'_>> {
-        self.sublayers.iter().flat_map(|sublayer| {
-            let wiring = sublayer.module.wiring();
-            let normed =
-                sublayer.before.as_ref().map(|it| it.feeding(Space::Normed, wiring.readers));
-            normed.into_iter().chain(wiring.groups)
-        })
+    fn wiring(&self) -> Wiring<'_> {
+        self.steps.iter().fold(Wiring::default(), |all, (module, _)| all.and(module.wiring()))
+    }
+}
+
+struct Scalar(Param);
+
+impl Module for Scalar {
+    fn params(&self) -> Vec<&Param> {
+        vec![&self.0]
     }
 
-    /// The matrices whose rows are added to the residual stream. Absent if a norm comes between.
-    pub(super) fn writers(&self) -> Option<Vec<&Param>> {
-        let is_direct = self.sublayers.iter().all(|sublayer| sublayer.after.is_none());
-        is_direct.then(|| self.sublayers.iter().flat_map(|it| it.module.wiring().writers).collect())
+    fn forward<'t>(&'t self, pass: &mut Pass<'t>, input: &Var) -> Var {
+        pass.times(input, &self.0)
+    }
+
+    fn wiring(&self) -> Wiring<'_> {
+        Wiring::default()
     }
 }

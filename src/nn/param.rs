@@ -1,7 +1,11 @@
 //! A tensor's description: its names, its shape, and how it lies in a checkpoint.
 
-use super::Layer;
+use super::{Layout, Lookup};
 
+/// Starts a checkpoint's name that lacks the text model's prefix, as the head's does.
+pub(crate) const OUTSIDE: char = '^';
+
+#[derive(Clone)]
 pub(crate) struct Param {
     /// Its name in GGUF.
     pub name: String,
@@ -11,10 +15,20 @@ pub(crate) struct Param {
     pub presence: Presence,
     /// Whether llama.cpp has a place for a bias beside it.
     pub bias: Presence,
-    /// Its names in checkpoints, after the model's prefix. The first that is found is used.
-    /// A tensor that is computed from the config has none.
-    pub sources: Vec<String>,
-    pub conversion: Conversion,
+    /// The first that a checkpoint has is used. A tensor that is computed from the config has none.
+    pub sources: Vec<Source>,
+    pub edit: Edit,
+    /// For a table beside the embedding, whose rows are looked up before the first block.
+    pub lookup: Option<Lookup>,
+}
+
+/// One way in which checkpoints hold a tensor.
+#[derive(Clone)]
+pub(crate) struct Source {
+    /// Its name after the model's prefix. `#` stands for the numbers of experts or of shards, and
+    /// `|` parts the names of matrices that are set side by side.
+    pub name: String,
+    pub layout: Layout,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -23,6 +37,7 @@ pub(crate) enum Kind {
     Matrix,
     /// Its rows are looked up.
     Table,
+    /// Its values are used one by one: gains, a kernel, a bias.
     Vector,
 }
 
@@ -31,52 +46,21 @@ pub(crate) enum Presence {
     Never,
     Optional,
     Required,
+    /// Files may have it, and nothing reads it. It is not converted.
+    Idle,
 }
 
-/// How GGUF's tensor is made from the checkpoint's.
-#[derive(Clone, PartialEq, Eq)]
-pub(crate) enum Conversion {
+/// What conversion does to each value.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Edit {
     None,
-    /// llama.cpp reads it only as F32.
+    /// llama.cpp reads it only as F32, as it does the results of the next three.
     Widen,
-    /// The checkpoint holds the weight minus 1.
     PlusOne,
-    /// Rows go from transformers' NeoX order to the interleaved order of rope, head by head.
-    Permute {
-        head_dim: usize,
-    },
-    /// The checkpoint has one row per input, as transformers' `Conv1D` does.
-    Transpose,
-    /// The checkpoint has one tensor per expert, with its number where the source has `#`. Or it
-    /// has all in `stacked`, where each expert has `parts` matrices and this is number `part`.
-    Experts {
-        stacked: String,
-        part: usize,
-        parts: usize,
-    },
-    /// Each matrix of the stack starts at `offset` in a group of `stride` rows of one matrix.
-    Slice {
-        offset: usize,
-        stride: usize,
-        transposed: bool,
-    },
-}
-
-/// How an architecture's checkpoints name and store their tensors, where that differs from Llama's.
-pub(crate) struct Naming {
-    /// What comes before a block's number.
-    pub layers: &'static str,
-    /// From a GGUF stem to its name in checkpoints, which is tried before Llama's.
-    pub sources: &'static [(&'static str, &'static str)],
-    /// The blocks' matrices are transposed.
-    pub conv1d: bool,
-    /// Norms multiply by 1 + weight.
-    pub norm_plus_one: bool,
-}
-
-impl Naming {
-    pub const LLAMA: Self =
-        Self { layers: "layers", sources: &[], conv1d: false, norm_plus_one: false };
+    NegatedExp,
+    Softplus,
+    /// Integers become I32.
+    Indices,
 }
 
 /// The name of the bias beside a weight, in GGUF or in a checkpoint.
@@ -85,21 +69,59 @@ pub(crate) fn bias_of(weight: &str) -> Option<String> {
 }
 
 impl Param {
-    pub(super) fn with_bias(self, bias: Presence) -> Self {
+    pub fn new(kind: Kind, name: String, sources: Vec<String>, shape: &[usize]) -> Self {
+        let source = |name| Source { name, layout: Layout::same(shape) };
+        Self {
+            name,
+            shape: shape.into(),
+            kind,
+            presence: Presence::Required,
+            bias: Presence::Never,
+            sources: sources.into_iter().map(source).collect(),
+            edit: if kind == Kind::Vector { Edit::Widen } else { Edit::None },
+            lookup: None,
+        }
+    }
+
+    pub fn with_bias(self, bias: Presence) -> Self {
         Self { bias, ..self }
     }
 
-    pub(super) fn converted(self, conversion: Conversion) -> Self {
-        Self { conversion, ..self }
+    pub fn edited(self, edit: Edit) -> Self {
+        Self { edit, ..self }
     }
 
-    pub(super) fn optional(self) -> Self {
-        Self { presence: Presence::Optional, ..self }
+    pub fn with_presence(self, presence: Presence) -> Self {
+        Self { presence, ..self }
+    }
+
+    pub fn optional(self) -> Self {
+        self.with_presence(Presence::Optional)
+    }
+
+    /// Changes the layout of each of its sources.
+    pub fn laid_out(mut self, change: impl Fn(Layout) -> Layout) -> Self {
+        self.sources.iter_mut().for_each(|source| source.layout = change(source.layout.clone()));
+        self
+    }
+
+    /// Its name in checkpoints, or the first of several.
+    pub fn source_name(&self) -> &str {
+        self.sources[0].name.trim_start_matches(OUTSIDE)
     }
 
     /// The name of its bias, if it may have one.
     pub fn bias_name(&self) -> Option<String> {
         bias_of(&self.name).filter(|_| self.bias != Presence::Never)
+    }
+
+    /// A value for each row of each matrix, or for each of a norm's gains.
+    pub fn bias_shape(&self) -> &[usize] {
+        &self.shape[..self.shape.len().max(2) - 1]
+    }
+
+    pub fn matrices(&self) -> usize {
+        self.shape.iter().rev().skip(2).product()
     }
 
     /// A vector's length, or the rows of one matrix.
@@ -109,38 +131,5 @@ impl Param {
 
     pub fn inputs(&self) -> usize {
         self.shape[self.shape.len() - 1]
-    }
-}
-
-impl Layer<'_> {
-    pub(super) fn gguf_name(self, stem: &str) -> String {
-        let block = self.index.map_or(String::new(), |index| format!("blk.{index}."));
-        format!("{block}{stem}.weight")
-    }
-
-    pub(super) fn source_name(self, name: &str) -> String {
-        let layers = self.naming.layers;
-        self.index.map_or(name.into(), |index| format!("{layers}.{index}.{name}"))
-    }
-
-    /// `stem` is GGUF's name and `source` is Llama's, both without the block and `.weight`.
-    pub(super) fn param(self, kind: Kind, stem: &str, source: &str, shape: &[usize]) -> Param {
-        let own = self.naming.sources.iter().filter(|(gguf, _)| *gguf == stem).map(|pair| pair.1);
-        let sources = own.chain([source]).map(|name| self.source_name(&format!("{name}.weight")));
-        Param {
-            name: self.gguf_name(stem),
-            shape: shape.into(),
-            kind,
-            presence: Presence::Required,
-            bias: Presence::Never,
-            sources: sources.collect(),
-            conversion: if kind == Kind::Vector { Conversion::Widen } else { Conversion::None },
-        }
-    }
-
-    pub(super) fn matrix(self, stem: &str, source: &str, shape: &[usize]) -> Param {
-        let param = self.param(Kind::Matrix, stem, source, shape);
-        let is_transposed = self.naming.conv1d && self.index.is_some();
-        if is_transposed { param.converted(Conversion::Transpose) } else { param }
     }
 }

@@ -4,7 +4,7 @@ use std::f64::consts::TAU;
 use std::sync::{Arc, OnceLock};
 
 use super::{Hparams, Kind, Param, Pass, RopeStyle};
-use crate::autograd::{RopeTable, Var};
+use crate::autograd::{RopeTable, Rotation, Var};
 use crate::error::{Result, fault};
 use crate::format::gguf::Value;
 
@@ -16,19 +16,23 @@ const DEFAULT_BASE: f32 = 10_000.0;
 
 /// Blocks share one through clones, and so compute its table once.
 #[derive(Clone)]
-pub(crate) struct Rope(Arc<Inner>);
+pub(crate) struct Rope(Arc<Settings>, Arc<OnceLock<RopeTable>>);
 
-struct Inner {
+#[derive(Clone)]
+struct Settings {
     style: RopeStyle,
     dims: usize,
+    /// Whether it rotates the last channels of a head, and not the first.
+    is_trailing: bool,
     base: f64,
     /// How many times longer the context has become.
     factor: f64,
-    is_yarn: bool,
-    attn_factor: f64,
+    /// YaRN's `beta_fast` and `beta_slow`. Without them, all frequencies are stretched alike.
+    betas: Option<[f64; 2]>,
+    /// The length of a rotated unit vector.
+    gain: f64,
     n_ctx_orig: Option<usize>,
-    factors: [Param; 3],
-    table: OnceLock<RopeTable>,
+    factors: Vec<Param>,
 }
 
 /// YaRN's attention temperature (Peng et al., equation 21).
@@ -58,48 +62,76 @@ impl Rope {
     pub const YARN_BETAS: [f64; 2] = [32.0, 1.0];
 
     pub fn new(hp: &Hparams<'_>, style: RopeStyle) -> Result<Self> {
-        let factor = hp.number_if_set("rope.scaling.factor");
-        Self::with(hp, style, "rope.freq_base", factor.or(hp.number_if_set("rope.scale_linear")))
+        let dims = hp.count_or("rope.dimension_count", hp.head_dim()?)?;
+        let kind = hp.get("rope.scaling.type").and_then(Value::as_str);
+        let factor = hp.number_if_set("rope.scaling.factor").or(hp.number_if_set("rope.scale_linear"));
+        let factor = factor.filter(|_| kind != Some("none")).map_or(1.0, f64::from);
+        let betas = (kind == Some("yarn")).then_some(Self::YARN_BETAS);
+        let stated = hp.number("rope.scaling.attn_factor").map_or(1.0, f64::from);
+        let n_ctx_orig = hp.count_if_set("rope.scaling.original_context_length")?;
+        let factors = |stem| hp.root().param(Kind::Vector, stem, "", &[dims / 2]).optional();
+        let settings = Settings {
+            style,
+            dims,
+            is_trailing: false,
+            base: hp.number_if_set("rope.freq_base").unwrap_or(DEFAULT_BASE).into(),
+            factor,
+            betas,
+            gain: stated * betas.map_or(1.0, |_| yarn_mscale(factor, 1.0)),
+            n_ctx_orig: n_ctx_orig.or(hp.get("context_length").and_then(Value::as_usize)),
+            factors: ROPE_FACTORS.map(factors).into(),
+        };
+        Self(settings.into(), Arc::default()).within(hp.head_dim()?)
+    }
+
+    fn changed(&self, change: impl FnOnce(&mut Settings)) -> Self {
+        let mut settings = Settings::clone(&self.0);
+        change(&mut settings);
+        Self(settings.into(), Arc::default())
+    }
+
+    /// Checks that it fits a head of this size.
+    pub fn within(&self, head_dim: usize) -> Result<Self> {
+        match self.0.dims {
+            dims if dims <= head_dim && dims % 2 == 0 => Ok(self.clone()),
+            dims => Err(fault!("rope rotates {dims} channels in pairs, and a head has {head_dim}")),
+        }
+    }
+
+    /// The same with no scaling of any kind.
+    pub fn unscaled(&self) -> Self {
+        self.changed(|it| (it.factor, it.betas, it.gain, it.factors) = (1.0, None, 1.0, Vec::new()))
     }
 
     /// For blocks with a sliding window, where those have their own base and are never scaled.
-    pub fn local(hp: &Hparams<'_>, style: RopeStyle) -> Result<Self> {
-        Self::with(hp, style, "rope.freq_base_swa", None)
+    pub fn local(&self, hp: &Hparams<'_>) -> Result<Self> {
+        let dims = hp.count_or("rope.dimension_count_swa", self.0.dims)?;
+        let rope = self.unscaled().changed(|it| it.dims = dims);
+        let head_dim = hp.count_or("attention.key_length_swa", hp.head_dim()?)?;
+        rope.base(hp.number_if_set("rope.freq_base_swa").unwrap_or(DEFAULT_BASE)).within(head_dim)
     }
 
-    fn with(hp: &Hparams<'_>, style: RopeStyle, base: &str, factor: Option<f32>) -> Result<Self> {
-        let dims = hp.count_or("rope.dimension_count", hp.head_dim)?;
-        if dims > hp.head_dim || dims % 2 == 1 {
-            let head_dim = hp.head_dim;
-            return Err(fault!("rope rotates {dims} channels in pairs, and a head has {head_dim}"));
-        }
-        let kind = hp.get("rope.scaling.type").and_then(Value::as_str);
-        let n_ctx_orig = hp.count_if_set("rope.scaling.original_context_length")?;
-        let factors = ROPE_FACTORS.map(|stem| Param {
-            sources: Vec::new(),
-            ..hp.root().param(Kind::Vector, stem, "", &[dims / 2]).optional()
-        });
-        Ok(Self(Arc::new(Inner {
-            style,
-            dims,
-            base: hp.number_if_set(base).unwrap_or(DEFAULT_BASE).into(),
-            factor: factor.filter(|_| kind != Some("none")).map_or(1.0, f64::from),
-            is_yarn: kind == Some("yarn"),
-            attn_factor: hp.number("rope.scaling.attn_factor").map_or(1.0, f64::from),
-            n_ctx_orig: n_ctx_orig.or(hp.get("context_length").and_then(Value::as_usize)),
-            factors,
-            table: OnceLock::new(),
-        })))
+    pub fn base(&self, base: f32) -> Self {
+        self.changed(|it| it.base = base.into())
     }
 
-    /// The same without YaRN's temperature, for a module that puts it in its softmax scale.
-    pub(super) fn without_mscale(hp: &Hparams<'_>, style: RopeStyle) -> Result<Self> {
-        let mut rope = Self::new(hp, style)?;
-        let inner = Arc::get_mut(&mut rope.0).expect("it has no clone yet");
-        if inner.is_yarn {
-            inner.attn_factor /= yarn_mscale(inner.factor, 1.0);
-        }
-        Ok(rope)
+    pub fn trailing(&self) -> Self {
+        self.changed(|it| it.is_trailing = true)
+    }
+
+    /// Without YaRN's temperature, for a module that has none or puts it in its softmax scale.
+    pub fn without_mscale(&self) -> Self {
+        self.changed(|it| it.gain /= it.betas.map_or(1.0, |_| yarn_mscale(it.factor, 1.0)))
+    }
+
+    /// With the betas and the log multiplier of the keys, which llama.cpp reads for Mistral 3.
+    pub fn stated_yarn(&self, hp: &Hparams<'_>) -> Self {
+        let stated = |key| hp.number_if_set(&format!("rope.scaling.yarn_{key}")).map(f64::from);
+        self.changed(|it| {
+            let Some([fast, slow]) = it.betas else { return };
+            it.betas = Some([stated("beta_fast").unwrap_or(fast), stated("beta_slow").unwrap_or(slow)]);
+            it.gain /= yarn_mscale(it.factor, stated("log_multiplier").unwrap_or(0.0));
+        })
     }
 
     pub(super) fn style(&self) -> RopeStyle {
@@ -114,38 +146,50 @@ impl Rope {
         self.0.factor
     }
 
-    /// What the stated factor contributes to the length of a rotated vector.
-    pub(super) fn attn_factor(&self) -> f64 {
-        self.0.attn_factor
+    pub(super) fn gain(&self) -> f64 {
+        self.0.gain
     }
 
     pub(super) fn params(&self) -> &[Param] {
         &self.0.factors
     }
 
-    /// Rotates the first channels of each head.
+    /// Row i is at position i.
     pub(super) fn forward<'t>(&'t self, pass: &mut Pass<'t>, input: &Var, head_dim: usize) -> Var {
-        let table = self.0.table.get_or_init(|| self.0.table(pass));
-        pass.rope(input, table, head_dim)
+        self.forward_every(pass, input, head_dim, 1)
+    }
+
+    /// Row i is at position i · `step`.
+    pub(super) fn forward_every<'t>(&'t self, pass: &mut Pass<'t>, input: &Var, head_dim: usize, step: usize) -> Var {
+        self.rotate(pass, input, Rotation { head_dim, first: 0, step, direction: 1.0 })
+    }
+
+    pub(super) fn inverse<'t>(&'t self, pass: &mut Pass<'t>, input: &Var, head_dim: usize) -> Var {
+        self.rotate(pass, input, Rotation { head_dim, first: 0, step: 1, direction: -1.0 })
+    }
+
+    fn rotate<'t>(&'t self, pass: &mut Pass<'t>, input: &Var, rotation: Rotation) -> Var {
+        let table = self.1.get_or_init(|| self.0.table(pass));
+        let first = if self.0.is_trailing { rotation.head_dim - self.0.dims } else { 0 };
+        pass.rope(input, table, Rotation { first, ..rotation })
     }
 }
 
-impl Inner {
+impl Settings {
     fn table(&self, pass: &Pass<'_>) -> RopeTable {
         let n_ctx = pass.weights.n_ctx;
         let n_ctx_orig = self.n_ctx_orig.unwrap_or(n_ctx);
-        let [always, long, short] = self.factors.each_ref().map(|it| pass.vector(&it.name));
+        let [always, long, short] = [0, 1, 2].map(|at| pass.vector(&self.factors.get(at)?.name));
         let divisors = always.or(if n_ctx > n_ctx_orig { long } else { short });
-        let [low, high] = yarn_range(self.dims, self.base, n_ctx_orig, Rope::YARN_BETAS, true);
+        let range = self.betas.map(|betas| yarn_range(self.dims, self.base, n_ctx_orig, betas, true));
         let frequency = |pair: usize| {
-            let ramp = ((pair as f64 - low) / (high - low).max(0.001)).clamp(0.0, 1.0);
-            let interpolated = if self.is_yarn { ramp } else { 1.0 };
+            let ramp = |[low, high]: [f64; 2]| (pair as f64 - low) / (high - low).max(0.001);
+            let interpolated = range.map_or(1.0, ramp).clamp(0.0, 1.0);
             let divisor = divisors.map_or(1.0, |divisors| divisors.values[pair].into());
             libm::pow(self.base, -2.0 * pair as f64 / self.dims as f64) / divisor
                 * (1.0 - interpolated + interpolated / self.factor)
         };
         let frequencies: Vec<_> = (0..self.dims / 2).map(frequency).collect();
-        let mscale = if self.is_yarn { yarn_mscale(self.factor, 1.0) } else { 1.0 };
-        RopeTable::new(self.style, &frequencies, mscale * self.attn_factor, n_ctx)
+        RopeTable::new(self.style, &frequencies, self.gain, n_ctx)
     }
 }

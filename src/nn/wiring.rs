@@ -3,12 +3,28 @@
 use super::Param;
 
 /// How a module joins the residual stream, and the scale groups inside it.
+#[derive(Default)]
 pub(crate) struct Wiring<'a> {
     /// The matrices that multiply the module's input.
     pub readers: Vec<&'a Param>,
     /// The matrices whose rows are the module's output.
     pub writers: Vec<&'a Param>,
     pub groups: Vec<ScaleGroup<'a>>,
+    /// Why the stream that it joins cannot be rotated.
+    pub obstacle: Option<&'static str>,
+}
+
+impl<'a> Wiring<'a> {
+    pub(super) fn new(readers: Vec<&'a Param>, writer: &'a Param, group: Option<ScaleGroup<'a>>) -> Self {
+        Self { readers, writers: vec![writer], groups: group.into_iter().collect(), obstacle: None }
+    }
+
+    pub(super) fn and(mut self, other: Self) -> Self {
+        self.readers.extend(other.readers);
+        self.writers.extend(other.writers);
+        self.groups.extend(other.groups);
+        Self { obstacle: self.obstacle.or(other.obstacle), ..self }
+    }
 }
 
 /// A producer and its consumers, as in AWQ (Lin et al.). The channels between them are linear in
@@ -27,9 +43,9 @@ pub(crate) enum Space {
     Normed,
     /// The attention heads' values.
     Values,
-    /// The inside of a gated feed-forward layer. Each expert has its own.
+    /// Channels that a gate multiplies, as inside a feed-forward layer. Each expert has its own.
     Hidden,
-    /// A low-rank projection after its norm.
+    /// Other channels inside a module, such as a low-rank projection after its norm.
     Latent,
 }
 

@@ -12,7 +12,7 @@ use crate::flow::Provenance;
 use crate::model::Model;
 use crate::recipe::{Graph, Instance};
 use crate::report::scores::Ladders;
-use crate::stage::{Binder, Input};
+use crate::stage::{Binder, Input, Towers};
 
 /// What a bound stage passes to the stages that it feeds.
 #[derive(Default)]
@@ -29,6 +29,7 @@ struct Binding<'a> {
     setup: &'a Setup,
     overheads: &'a Overheads,
     ladders: Ladders,
+    towers: Towers,
     /// By instance. Absent where it failed, follows a failure or is left out.
     bound: Vec<Option<Bound>>,
     /// The instance of each artifact.
@@ -65,6 +66,7 @@ pub(super) fn bind(
         setup,
         overheads,
         ladders: Ladders::default(),
+        towers: Towers::default(),
         bound: Vec::new(),
         makers: Vec::new(),
         plan,
@@ -97,6 +99,7 @@ impl<'a> Binding<'a> {
             baseline: (&baseline.model, &baseline.provenance),
             overhead: self.overheads.get(&label).copied(),
             ladders: &mut self.ladders,
+            towers: &mut self.towers,
             texts: &self.setup.texts,
             aim: None,
             recipe_folder: self.setup.recipe.parent().unwrap_or(Path::new("")),
@@ -161,6 +164,10 @@ impl<'a> Binding<'a> {
                 Some(index) => self.at_path(index, fault),
                 None => fault,
             });
+        }
+        // With `--only`, a stage that is left out may be the one that loads them.
+        if self.plan.left_out.is_empty() {
+            self.plan.warnings.extend(self.towers.warnings());
         }
         if self.faults.is_empty() { Ok(self.plan) } else { Err(self.faults) }
     }

@@ -1,6 +1,7 @@
 //! The forward pass over a whole batch: the embedding, then each block in turn.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use rayon::prelude::*;
@@ -31,24 +32,19 @@ impl Hook for () {}
 
 impl Network {
     /// Returns each sequence's states after the last block. `progress` gets the fraction done.
-    pub fn run(
-        &self,
-        batch: &Batch,
-        hook: &mut dyn Hook,
-        progress: &dyn Fn(f64) -> Result<()>,
-    ) -> Result<Vec<Matrix>> {
+    pub fn run(&self, batch: &Batch, progress: &dyn Fn(f64) -> Result<()>) -> Result<Vec<Matrix>> {
         let mut states = self.embed(batch)?;
         for layer in 0..self.layers() {
-            self.advance(layer, &mut states, hook, &|part| {
+            self.advance(layer, &mut states, &mut (), &|part| {
                 progress((layer as f64 + part) / self.layers() as f64)
             })?;
         }
-        self.hook_head(&states, hook).map(|()| states)
+        Ok(states)
     }
 
     /// Shows the hook the head's input, as one more block.
     pub fn hook_head(&self, states: &[Matrix], hook: &mut dyn Hook) -> Result<()> {
-        self.head_inputs(states, |matmul| hook.on_matmuls(&[matmul]))?;
+        self.head_inputs(states, |matmuls| hook.on_matmuls(matmuls))?;
         hook.on_block_end()
     }
 
@@ -82,25 +78,43 @@ impl Network {
         hook.on_block_end()
     }
 
-    /// Each sequence's states before the first block, `[tokens, n_embd]`.
+    /// Each sequence's states before the first block.
     pub fn embed(&self, batch: &Batch) -> Result<Vec<Matrix>> {
+        let (tower, sequences) = (&self.tower, batch.sequences());
         let ids = |it: &Sequence| it.tokens.iter().map(|&token| token as usize).collect();
-        let ids: Vec<_> = batch.sequences().iter().map(ids).collect();
-        let mut states = self.look_up(&self.tower.embedding, &ids)?;
+        let mut states = self.look_up(&tower.embedding, &Vec::from_iter(sequences.iter().map(ids)))?;
         let values = states.iter_mut().flat_map(|state| &mut state.values);
-        values.for_each(|value| *value *= self.tower.embedding_scale);
-        if let Some(table) = &self.tower.positions {
-            let positions = self.look_up(table, &[(0..batch.longest()).collect()])?.remove(0);
-            states.iter_mut().for_each(|it| add_multiple(&mut it.values, &positions.values, 1.0));
+        values.for_each(|value| *value *= tower.embedding_scale);
+        for (table, step) in [(&tower.token_types, 0), (&tower.positions, 1)] {
+            let Some(table) = table else { continue };
+            let rows = self.look_up(table, &[(0..batch.longest()).map(|at| at * step).collect()])?.remove(0);
+            states.iter_mut().for_each(|it| add_multiple(&mut it.values, &rows.values, 1.0));
         }
-        Ok(states)
+        let place = |state: &mut Matrix, columns: Range<usize>, values: &[f32]| {
+            let rows = state.each_row_mut().zip(values.chunks(columns.len()));
+            rows.for_each(|(row, values)| row[columns.clone()].copy_from_slice(values));
+        };
+        let n_embd = self.hidden();
+        for state in states.iter_mut().filter(|_| tower.n_slots > 0) {
+            let narrow = std::mem::replace(state, Matrix::zeros(state.rows(), n_embd + tower.n_slots));
+            place(state, 0..n_embd, &narrow.values);
+        }
+        for (table, lookup) in tower.trunk().filter_map(|it| Some((it, it.lookup.as_ref()?))) {
+            let ids: Vec<_> = sequences.iter().map(|it| lookup.rows(&it.tokens)).collect();
+            for (state, rows) in states.iter_mut().zip(self.look_up(table, &ids)?) {
+                place(state, n_embd + lookup.slot.start..n_embd + lookup.slot.end, &rows.values);
+            }
+        }
+        let entry = self.entry()?;
+        Ok(states.into_iter().map(|state| Arc::unwrap_or_clone(entry.forward(state).1.value)).collect())
     }
 
     /// The rows that each list names. Only the needed parts of the table are computed, each once.
     fn look_up(&self, table: &Param, lists: &[Vec<usize>]) -> Result<Vec<Matrix>> {
         let index = self.indices[&table.name];
-        let table = &self.model.tensors[index];
-        let step = least_common_multiple(256, table.node.row_multiple());
+        // A text takes few of the rows of a table beside the embedding, or they are wide.
+        let (together, table) = (if table.lookup.is_some() { 1 } else { 256 }, &self.model.tensors[index]);
+        let step = least_common_multiple(together, table.node.row_multiple());
         let mut wanted = BTreeMap::<_, Vec<_>>::new();
         for (list, rows) in lists.iter().enumerate() {
             rows.iter().enumerate().for_each(|(at, &row)| {
@@ -108,7 +122,7 @@ impl Network {
             });
         }
         let mut found: Vec<_> =
-            lists.iter().map(|rows| Matrix::zeros(rows.len(), self.hidden())).collect();
+            lists.iter().map(|rows| Matrix::zeros(rows.len(), table.shape().width())).collect();
         for parts in Vec::from_iter(wanted).chunks(MAX_AT_ONCE) {
             let rows = |&(first, _): &(usize, _)| {
                 table.rows(first..table.shape().rows().min(first + step))

@@ -5,29 +5,25 @@ use crate::autograd::{
     Linear, LinearOptions, Matmul, Orthogonal, Record, Tape, Var, Vector, activation_block,
 };
 use crate::error::Result;
-use crate::nn::{Block, Kind, Param, Pass, Tower, Weights};
+use crate::nn::{Block, Kind, Module, Param, Pass, Presence, Tower, Weights};
 use crate::numeric::matrix::Matrix;
 
 /// A part of the tower, with its weights.
 pub(crate) struct Loaded<'a> {
-    part: Part<'a>,
+    tower: &'a Tower,
+    /// Without one, it is the end of the tower.
+    block: Option<&'a Block>,
     weights: Weights<'a>,
     record: Record,
-}
-
-enum Part<'a> {
-    Block(&'a Block),
-    /// The final norm and the head, which give logits.
-    Head(&'a Tower),
 }
 
 impl Loaded<'_> {
     /// Runs it on one sequence's states. The tape can then run backward, if it was loaded for that.
     pub fn forward(&self, states: Matrix) -> (Tape<'_>, Var) {
         let (mut pass, input) = Pass::start(&self.weights, states, self.record);
-        let output = match self.part {
-            Part::Block(block) => block.forward(&mut pass, &input),
-            Part::Head(tower) => tower.logits(&mut pass, &input),
+        let output = match self.block {
+            Some(block) => self.tower.run(block, &mut pass, &input),
+            None => self.tower.output(&mut pass, &input),
         };
         (pass.tape, output)
     }
@@ -37,25 +33,33 @@ impl Network {
     /// Recording gradients doubles its memory.
     pub fn block(&self, index: usize, record: Record) -> Result<Loaded<'_>> {
         let block = &self.tower.blocks[index];
-        Ok(Loaded { part: Part::Block(block), weights: self.load(block.params(), record)?, record })
+        self.loaded(Some(block), block.params(), record)
     }
 
+    pub(super) fn entry(&self) -> Result<Loaded<'_>> {
+        self.loaded(Some(&self.tower.entry), self.tower.entry.params(), Record::Nothing)
+    }
+
+    /// All that follows the last block.
     pub fn head(&self, record: Record) -> Result<Loaded<'_>> {
-        let weights = self.load([self.tower.final_norm(), &self.tower.head], record)?;
-        Ok(Loaded { part: Part::Head(&self.tower), weights, record })
+        let head = (!self.is_pooled()).then_some(&self.tower.head);
+        self.loaded(None, self.tower.ending().into_iter().chain(head).collect(), record)
     }
 
-    /// Calls `each` with what the head would multiply, without loading the head.
-    pub(super) fn head_inputs(
-        &self,
-        states: &[Matrix],
-        mut each: impl FnMut(Matmul),
-    ) -> Result<()> {
-        let (weights, head) =
-            (self.load([self.tower.final_norm()], Record::Nothing)?, self.head_index());
+    fn loaded<'a>(&'a self, block: Option<&'a Block>, params: Vec<&Param>, record: Record) -> Result<Loaded<'a>> {
+        Ok(Loaded { tower: &self.tower, block, weights: self.load(params, record)?, record })
+    }
+
+    /// Calls `each` with a sequence's products after the last block, without loading the head.
+    pub(super) fn head_inputs(&self, states: &[Matrix], mut each: impl FnMut(&[Matmul])) -> Result<()> {
+        let (weights, head) = (self.load(self.tower.ending(), Record::Nothing)?, self.head_index());
         for states in states {
             let (mut pass, input) = Pass::start(&weights, states.clone(), Record::Nothing);
-            each(Matmul::new(head, 0, &self.tower.normed(&mut pass, &input), self.rotation(head)));
+            let ended = self.tower.ended(&mut pass, &input);
+            if !self.is_pooled() {
+                pass.matmuls.push(Matmul::new(head, 0, &ended, self.rotation(head)));
+            }
+            each(&pass.matmuls);
         }
         Ok(())
     }
@@ -70,7 +74,8 @@ impl Network {
         record: Record,
     ) -> Result<Weights<'_>> {
         let mut weights = Weights { n_ctx: self.context, ..Weights::default() };
-        for param in params {
+        let is_loaded = |it: &&Param| it.kind != Kind::Table && it.presence != Presence::Idle;
+        for param in params.into_iter().filter(is_loaded) {
             if param.kind == Kind::Matrix {
                 weights.matrices.insert(param.name.clone(), self.stack(param, record)?);
                 continue;
@@ -89,11 +94,13 @@ impl Network {
         let tensor = &self.model.tensors[index];
         let activation_block = activation_block(tensor.node.encoding());
         let backward = record != Record::Nothing;
-        let load = |matrix| {
+        let biases = param.bias_name().map_or(Ok(None), |name| self.vector(&name))?;
+        let load = |matrix: usize| {
+            let own = |all: &Vector| all.values[matrix * param.outputs()..][..param.outputs()].to_vec();
             let options = LinearOptions {
                 tensor: index,
                 matrix,
-                bias: param.bias_name().map_or(Ok(None), |name| self.vector(&name))?,
+                bias: biases.as_ref().map(|all| Vector { tensor: all.tensor, values: own(all) }),
                 rotation: self.rotation(index),
                 activation_block,
                 backward,
@@ -103,11 +110,12 @@ impl Network {
                 tensor.rows(rows)
             })
         };
-        (0..tensor.shape().matrices()).map(load).collect()
+        (0..param.matrices()).map(load).collect()
     }
 
     fn vector(&self, name: &str) -> Result<Option<Vector>> {
         let Some(&tensor) = self.indices.get(name) else { return Ok(None) };
-        Ok(Some(Vector { tensor, values: self.model.tensors[tensor].rows(0..1)?.values }))
+        let stored = &self.model.tensors[tensor];
+        Ok(Some(Vector { tensor, values: stored.rows(0..stored.shape().rows())?.values }))
     }
 }

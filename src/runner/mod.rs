@@ -8,17 +8,18 @@ mod loading;
 mod tests;
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 pub(crate) use batch::{Batch, Sequence};
 pub(crate) use forward::Hook;
 pub(crate) use loading::Loaded;
 
-use crate::arch;
+use crate::arch::{self, role::Role};
 use crate::error::{Result, fault};
 use crate::flow::{Job, TaskSpec};
 use crate::model::rotation::{self, Spec};
 use crate::model::{Model, Tensor};
-use crate::nn::{Block, Kind, Param, Tower};
+use crate::nn::{Block, Kind, Module, Param, Pooling, Presence, Tower};
 
 /// Rough nanoseconds to apply one weight to one token.
 const PRODUCT_COST: f64 = 0.015;
@@ -73,6 +74,30 @@ impl Network {
         self.tower.embedding.inputs()
     }
 
+    /// The first channels of a token's state, which are the residual stream and all that the head
+    /// reads.
+    pub fn stream(&self) -> usize {
+        self.tower.n_stream
+    }
+
+    /// Whether it gives one vector for a sequence, and not logits for each token.
+    pub fn is_pooled(&self) -> bool {
+        self.tower.pooling.is_some()
+    }
+
+    pub fn gives_scores(&self) -> bool {
+        self.tower.pooling.as_ref().is_some_and(Pooling::gives_scores)
+    }
+
+    /// Each table that is looked up, by its index, with the channels of the first states that it fills.
+    pub fn tables(&self) -> impl Iterator<Item = (usize, Range<usize>)> {
+        let slots = self.tower.trunk().filter_map(|param| {
+            let slot = &param.lookup.as_ref()?.slot;
+            Some((self.indices[&param.name], self.stream() + slot.start..self.stream() + slot.end))
+        });
+        slots.chain([(self.indices[&self.tower.embedding.name], 0..self.stream())])
+    }
+
     pub fn vocabulary(&self) -> usize {
         self.tower.embedding.outputs()
     }
@@ -85,8 +110,10 @@ impl Network {
 
     /// The indices of the tensors that multiply an input, the head included.
     pub fn matrices(&self) -> impl Iterator<Item = usize> {
-        let matrices = self.tower.trunk().filter(|param| param.kind == Kind::Matrix);
-        matrices.map(|param| self.indices[&param.name]).chain([self.head_index()])
+        let params = self.tower.blocks.iter().flat_map(Block::params).chain(self.tower.ending());
+        let matrices = params.filter(|it| it.kind == Kind::Matrix && it.presence != Presence::Idle);
+        let head = (!self.is_pooled()).then(|| self.head_index());
+        matrices.map(|param| self.indices[&param.name]).chain(head)
     }
 
     /// The jobs that must finish before it runs.
@@ -103,6 +130,7 @@ impl Network {
     /// Rough nanoseconds to run it on this many tokens.
     fn cost(&self, tokens: usize) -> f64 {
         let experts_used = self.model.hyperparameter("expert_used_count").unwrap_or(1).max(1);
+        let is_run = |tensor: &&Tensor| Role::of(&tensor.name) != Role::Embedding || tensor.name == self.tower.embedding.name;
         let of_tensor = |tensor: &Tensor| {
             let shape = tensor.shape();
             let loading: f32 = tensor.node.maps().map(|(_, map)| map.cost()).sum();
@@ -110,18 +138,19 @@ impl Network {
             f64::from(loading + 1.0) * shape.elements() as f64
                 + PRODUCT_COST * used as f64 * tokens as f64
         };
-        self.model.tensors.iter().map(of_tensor).sum()
+        self.model.tensors.iter().filter(is_run).map(of_tensor).sum()
     }
 
     /// Rough bytes for the largest block or the head, the states of this many tokens, and two
     /// sequences at work.
-    fn memory(&self, tokens: usize) -> usize {
+    fn memory<'a>(&'a self, tokens: usize) -> usize {
         let elements = |param: &Param| param.shape.iter().product::<usize>();
-        let blocks = self.tower.blocks.iter();
-        let largest = blocks.clone().map(|block| block.params().map(elements).sum()).max();
-        let widest = blocks.flat_map(Block::params).map(Param::inputs).max();
+        let loaded = |block: &'a Block| block.params().into_iter().filter(|it| it.kind != Kind::Table);
+        let blocks = self.tower.blocks.iter().map(loaded);
+        let largest = blocks.clone().map(|params| params.map(elements).sum()).max();
+        let widest = blocks.flatten().map(Param::inputs).max();
         2 * (2 * largest.unwrap_or(0)).max(self.vocabulary() * self.hidden())
-            + 4 * tokens * self.hidden()
+            + 4 * tokens * (self.stream() + self.tower.n_slots)
             + 48 * self.context * widest.unwrap_or(0)
     }
 }

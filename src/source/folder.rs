@@ -8,6 +8,7 @@ use serde::de::DeserializeOwned;
 use super::store::{Local, Store};
 use super::weight_file::WeightFile;
 use super::{Opened, adapter, json};
+use crate::arch::ReleasePart;
 use crate::error::{Fault, Result, fault};
 use crate::format::InputFile;
 use crate::model::Model;
@@ -33,13 +34,15 @@ pub(crate) struct Folder {
     remote: Vec<Arc<WeightFile>>,
     /// The adapters that the recipe names. A tokenizer in one of them replaces this folder's.
     pub(super) adapters: Vec<Self>,
+    /// What to convert, if it is a checkpoint.
+    pub(super) part: ReleasePart,
     pub warnings: Vec<Fault>,
 }
 
 impl Folder {
     pub(super) fn new(store: impl Store + 'static, title: String) -> Self {
-        let (key, members, remote, adapters, warnings) = Default::default();
-        Self { store: Arc::new(store), title, key, members, remote, adapters, warnings }
+        let (key, members, remote, adapters, part, warnings) = Default::default();
+        Self { store: Arc::new(store), title, key, members, remote, adapters, part, warnings }
     }
 
     pub(super) fn local(path: &Path) -> Self {
@@ -117,6 +120,14 @@ impl Folder {
         let file = self.open(name)?;
         let text = std::str::from_utf8(without_byte_order_mark(file.bytes()));
         Ok(text.map_err(|cause| Fault::io("read", file.path(), cause))?.to_owned())
+    }
+
+    /// The same, or nothing if the folder lacks it or it is empty.
+    pub fn text_if_present(&mut self, name: &str) -> Result<String> {
+        if !self.has(name) || std::fs::metadata(self.store_of(name).fetch(name)?).is_ok_and(|it| it.len() == 0) {
+            return Ok(String::new());
+        }
+        Ok(String::from_utf8_lossy(without_byte_order_mark(self.open(name)?.bytes())).into())
     }
 
     /// A JSON file as Python writes it. `Infinity`, `-Infinity` and `NaN` are read as strings.

@@ -19,6 +19,7 @@ use std::sync::Arc;
 pub(crate) use address::Address;
 pub(crate) use folder::{Folder, Member};
 
+use crate::arch::ReleasePart;
 use crate::error::{Fault, Result, fault, some_of};
 use crate::format::{InputFile, safetensors};
 use crate::model::Model;
@@ -77,9 +78,15 @@ const FILE_FORMATS: &[FileFormat] = &[
 pub(crate) fn load(
     source: &Location<'_>,
     adapters: &[Location<'_>],
+    part: ReleasePart,
     quiet: bool,
 ) -> Result<Opened> {
     let (mut folder, file) = locate(source, quiet)?;
+    if let Some(file) = file.as_ref().filter(|_| part != ReleasePart::Model) {
+        let fault = fault!("`part` needs a checkpoint folder, and {file} is loaded whole");
+        return Err(fault.hint("leave `part` out").at("/part"));
+    }
+    folder.part = part;
     for adapter in adapters {
         let located = match (&file, locate(adapter, quiet)) {
             (Some(file), _) => Err(fault!("an adapter needs a checkpoint folder, not {file}")

@@ -22,7 +22,9 @@ const INFIXES: [&str; 6] = [
 /// The name that the model itself has for a tensor or a module.
 pub(super) fn unwrapped(name: &str) -> String {
     let words: Vec<_> = name.split('.').filter(|word| !INFIXES.contains(word)).collect();
-    let name = words.join(".");
+    // Early BERT checkpoints have TensorFlow's names.
+    let name = words.join(".").replace("LayerNorm.gamma", "LayerNorm.weight");
+    let name = name.replace("LayerNorm.beta", "LayerNorm.bias");
     let mut rest = name.as_str();
     while let Some(inner) = PREFIXES.iter().find_map(|prefix| rest.strip_prefix(prefix)) {
         rest = inner;

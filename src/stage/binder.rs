@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::Texts;
+use super::{Texts, Towers};
 use crate::allocate::TargetStatus;
 use crate::error::{Fault, Result};
 use crate::flow::{Output, Provenance};
@@ -35,6 +35,7 @@ pub(crate) struct Binder<'a> {
     pub aim: Option<TargetStatus>,
     pub ladders: &'a mut Ladders,
     pub texts: &'a Texts,
+    pub towers: &'a mut Towers,
     /// The stages that made the input model.
     pub ancestors: Provenance,
     pub inputs: Vec<Input>,

@@ -18,6 +18,7 @@ use crate::runner::Network;
 #[serde(deny_unknown_fields)]
 pub(super) struct Calibrate {
     /// Plain text or JSON Lines, like what the model will read: a file or a list of files.
+    #[schemars(extend("minItems" = 1))]
     text: Paths,
     /// How many chunks to take from the files' starts, in all. By default, all.
     #[schemars(range(min = 1))]

@@ -18,6 +18,7 @@ const CONTEXT: usize = 512;
 #[serde(deny_unknown_fields)]
 pub(super) struct Evaluate {
     /// Plain text or JSON Lines that calibration never saw: a file or a list of files.
+    #[schemars(extend("minItems" = 1))]
     text: Paths,
     /// How many chunks of 512 tokens to take from the files' starts, in all. By default, all.
     #[schemars(range(min = 1))]

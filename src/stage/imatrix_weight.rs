@@ -17,6 +17,7 @@ use crate::quant::Importance;
 #[serde(deny_unknown_fields)]
 pub(super) struct ImatrixWeight {
     /// An importance matrix (GGUF, legacy `.dat` or HExState's), or a list of them to merge.
+    #[schemars(extend("minItems" = 1))]
     file: Paths,
     /// What to do when a matrix that is to be quantized has no entry.
     #[serde(default)]

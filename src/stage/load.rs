@@ -1,7 +1,8 @@
 //! `load`: opens a model.
 
 use super::binder::Input;
-use super::{Binder, Edge, Stage};
+use super::{Binder, Edge, Paths, Stage};
+use crate::arch::ReleasePart;
 use crate::error::{Fault, Result, fault};
 use crate::model::{self, Model};
 use crate::source::{self, Address, Location};
@@ -17,19 +18,14 @@ pub(super) struct Load {
     source: String,
     /// A LoRA adapter's folder or `hf:` address, or a list of them, merged into the weights in
     /// this order.
-    adapter: Option<Adapters>,
+    adapter: Option<Paths>,
+    /// Which GGUF of a release to make from a checkpoint.
+    #[serde(default)]
+    part: ReleasePart,
     /// Settings of the checkpoint, such as `hidden_act`, to convert although llama.cpp will then
     /// compute something else.
     #[serde(default)]
     accept: Vec<String>,
-}
-
-/// An adapter, or a list of them.
-#[derive(Debug, serde::Deserialize, schemars::JsonSchema)]
-#[serde(untagged)]
-enum Adapters {
-    One(String),
-    Several(Vec<String>),
 }
 
 impl Load {
@@ -63,7 +59,7 @@ impl Stage for Load {
             text: binder.current(text),
             path: binder.resolve(key, text),
         }));
-        let opened = source::load(&locations[0], &locations[1..], binder.quiet);
+        let opened = source::load(&locations[0], &locations[1..], self.part, binder.quiet);
         let opened = opened.map_err(|fault| fault.at(SOURCE))?;
         binder.inputs.extend(opened.files.into_iter().map(|member| Input {
             key: member.key,
@@ -72,17 +68,15 @@ impl Stage for Load {
             file: member.file,
         }));
         binder.warnings.extend(opened.warnings);
+        binder.towers.note(&self.source, self.part, &opened.model);
         model::rotation::read(&opened.model).map_err(|fault| fault.at(SOURCE))?;
         Ok(self.without_accepted(opened.model, &mut binder.warnings))
     }
 
     fn reads(&self) -> Vec<(String, &str)> {
         let mut reads = vec![(SOURCE.into(), &*self.source)];
-        match &self.adapter {
-            None => {}
-            Some(Adapters::One(text)) => reads.push(("/adapter".into(), text)),
-            Some(Adapters::Several(texts)) => {
-                reads
+        reads.extend(self.adapter.iter().flat_map(|paths| paths.by_key("/adapter")));
+        reads
                     .extend((0..).zip(texts).map(|(at, text)| (format!("/adapter/{at}"), &**text)));
             }
         }

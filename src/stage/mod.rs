@@ -12,6 +12,7 @@ mod quantize;
 mod rotate;
 mod stats;
 mod text;
+mod towers;
 
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::de::DeserializeOwned;
@@ -19,6 +20,7 @@ use serde::de::DeserializeOwned;
 pub(crate) use binder::{Binder, Input};
 use paths::Paths;
 pub(crate) use text::Texts;
+pub(crate) use towers::Towers;
 
 use crate::error::{Fault, Result};
 use crate::model::Model;

@@ -5,7 +5,7 @@
 #[serde(untagged)]
 pub(super) enum Paths {
     One(String),
-    Several(#[schemars(length(min = 1))] Vec<String>),
+    Several(Vec<String>),
 }
 
 impl Paths {

@@ -1,7 +1,11 @@
-//! Shapes.
+//! Shapes, and views of one tensor in others.
+
+mod strided;
 
 use std::fmt;
 use std::ops::Range;
+
+pub(crate) use strided::{Pieces, Run, Strided};
 
 use crate::error::{Result, fault};
 
@@ -51,6 +55,12 @@ impl Shape {
     /// How many matrices are stacked: the number of experts, or 1.
     pub fn matrices(&self) -> usize {
         self.0.iter().rev().skip(2).product()
+    }
+
+    /// Whether it has these extents, apart from axes of length 1.
+    pub fn is_like(&self, extents: &[usize]) -> bool {
+        let is_long = |extent: &&usize| **extent != 1;
+        self.0.iter().filter(is_long).eq(extents.iter().filter(is_long))
     }
 
     /// Up to four runs of 16 rows from all over the tensor, each cut short where its expert ends.

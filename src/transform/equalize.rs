@@ -11,7 +11,7 @@ use crate::model::{Group, Model, OpenGroup, ScaleGroups, Tensor};
 use crate::nn::Space;
 use crate::numeric::functions::median;
 use crate::numeric::simd::dispatch;
-use crate::quant::Importance;
+use crate::quant::{Encoding, GgmlType, Importance};
 use crate::transform::basis::{self, Scale, Side};
 
 /// Keeps a dead channel from taking an extreme factor. It is relative to the median.
@@ -32,6 +32,9 @@ pub(crate) fn equalize(input: &Model, strength: Option<f64>) -> Result<Model> {
     }
     // A rotated input has no outlier channels, and scaling it would invalidate its covariance.
     groups.retain(|group| consumers(group).iter().all(|tensor| tensor.rotations() == 0));
+    // Scaling would end the lossless copy of experts that were trained in MXFP4.
+    let is_mxfp4 = |&index: &usize| input.tensors[index].node.encoding() == Encoding::Ggml(GgmlType::MXFP4);
+    groups.retain(|group| !group.consumers.iter().chain(&group.producers).any(is_mxfp4));
     let mut model = Model { open_groups: Vec::new(), ..input.clone() };
     for group in groups {
         let consumers = consumers(&group);

@@ -20,6 +20,7 @@ import sentencepiece
 import tokenizers
 import torch
 import transformers
+from tiny_configs import MODELS
 
 torch.set_num_threads(1)
 transformers.logging.disable_progress_bar()
@@ -28,48 +29,6 @@ TEXT = topics["formatstrings"].splitlines() + topics["specialnames"].splitlines(
 VOCABULARY = 512
 TOKENS = list(np.random.default_rng(0).integers(3, 500, 48))
 TEMPLATE = "{% for message in messages %}<|user|>{{ message.content }}{% endfor %}"
-
-SIZES = dict(hidden_size=64, intermediate_size=96, num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2)
-SIZES |= dict(max_position_embeddings=256)
-YARN = dict(rope_type="yarn", factor=4.0, original_max_position_embeddings=64, rope_theta=1e3)
-LLAMA3 = dict(rope_type="llama3", factor=32.0, low_freq_factor=1.0, high_freq_factor=4.0, rope_theta=5e5)
-LLAMA3 |= dict(original_max_position_embeddings=8192)
-LONG_ROPE = dict(rope_type="longrope", rope_theta=1e4, partial_rotary_factor=0.75)
-LONG_ROPE |= dict(short_factor=[1.0, 1.1, 1.3, 1.6, 2.0, 2.5], long_factor=[1.0, 2.0, 4.0, 8.0, 16.0, 32.0])
-GEMMA = dict(head_dim=32, query_pre_attn_scalar=32, sliding_window=16)
-GEMMA3_ROPE = dict(
-    full_attention=dict(rope_type="linear", factor=8.0, rope_theta=1e6),
-    sliding_attention=dict(rope_type="default", rope_theta=1e3),
-)
-QWEN3_MOE = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32, head_dim=32, norm_topk_prob=True)
-GRANITE = dict(attention_multiplier=0.2, embedding_multiplier=3.0, residual_multiplier=0.6, logits_scaling=2.0)
-DEEPSEEK = dict(num_key_value_heads=4, q_lora_rank=96, kv_lora_rank=32, qk_nope_head_dim=32, qk_rope_head_dim=16)
-DEEPSEEK |= dict(v_head_dim=32, first_k_dense_replace=1, moe_intermediate_size=32, n_shared_experts=2)
-DEEPSEEK |= dict(n_routed_experts=12, n_group=3, topk_group=2, num_experts_per_tok=3)
-DEEPSEEK_YARN = YARN | dict(mscale=0.7, mscale_all_dim=0.7, beta_fast=32.0, beta_slow=1.0)
-
-# A name, then transformers' `model_type`, the kind of tokenizer and the config.
-MODELS = {
-    "llama": ("llama", "pieces", SIZES | dict(attention_bias=True, mlp_bias=True)),
-    "llama3": ("llama", "bpe", SIZES | dict(
-        rope_parameters=LLAMA3, head_dim=128, max_position_embeddings=131072, tie_word_embeddings=True)),
-    "mistral": ("mistral", "pieces", SIZES | dict(head_dim=32)),
-    "mixtral": ("mixtral", "pieces", SIZES | dict(num_local_experts=4)),
-    "qwen2": ("qwen2", "bpe", SIZES | dict(rope_parameters=YARN)),
-    "qwen3": ("qwen3", "bpe", SIZES | dict(head_dim=32, tie_word_embeddings=True)),
-    "qwen3moe": ("qwen3_moe", "bpe", SIZES | QWEN3_MOE),
-    "gemma2": ("gemma2", "pieces", SIZES | GEMMA),
-    "gemma3": ("gemma3_text", "pieces", SIZES | GEMMA | dict(num_hidden_layers=6, rope_parameters=GEMMA3_ROPE)),
-    "phi3": ("phi3", "pieces", SIZES | dict(original_max_position_embeddings=256)),
-    "phi3-long": ("phi3", "pieces", SIZES | dict(original_max_position_embeddings=32, rope_parameters=LONG_ROPE)),
-    "gpt2": ("gpt2", "bpe", dict(n_embd=64, n_layer=2, n_head=4, n_positions=256, n_ctx=256)),
-    "olmo2": ("olmo2", "bpe", SIZES),
-    "smollm3": ("smollm3", "bpe", SIZES | dict(num_hidden_layers=4)),
-    "granite": ("granite", "bpe", SIZES | GRANITE | dict(attention_bias=True, tie_word_embeddings=True)),
-    "deepseek-v3": ("deepseek_v3", "bpe", SIZES | DEEPSEEK | dict(rope_parameters=DEEPSEEK_YARN)),
-    "deepseek-v3-lite": ("deepseek_v3", "bpe", SIZES | DEEPSEEK | dict(
-        q_lora_rank=None, v_head_dim=16, n_group=1, topk_group=1, norm_topk_prob=False)),
-}  # fmt: skip
 
 
 def save_bpe(folder, pre_tokenizer=None, ignore_merges=False):
@@ -111,16 +70,29 @@ def save_pieces(folder):
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
-def random_model(model_type, settings):
+def auto_class(config):
+    has_vision = getattr(config, "vision_config", None) is not None
+    return transformers.AutoModelForImageTextToText if has_vision else transformers.AutoModelForCausalLM
+
+
+def random_model(model_type, settings, vocabulary=VOCABULARY):
     """A model whose weights, norms and biases all affect the logits, and are exact in BF16."""
     torch.manual_seed(0)
-    ids = dict(vocab_size=VOCABULARY, bos_token_id=1, eos_token_id=2, pad_token_id=0)
-    config = transformers.AutoConfig.for_model(model_type, **ids | copy.deepcopy(settings))
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
-    selection_biases = [buffer for name, buffer in model.named_buffers() if name.endswith("correction_bias")]
-    for parameter in [*model.parameters(), *selection_biases]:
+    settings = copy.deepcopy(settings)
+    ids = dict(vocab_size=vocabulary, bos_token_id=1, eos_token_id=2, pad_token_id=0)
+    if "hidden_size_per_layer_input" in settings.get("text_config", settings):
+        ids["vocab_size_per_layer_input"] = vocabulary
+    if "text_config" in settings:
+        settings["text_config"], ids = ids | settings["text_config"], {}
+    config = transformers.AutoConfig.for_model(model_type, **ids | settings)
+    model = auto_class(config).from_config(config, attn_implementation="eager")
+    buffers = dict(model.named_buffers())
+    learned = [buffers[name] for name in buffers if name.endswith(("correction_bias", "expert_bias", "layer_scalar"))]
+    for parameter in [*model.parameters(), *learned]:
         is_vector = parameter.dim() == 1
         parameter.data = (parameter.data * is_vector + torch.randn_like(parameter) * 0.15).bfloat16().float()
+    for table in [buffers[name] for name in buffers if name.endswith("tid2eid")]:
+        table.copy_(torch.rand(len(table), config.num_local_experts).argsort()[:, : table.shape[1]])
     return model.eval()
 
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use crate::allocate::rounding::Rounder;
-use crate::arch::role::Role;
+use crate::arch::role::{EMBEDDING, Role};
 use crate::autograd::activation_block;
 use crate::calibrate::{Measured, Sensitivities, transform_inputs, undo};
 use crate::error::Result;
@@ -23,7 +23,8 @@ pub(super) struct Subject {
     pub tensor: Tensor,
     pub types: Vec<Encoding>,
     rounder: Rounder,
-    is_looked_up: bool,
+    /// Its index in the model, if it is a table.
+    index: Option<usize>,
     is_multiplied: bool,
     /// The KL divergence per unit of relative squared error, used when no sensitivity is measured.
     usual: f64,
@@ -33,7 +34,7 @@ impl Subject {
     pub fn new(model: &Model, tensor: &Tensor, rounder: &Rounder, types: Vec<Encoding>) -> Self {
         let role = Role::of(&tensor.name);
         let is_looked_up = role == Role::Embedding;
-        let is_multiplied = !is_looked_up || model.is_tied();
+        let is_multiplied = !is_looked_up || model.is_tied() && tensor.name == EMBEDDING;
         let usual = match role {
             Role::Embedding if is_multiplied => {
                 default_sensitivity(role) + default_sensitivity(Role::Head)
@@ -48,7 +49,7 @@ impl Subject {
             tensor: tensor.clone(),
             types,
             rounder: rounder.clone(),
-            is_looked_up,
+            index: model.tensors.iter().position(|it| is_looked_up && it.name == tensor.name),
             is_multiplied,
             usual,
         }
@@ -86,17 +87,16 @@ impl Subject {
             .map(|(_, cached, measured)| Probe::new(&self.tensor, measured, cached, &exact))
             .transpose()?;
 
+        let lookup = sensitivities.zip(self.index).and_then(|(it, index)| it.value.lookups.get(&index));
         let signal = square(&exact.values).max(f64::MIN_POSITIVE);
         let cost = |&kind: &Encoding| {
             let (errors, loss) = self.errors(kind, &sample, &exact)?;
             let weighted = loss.error / signal;
             let in_product = probe.as_ref().map_or(weighted, |probe| probe.error(kind, &errors));
             let in_product = product.map(|(product, ..)| product * in_product);
-            Ok(match (sensitivities, &probe) {
-                (Some(cached), Some(probe)) if self.is_looked_up => {
-                    cached.value.lookup * probe.plain_error(errors)? + in_product.unwrap_or(0.0)
-                }
-                (Some(cached), None) if !self.is_multiplied => cached.value.lookup * weighted,
+            Ok(match (lookup, &probe) {
+                (Some(lookup), Some(probe)) => lookup * probe.plain_error(errors)? + in_product.unwrap_or(0.0),
+                (Some(lookup), None) => lookup * weighted + in_product.unwrap_or(0.0),
                 _ => in_product.unwrap_or(self.usual * weighted),
             })
         };

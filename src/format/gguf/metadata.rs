@@ -42,6 +42,20 @@ pub(crate) enum Array {
     F64(Vec<f64>),
 }
 
+impl Array {
+    /// One of its numbers or flags.
+    pub fn item(&self, at: usize) -> Option<Value> {
+        match self {
+            Self::U32(items) => items.get(at).copied().map(Value::U32),
+            Self::I32(items) => items.get(at).copied().map(Value::I32),
+            Self::U64(items) => items.get(at).copied().map(Value::U64),
+            Self::F32(items) => items.get(at).copied().map(Value::F32),
+            Self::Bool(items) => items.get(at).copied().map(Value::Bool),
+            _ => None,
+        }
+    }
+}
+
 impl Value {
     pub fn as_str(&self) -> Option<&str> {
         match self {

@@ -1,6 +1,7 @@
 //! The `general.*` keys of a converted checkpoint.
 
 use crate::arch::config::Config;
+use crate::arch::role::is_experts;
 use crate::error::Result;
 use crate::format::gguf::Value;
 use crate::model::{Model, Tensor};
@@ -9,6 +10,15 @@ use crate::source::Folder;
 
 /// Adds the general keys. They come from the files' contents, never from the folder's name.
 pub(super) fn describe(folder: &mut Folder, config: &Config, model: &mut Model) -> Result<()> {
+    describe_weights(config, model);
+    let generation: Option<serde_json::Value> = folder.json_if_present("generation_config.json")?;
+    let keys = generation.iter().flat_map(sampling);
+    model.metadata.extend(keys.map(|(key, value)| (format!("general.{key}"), value)));
+    Ok(())
+}
+
+/// Those that an mmproj has too.
+pub(super) fn describe_weights(config: &Config, model: &mut Model) {
     let mut keys = Vec::new();
     // Anything but `name` or `owner/name` is a local path on the machine that trained it.
     let id = config.get("_name_or_path").and_then(|id| id.as_str()).unwrap_or_default();
@@ -19,10 +29,7 @@ pub(super) fn describe(folder: &mut Folder, config: &Config, model: &mut Model) 
     keys.push(("size_label", Value::String(size_label(&model.tensors))));
     keys.push(("file_type", Value::U32(file_type(&model.tensors))));
     keys.push(("quantization_version", Value::U32(2)));
-    let generation: Option<serde_json::Value> = folder.json_if_present("generation_config.json")?;
-    keys.extend(generation.iter().flat_map(sampling));
     model.metadata.extend(keys.into_iter().map(|(key, value)| (format!("general.{key}"), value)));
-    Ok(())
 }
 
 fn sampling(generation: &serde_json::Value) -> Vec<(&'static str, Value)> {
@@ -51,13 +58,13 @@ fn file_type(tensors: &[Tensor]) -> u32 {
 
 /// Such as `1.7B`, or `8x7.2B` for experts, counting one of them.
 fn size_label(tensors: &[Tensor]) -> String {
-    let shapes = || tensors.iter().map(Tensor::shape);
-    let values = shapes().map(|shape| shape.matrix_rows() * shape.width()).sum::<usize>() as f64;
+    let count = |tensor: &Tensor| if is_experts(&tensor.name) { tensor.shape().matrices() } else { 1 };
+    let values = tensors.iter().map(|it| it.shape().elements() / count(it).max(1)).sum::<usize>() as f64;
     let units = [(1e12, 'T'), (1e9, 'B'), (1e6, 'M')];
     let (unit, letter) = units.into_iter().find(|&(unit, _)| values > unit).unwrap_or((1e3, 'K'));
     let decimals = usize::from(values / unit < 9.5);
     let size = format!("{:.decimals$}{letter}", values / unit);
-    match shapes().map(|shape| shape.matrices()).max() {
+    match tensors.iter().map(count).max() {
         Some(experts @ 2..) => format!("{experts}x{size}"),
         _ => size,
     }

@@ -1,28 +1,26 @@
 //! A checkpoint's output head: tied, stored twice, stored in the embedding's place, or absent.
 
 use super::tensors::Converter;
+use crate::arch::config::{TEXT_TIED, TIED};
 use crate::error::{Result, fault};
 use crate::flow::Node;
 use crate::model::Tensor;
 use crate::nn::{Presence, Tower};
 
-/// What may come before the head's name.
-const PREFIXES: [&str; 2] = ["", "language_model."];
-const TIED: &str = "tie_word_embeddings";
-
 impl Converter<'_> {
-    fn find_head(&self, tower: &Tower) -> Option<(&'static str, String)> {
-        PREFIXES.iter().find_map(|&prefix| Some((prefix, self.find(&tower.head, prefix)?)))
+    /// transformers 4 and 5 differ in which of a wrapper's two flags counts.
+    fn may_be_tied(&self) -> Result<bool> {
+        Ok(self.config.flag(TIED)? || self.config.flag(TEXT_TIED)?)
     }
 
     /// safetensors keeps one of two tied tensors, and that may be the head.
     pub fn find_tied_embedding(&mut self, tower: &Tower) -> Result<()> {
-        if self.config.flag(TIED)?
-            && self.find(&tower.embedding, self.prefix).is_none()
-            && let Some((_, head)) = self.find_head(tower)
-            && let Some(node) = self.parts.remove(&head)
+        if self.may_be_tied()?
+            && self.find(&tower.embedding).is_none()
+            && let Some(head) = self.find(&tower.head)
+            && let Some(node) = self.parts.remove(&head.name)
         {
-            self.parts.insert(format!("{}{}", self.prefix, tower.embedding.sources[0]), node);
+            self.parts.insert(format!("{}{}", self.prefix, tower.embedding.source_name()), node);
         }
         Ok(())
     }
@@ -30,14 +28,14 @@ impl Converter<'_> {
     /// Converts the head. If it is tied and llama.cpp needs one anyway, returns a copy to add.
     pub fn head(&mut self, tower: &Tower) -> Result<Option<Tensor>> {
         let (tied, head) = (self.config.flag(TIED)?, &tower.head);
-        match self.find_head(tower) {
-            Some((prefix, name)) => {
-                self.convert(head, prefix)?;
-                self.drop_needless_head(tower, tied, &name)?;
+        match self.find(head) {
+            Some(source) => {
+                self.convert(head)?;
+                self.drop_needless_head(tower, tied, &source.name)?;
             }
-            None if tied || self.has_no_head() => {}
+            None if self.may_be_tied()? || self.has_no_head() || tower.pooling.is_some() => {}
             None => {
-                let (name, hint) = (&head.sources[0], "if the embedding is the head too");
+                let (name, hint) = (head.source_name(), "if the embedding is the head too");
                 let fault =
                     fault!("config.json says that the head is not tied, but `{name}` is absent");
                 return Err(fault.hint(format!("{hint}, set `{TIED}` to true")));

@@ -28,7 +28,7 @@ pub(super) fn read(folder: &mut Folder, keys: &mut Keys<'_>) -> Result<bool> {
     for Module { path, r#type } in modules {
         match r#type.rsplit('.').next().unwrap_or_default() {
             // Normalizing is the caller's choice in llama.cpp, and its default.
-            "Transformer" | "Normalize" => {}
+            "Transformer" | "Normalize" | "LogitScore" => {}
             "Pooling"
                 if Path::new(&path).components().all(|it| matches!(it, Component::Normal(_))) =>
             {

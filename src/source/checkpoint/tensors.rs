@@ -1,182 +1,176 @@
-//! Gives a checkpoint's tensors GGUF's names and layout, as a tower's params describe them.
+//! Gives a checkpoint's tensors GGUF's names and layout, as params describe them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use crate::arch::Architecture;
 use crate::arch::config::Config;
-use crate::error::{Fault, Result, fault, some_of};
+use crate::arch::{Architecture, Keys};
+use crate::error::{Fault, Result};
 use crate::flow::Node;
-use crate::model::{Edit, Layout, Model, Origin, Part, Slice, Tensor};
-use crate::nn::{Conversion, Param, Presence, Tower, bias_of};
+use crate::model::{Model, Origin, Part, Tensor};
+use crate::nn::{Edit, Layout, OUTSIDE, Param, Presence, Source, bias_of};
 use crate::quant::{Encoding, GgmlType};
-use crate::tensor::Shape;
+use crate::tensor::{Pieces, Shape};
 
-/// The name suffixes of tensors that are not weights: masks, rope tables and activation scales.
-const BUFFERS: &[&str] = &[
-    ".attn.bias",
-    ".attn.masked_bias",
-    "rotary_emb.inv_freq",
-    ".input_scale",
-    ".activation_scale",
-    ".k_scale",
-    ".v_scale",
-    ".kv_scale",
-];
-
-/// Parts of the names of an image encoder's tensors.
-const VISION: &[&str] = &["vision_tower.", "multi_modal_projector."];
+/// What may come before a name that lacks the text model's prefix.
+const OUTER_PREFIXES: [&str; 3] = ["", "language_model.", "model."];
 
 pub(super) struct Converter<'a> {
-    architecture: &'a Architecture,
+    pub architecture: &'a Architecture,
     pub config: &'a Config,
-    pub model: &'a mut Model,
-    pub warnings: &'a mut Vec<Fault>,
+    pub model: Model,
+    pub warnings: Vec<Fault>,
     /// The checkpoint's tensors by name.
     pub parts: BTreeMap<String, Node>,
-    /// The prefix of every tensor name but the head's.
+    /// The prefix of the text model's tensors.
     pub prefix: &'a str,
-    used: BTreeSet<String>,
+    pub used: BTreeSet<String>,
     /// The converted tensors, by GGUF name.
     pub made: BTreeMap<String, Origin>,
-    absent: Vec<String>,
-    unfit: Vec<String>,
+    pub absent: Vec<String>,
+    pub unfit: Vec<String>,
     /// The biases that only one of llama.cpp and transformers would use, by config key and reason.
-    odd_biases: BTreeMap<(&'a str, &'static str), Vec<String>>,
+    pub odd_biases: BTreeMap<(&'a str, &'static str), Vec<String>>,
 }
 
-pub(super) fn convert(
-    parts: Vec<Part>,
-    architecture: &Architecture,
-    tower: &Tower,
-    config: &Config,
-    model: &mut Model,
-    warnings: &mut Vec<Fault>,
-) -> Result<()> {
-    let parts: BTreeMap<_, _> = parts.into_iter().map(|part| (part.name, part.node)).collect();
-    let has_layers = |prefix: &&&str| {
-        let layers = format!("{prefix}{}.", architecture.naming.layers);
-        parts.keys().any(|name| name.starts_with(&layers))
-    };
-    let prefix = architecture.prefixes.iter().find(has_layers).unwrap_or(&architecture.prefixes[0]);
-    let (used, made, absent, unfit, odd_biases) = Default::default();
-    #[rustfmt::skip]
-    let mut converter = Converter {
-        architecture, config, model, warnings, parts, prefix, used, made, absent, unfit, odd_biases,
-    };
-    converter.find_tied_embedding(tower)?;
-    for param in tower.trunk().filter(|param| !param.sources.is_empty()) {
-        converter.convert(param, prefix)?;
-    }
-    let copied_head = converter.head(tower)?;
-    converter.account_for_the_rest(tower.blocks.len())?;
-
-    // Sorted by checkpoint name, as in llama.cpp's converter, however the model was sharded.
-    let Converter { made, model, .. } = converter;
-    let mut ordered = Vec::from_iter(&made);
-    ordered.sort_by_key(|(_, origin)| &origin.parts[0].name);
-    model.tensors.extend(ordered.into_iter().map(|(name, origin)| Tensor {
-        checkpoint_name: Some(origin.parts[0].name.clone()),
-        ..Tensor::new(name, origin.loaded.clone())
-    }));
-    model.tensors.extend(copied_head);
-    model.origins = Arc::new(made);
-    Ok(())
-}
-
-impl Converter<'_> {
-    /// The first of a param's names that the checkpoint has.
-    pub fn find(&self, param: &Param, prefix: &str) -> Option<String> {
-        let mut names = param.sources.iter().map(|name| format!("{prefix}{name}"));
-        names.find(|name| self.parts.contains_key(&name.replace('#', "0")))
-    }
-
-    pub fn convert(&mut self, param: &Param, prefix: &str) -> Result<()> {
-        let found = self.find(param, prefix);
-        if found.is_none() && param.presence == Presence::Optional {
-            return Ok(());
-        }
-        let name = found.unwrap_or_else(|| format!("{prefix}{}", param.sources[0]));
-        let origin = self.origin(&name, Shape::new(param.shape.clone())?, &param.conversion);
-        self.made.extend(origin.map(|origin| (param.name.clone(), origin)));
-        bias_of(&name).map_or(Ok(()), |bias| self.bias(param, bias))
-    }
-
-    fn origin(&mut self, name: &str, shape: Shape, conversion: &Conversion) -> Option<Origin> {
-        let (matrices, height, width) = (shape.matrices(), shape.matrix_rows(), shape.width());
-        let same = shape.extents().to_vec();
-        let (stored, layout, edit) = match *conversion {
-            Conversion::None => (same, Layout::Same, None),
-            Conversion::Widen => (same, Layout::Same, Some(Edit::Widen)),
-            Conversion::PlusOne => (same, Layout::Same, Some(Edit::PlusOne)),
-            Conversion::Permute { head_dim } if shape.is_vector() => {
-                (same, Layout::Same, Some(Edit::Reorder(Layout::Permuted { head_dim })))
-            }
-            Conversion::Permute { head_dim } => (same, Layout::Permuted { head_dim }, None),
-            Conversion::Transpose => {
-                let whole = Slice { height, offset: 0, stride: width };
-                (vec![width, height], Layout::Transposed(whole), None)
-            }
-            Conversion::Slice { offset, stride, transposed } => {
-                let slice = Slice { height, offset, stride };
-                match transposed {
-                    true => (vec![matrices * stride, height], Layout::Transposed(slice), None),
-                    false => (vec![matrices * stride, width], Layout::Slice(slice), None),
-                }
-            }
-            Conversion::Experts { ref stacked, part, parts } => {
-                let names = ["", ".weight"].map(|end| format!("{}{stacked}{end}", self.prefix));
-                let Some(stacked) = names.into_iter().find(|it| self.parts.contains_key(it)) else {
-                    return self.separate_experts(name, shape);
-                };
-                let slice = Slice { height, offset: part * height, stride: parts * height };
-                let layout = if parts == 1 { Layout::Same } else { Layout::Slice(slice) };
-                let part = self.take(stacked, &[matrices, slice.stride, width])?;
-                return Some(Origin::new(shape, vec![part], layout, None));
-            }
+impl<'a> Converter<'a> {
+    pub fn new(
+        architecture: &'a Architecture,
+        config: &'a Config,
+        parts: BTreeMap<String, Node>,
+        mut keys: Keys<'_>,
+    ) -> Result<Self> {
+        let has_layers = |prefix: &&&str| {
+            let layers = format!("{prefix}{}.", architecture.naming.layers);
+            parts.keys().any(|name| name.starts_with(&layers))
         };
-        self.take(name.into(), &stored).map(|part| Origin::new(shape, vec![part], layout, edit))
+        let prefix = architecture.prefixes.iter().find(has_layers).unwrap_or(&architecture.prefixes[0]);
+        let (warnings, consumed) = (std::mem::take(&mut keys.warnings), std::mem::take(&mut keys.consumed));
+        let (mut model, (made, absent, unfit, odd_biases)) = (super::model_of(keys)?, Default::default());
+        model.unconverted.extend(consumed.iter().map(|name| Tensor::new(name, parts[name].clone())));
+        let used = consumed.into_iter().collect();
+        #[rustfmt::skip]
+        let converter = Self {
+            architecture, config, model, warnings, parts, prefix, used, made, absent, unfit, odd_biases,
+        };
+        Ok(converter)
     }
 
-    fn separate_experts(&mut self, name: &str, shape: Shape) -> Option<Origin> {
-        let height = shape.matrix_rows();
-        // With more experts than tensors, some are absent: there is no need to name them all.
-        let parts: Vec<_> = (0..shape.matrices().min(self.parts.len() + 1))
-            .map(|expert| {
-                self.take(name.replace('#', &expert.to_string()), &[height, shape.width()])
-            })
-            .collect();
-        let parts = parts.into_iter().collect::<Option<Vec<_>>>()?;
-        if let Some(odd) = parts.iter().find(|it| it.node.encoding() != parts[0].node.encoding()) {
-            self.unfit
-                .push(format!("`{}` has a different type from `{}`", odd.name, parts[0].name));
-        }
-        Some(Origin::new(shape, parts, Layout::Experts { height }, None))
+    /// The model, with its tensors sorted by checkpoint name as in llama.cpp's converter.
+    pub fn finish(self) -> (Model, Vec<Fault>) {
+        let Self { made, mut model, warnings, .. } = self;
+        let mut ordered = Vec::from_iter(&made);
+        ordered.sort_by_key(|(_, origin)| &origin.parts[0].name);
+        model.tensors.extend(ordered.into_iter().map(|(name, origin)| Tensor {
+            checkpoint_name: Some(origin.parts[0].name.clone()),
+            ..Tensor::new(name, origin.loaded.clone())
+        }));
+        model.origins = Arc::new(made);
+        (model, warnings)
+    }
+
+    /// Each whole name that a param may have, with its layout there.
+    fn spellings(&self, param: &Param) -> Vec<Source> {
+        let spell = |source: &Source| {
+            let is_outside = source.name.starts_with(OUTSIDE);
+            let prefixes = if is_outside { &OUTER_PREFIXES[..] } else { std::slice::from_ref(&self.prefix) };
+            let with = |prefix: &&str| {
+                let whole = |name: &str| format!("{prefix}{}", name.trim_start_matches(OUTSIDE));
+                Source { name: Vec::from_iter(source.name.split('|').map(whole)).join("|"), ..source.clone() }
+            };
+            prefixes.iter().map(with).collect::<Vec<_>>()
+        };
+        param.sources.iter().flat_map(spell).collect()
+    }
+
+    /// The first spelling that the checkpoint has, in the right shape if there is one.
+    pub fn find(&self, param: &Param) -> Option<Source> {
+        let first = |it: &Source| self.parts.get(&it.name.split('|').next()?.replace('#', "0"));
+        let spellings = self.spellings(param).into_iter().filter(|it| first(it).is_some());
+        spellings.min_by_key(|it| first(it).is_some_and(|node| !node.shape().is_like(&it.layout.stored)))
+    }
+
+    pub fn convert_all<'p>(&mut self, params: impl IntoIterator<Item = &'p Param>) -> Result<()> {
+        params.into_iter().filter(|it| !it.sources.is_empty()).try_for_each(|it| self.convert(it))
+    }
+
+    pub fn convert(&mut self, param: &Param) -> Result<()> {
+        let source = match (self.find(param), param.presence) {
+            (None, Presence::Optional | Presence::Idle) => return Ok(()),
+            (Some(Source { name, .. }), Presence::Idle) => {
+                self.used.extend(bias_of(&name).into_iter().chain([name]));
+                return Ok(());
+            }
+            (found, _) => found.unwrap_or_else(|| self.spellings(param).swap_remove(0)),
+        };
+        let origin = self.origin(&source, &param.shape, param.edit)?;
+        self.made.extend(origin.map(|origin| (param.name.clone(), origin)));
+        self.bias(param, &source)
+    }
+
+    /// Absent if a part is absent or unfit, which is then noted.
+    fn origin(&mut self, source: &Source, shape: &[usize], edit: Edit) -> Result<Option<Origin>> {
+        let (Source { name, layout }, mut shape) = (source, shape.to_vec());
+        // With more parts than tensors, some are absent: there is no need to name them all.
+        let numbered = (0..=self.parts.len()).map(|number| name.replace('#', &number.to_string()));
+        let (layouts, rounds): (Vec<_>, _) = if name.contains('|') {
+            let half = |name: &str| (name.to_owned(), Layout::same(&[shape[0], shape[1] / 2]));
+            (name.split('|').map(half).collect(), shape[0])
+        } else if name.contains('#') && shape.len() == 3 {
+            (numbered.take(shape[0]).map(|name| (name, layout.of_one_matrix())).collect(), 1)
+        } else if name.contains('#') {
+            let shards = numbered.map_while(|name| Some((self.parts.get(&name)?.shape().rows(), name)));
+            let shards: Vec<_> = shards.collect();
+            let rows = shards.iter().map(|shard| shard.0).sum();
+            if rows < shape[0] {
+                self.absent.push(format!("`{}`", name.replace('#', &shards.len().to_string())));
+                return Ok(None);
+            }
+            shape[0] = rows;
+            (shards.into_iter().map(|(rows, name)| (name, Layout::same(&[rows, shape[1]]))).collect(), 1)
+        } else {
+            (vec![(name.clone(), layout.clone())], layout.matrices)
+        };
+        let parts: Vec<_> = layouts.iter().map(|(name, layout)| self.take(name, &layout.stored, edit)).collect();
+        let Some(parts) = parts.into_iter().collect() else { return Ok(None) };
+        let views = layouts.iter().enumerate().flat_map(|(part, (_, layout))| {
+            layout.views().into_iter().map(move |view| (part, view))
+        });
+        let views: Vec<_> = views.collect();
+        let rounds = if views.len() == 1 { 1 } else { rounds };
+        Ok(Some(Origin::new(Shape::new(shape)?, parts, Pieces::new(views, rounds), edit)))
     }
 
     /// Converts a bias that llama.cpp has a place for. One that is not zero must be used by both
     /// llama.cpp and transformers, or by neither.
-    fn bias(&mut self, weight: &Param, name: String) -> Result<()> {
-        if !self.parts.contains_key(&name) && weight.bias != Presence::Required {
+    fn bias(&mut self, weight: &Param, source: &Source) -> Result<()> {
+        // A stack of experts that is no module has its bias beside it, as `down_proj_bias`.
+        let beside = format!("{}_bias", source.name.trim_end_matches(".weight"));
+        let is_beside = weight.shape.len() == 3 && self.parts.contains_key(&beside);
+        let Some(name) = is_beside.then_some(beside).or(bias_of(&source.name)) else {
+            self.absent.extend((weight.bias == Presence::Required).then(|| format!("`{}_bias`", source.name)));
+            return Ok(());
+        };
+        // In a tower each bias is a param, and DeepSeek-V4 names the selection bias like the router's.
+        let is_spoken_for = self.used.contains(&name) && weight.bias == Presence::Never;
+        if is_spoken_for || !self.parts.contains_key(&name.replace('#', "0")) && weight.bias != Presence::Required {
             return Ok(());
         }
-        let conversion = match weight.conversion {
-            Conversion::Permute { .. } => &weight.conversion,
-            _ => &Conversion::Widen,
-        };
-        let Some(origin) = self.origin(&name, Shape::new(vec![weight.outputs()])?, conversion)
-        else {
+        let shape = weight.bias_shape();
+        let layout = if weight.shape.len() == 1 { Layout::same(shape) } else { source.layout.of_bias() };
+        let stacked = [shape, &[1]].concat();
+        let as_stored = if name.contains('#') { &stacked } else { shape };
+        let Some(origin) = self.origin(&Source { name: name.clone(), layout }, as_stored, Edit::None)? else {
             return Ok(());
         };
+        let origin = Origin::new(Shape::new(shape.into())?, origin.parts, Pieces::clone(&origin.pieces), Edit::Widen);
         let rule = self.architecture.biases.iter().find(|(part, _)| name.contains(part));
         let is_loaded = match rule {
             Some((_, flag)) => flag.map_or(Ok(true), |flag| self.config.flag(flag))?,
             None => false,
         };
-        let gguf = weight.bias_name();
-        if is_loaded != gguf.is_some()
-            && origin.loaded.rows(0..1)?.values.iter().any(|&it| it != 0.0)
-        {
+        let (gguf, rows) = (weight.bias_name(), 0..origin.loaded.shape().rows());
+        if is_loaded != gguf.is_some() && origin.loaded.rows(rows)?.values.iter().any(|&it| it != 0.0) {
             let problem = match is_loaded {
                 true => "llama.cpp has no place in this architecture for",
                 false => "with this config.json, transformers ignores",
@@ -189,60 +183,24 @@ impl Converter<'_> {
     }
 
     /// The tensor of this name, or else a note of what is wrong with it.
-    fn take(&mut self, name: String, extents: &[usize]) -> Option<Part> {
-        let Some(node) = self.parts.get(&name).cloned() else {
+    fn take(&mut self, name: &str, extents: &[usize], edit: Edit) -> Option<Part> {
+        use GgmlType::{BF16, F16, F32, I32, I64, MXFP4};
+        let Some(node) = self.parts.get(name).cloned() else {
             self.absent.push(format!("`{name}`"));
             return None;
         };
-        self.used.insert(name.clone());
-        let floats = [GgmlType::F32, GgmlType::F16, GgmlType::BF16].map(Encoding::Ggml);
-        if node.shape().extents() != extents {
+        self.used.insert(name.into());
+        let (kinds, wanted) = match edit {
+            Edit::Indices => (&[I32, I64][..], "I32 or I64"),
+            _ => (&[F32, F16, BF16, MXFP4][..], "F32, F16 or BF16"),
+        };
+        if !node.shape().is_like(extents) {
             self.unfit.push(format!("`{name}` is {} instead of {extents:?}", node.shape()));
-        } else if !floats.contains(&node.encoding()) {
-            self.unfit.push(format!("`{name}` is {} instead of F32, F16 or BF16", node.encoding()));
+        } else if !kinds.iter().any(|&kind| node.encoding() == Encoding::Ggml(kind)) {
+            self.unfit.push(format!("`{name}` is {} instead of {wanted}", node.encoding()));
         } else {
-            return Some(Part { name, node });
+            return Some(Part { name: name.into(), node });
         }
         None
-    }
-
-    /// Skips the tensors outside the language model, as transformers does: a value head, an image
-    /// encoder, draft layers. An unknown tensor inside it may change the result, and is an error.
-    fn account_for_the_rest(&mut self, n_layers: usize) -> Result<()> {
-        let layers = format!("{}{}.", self.prefix, self.architecture.naming.layers);
-        let drafts = n_layers..n_layers + self.config.count_or_zero("num_nextn_predict_layers")?;
-        let is_extra = |name: &str| match name.strip_prefix(&layers) {
-            Some(rest) => {
-                let number = rest.split('.').next().and_then(|number| number.parse().ok());
-                number.is_some_and(|number| drafts.contains(&number))
-            }
-            None => {
-                self.prefix.is_empty()
-                    || !name.starts_with(self.prefix)
-                    || VISION.iter().any(|part| name.contains(part))
-            }
-        };
-        let is_buffer = |name: &str| BUFFERS.iter().any(|end| name.ends_with(end));
-        let rest = self.parts.keys().filter(|name| !self.used.contains(*name) && !is_buffer(name));
-        // When weights are missing, the unused tensors may be those weights under other names.
-        let (extra, unknown): (Vec<_>, Vec<_>) =
-            rest.partition(|name| self.absent.is_empty() && is_extra(name));
-        let [extra, unknown] =
-            [extra, unknown].map(|names| Vec::from_iter(names.iter().map(|it| format!("`{it}`"))));
-        let lists = [("absent: ", &self.absent), ("", &self.unfit), ("unknown: ", &unknown)];
-        let lines: Vec<_> = (lists.into_iter().filter(|(_, items)| !items.is_empty()))
-            .map(|(label, items)| format!("{label}{}", some_of(items)))
-            .collect();
-        if !lines.is_empty() {
-            return Err(fault!("the weights do not fit config.json:\n{}", lines.join("\n")));
-        }
-        if !extra.is_empty() {
-            let names = some_of(&extra);
-            self.warnings.push(fault!("left out, since not part of the text model: {names}"));
-        }
-        for ((setting, problem), names) in &self.odd_biases {
-            self.model.differ(setting, fault!("`{setting}`: {problem} {}", some_of(names)));
-        }
-        Ok(())
     }
 }

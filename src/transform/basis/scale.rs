@@ -83,6 +83,8 @@ impl Map for Scaled {
             match self.scale.side {
                 Side::Inputs => multiply(values, of_expert(row, width)),
                 Side::Outputs(count) if self.shape.is_vector() => multiply(&mut values[width - count..], factors),
+                // A norm's gains, with a row for each group.
+                Side::Outputs(count) if count == self.shape.elements() => multiply(values, &factors[row * width..]),
                 Side::Outputs(count) => {
                     if let Some(channel) = (row % height + count).checked_sub(height) {
                         let factor = of_expert(row, count)[channel];
