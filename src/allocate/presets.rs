@@ -231,6 +231,7 @@ fn file_type_of(encoding: Encoding) -> Option<u32> {
     match encoding {
         Encoding::Ggml(MXFP4) => Some(38),
         Encoding::Ggml(NVFP4) => Some(39),
+        Encoding::Ggml(F8_E4M3) => Some(42),
         other => Preset::from_name(&other.to_string())?.file_type,
     }
 }

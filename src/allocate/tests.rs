@@ -184,7 +184,7 @@ fn the_coarse_types_take_back_part_of_their_shrinkage() {
 fn bytes_depend_on_neither_tiles_nor_instruction_set() {
     let mut values = weights(20);
     values[..300].fill(-0.0);
-    values[3 * WIDTH] = 900.0;
+    values[3 * WIDTH] = 440.0;
     for (kind, covariance) in cases() {
         let tensor = quantize(head(&[2, 10, WIDTH], &values, covariance), kind);
         let whole = same_at_every_level(|| bytes(&tensor, 0..20).unwrap());

@@ -6,8 +6,8 @@
 use fearless_simd::i32x16;
 use fearless_simd::prelude::*;
 
+use super::fp8::e4m3;
 use super::kernel::{self, Cursor, Kernel, Packed, reciprocal, splat, to_code};
-use super::source_only::e4m3;
 use super::types::Codec;
 use super::{Effort, GgmlType};
 use crate::numeric::simd::{F32s, U32s};

@@ -17,7 +17,6 @@ pub(super) const Q8_K: Codec = reads(|bytes, values| {
     });
 });
 
-pub(super) const F8_E4M3: Codec = reads(|bytes, values| each(bytes, values, |[byte]| e4m3(byte)));
 pub(super) const F64: Codec =
     reads(|bytes, values| each(bytes, values, |x| f64::from_le_bytes(x) as f32));
 pub(super) const I8: Codec = reads(|bytes, values| signed_bytes(bytes, 1.0, values));
@@ -40,17 +39,6 @@ fn signed_bytes(bytes: &[u8], scale: f32, values: &mut [f32]) {
     for (value, byte) in values.iter_mut().zip(bytes) {
         *value = f32::from(byte.cast_signed()) * scale;
     }
-}
-
-/// The 8-bit float with 4 exponent bits that has no infinity, and NaN in place of ±480.
-#[inline]
-pub(crate) fn e4m3(byte: u8) -> f32 {
-    let magnitude = match byte & 0x7f {
-        0x7f => f32::NAN,
-        subnormal @ ..8 => f32::from(subnormal) / 512.0,
-        normal => f32::from_bits((u32::from(normal) + (120 << 3)) << 20),
-    };
-    f32::from_bits(magnitude.to_bits() | u32::from(byte & 0x80) << 24)
 }
 
 #[cfg(test)]

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Overflow, Request, float, fp4, source_only, ternary, vector};
+use super::{Overflow, Request, float, fp4, fp8, source_only, ternary, vector};
 
 type Encoder = fn(Request<'_>, &mut [u8]) -> Result<(), Overflow>;
 
@@ -68,6 +68,7 @@ ggml_types! {
     F32 = 0, 1 in 4, F16, 0.3, false, float::F32;
     F16 = 1, 1 in 2, F16, 0.3, false, float::F16;
     BF16 = 30, 1 in 2, F16, 0.3, false, float::BF16;
+    F8_E4M3 = 43, 1 in 1, F16, 0.3, false, fp8::F8_E4M3;
 
     Q4_0 = 2, 32 in 18, F16, 3.0, false, super::legacy::Q4_0;
     Q4_1 = 3, 32 in 20, F16, 3.0, false, super::legacy::Q4_1;
@@ -98,7 +99,6 @@ ggml_types! {
 
     Q8_1 = 9, 32 in 36, F16, 0.0, false, source_only::Q8_1;
     Q8_K = 15, 256 in 292, F16, 0.0, false, source_only::Q8_K;
-    F8_E4M3 = 43, 1 in 1, F16, 0.0, false, source_only::F8_E4M3;
     F64 = 28, 1 in 8, F16, 0.0, false, source_only::F64;
     I8 = 24, 1 in 1, F16, 0.0, false, source_only::I8;
     I16 = 25, 1 in 2, F16, 0.0, false, source_only::I16;

@@ -92,6 +92,23 @@ def test_no_more_error_than_ggml(run_recipe, tmp_path, real_model, weighted):
     assert worse == {}
 
 
+def test_f8_e4m3_is_rounded_as_ggml_rounds_it(run_recipe, tmp_path):
+    """Every F16 below the type's limit, which includes every tie, and values between them."""
+    halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    halves = halves[np.abs(halves) < 464].astype(np.float32)
+    rows = np.resize(np.concatenate([halves, np.nextafter(halves, 0), np.nextafter(halves, 500)]), (600, 256))
+    write_gguf(tmp_path / "model.gguf", {"0.weight": rows})
+    out = run_recipe("""
+        version = 1
+        stages.model = { kind = "load", source = "model.gguf" }
+        stages.rounded = { kind = "quantize", input = "model", type = "F8_E4M3" }
+        stages.file = { kind = "encode", input = "rounded", format = "gguf", path = "out.gguf" }
+    """)
+    file = gguf.GGUFReader(out / "out.gguf")
+    assert file.fields["general.file_type"].contents() == gguf.LlamaFileType.MOSTLY_F8_E4M3
+    assert file.tensors[0].data.tobytes() == Ggml().encode("F8_E4M3", rows, None).tobytes()
+
+
 def test_q2_0_has_less_error_than_ggmls(run_recipe, tmp_path, gpt2):
     """The gguf package cannot read this type, so the one tensor is taken from the file's end."""
     (rows, _), (kind, block, size) = real_rows(gpt2, count=32, every=1)[0], LAYOUTS["Q2_0"]
