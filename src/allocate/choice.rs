@@ -1,6 +1,6 @@
 //! Decides each tensor's type: exemptions, then rules, then the type, preset or target, then the fallback.
 
-use super::eligible::{exemption, fitting, for_kernel};
+use super::eligible::{exemption, fitting, for_kernel, is_better_kept};
 use super::mix::Mix;
 use super::presets::Preset;
 use super::target::SizeTarget;
@@ -46,6 +46,8 @@ pub(crate) enum Decider {
     Rule(usize),
     Type,
     Preset,
+    /// The preset's type would add error and save nothing.
+    Source,
     Target,
 }
 
@@ -59,7 +61,7 @@ impl Choice<'_> {
     pub fn key(&self) -> String {
         match self.by {
             Decider::Rule(index) => format!("/rules/{index}/type"),
-            Decider::Preset => "/preset".into(),
+            Decider::Preset | Decider::Source => "/preset".into(),
             Decider::Target => "/target".into(),
             Decider::Type | Decider::Exemption => "/type".into(),
         }
@@ -86,7 +88,14 @@ impl Policy {
                 let mix = Mix::new(preset, model);
                 Box::new(move |tensor| {
                     let (kind, reason) = mix.type_of(tensor);
-                    (kind.map(Encoding::Ggml), reason, Decider::Preset)
+                    let asked = kind.map(Encoding::Ggml);
+                    match asked.map(|asked| fitting(asked, tensor.shape().width())) {
+                        Some(other) if is_better_kept(tensor, other) => {
+                            let reason = format!("{reason}; {other} is no smaller than MXFP4");
+                            (None, reason, Decider::Source)
+                        }
+                        _ => (asked, reason, Decider::Preset),
+                    }
                 })
             }
         };

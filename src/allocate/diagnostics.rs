@@ -105,7 +105,7 @@ fn requantized(choices: &[Choice<'_>]) -> Option<Fault> {
     })
 }
 
-/// Warns when fallbacks and rules decide most of the weights.
+/// Warns when fallbacks, rules and the source's types decide most of the weights.
 fn misleading_label(choices: &[Choice<'_>], preset: &Preset) -> Option<Fault> {
     let weights = |counts: fn(&&Choice<'_>) -> bool| -> f64 {
         choices.iter().filter(counts).map(|choice| choice.tensor.shape().elements() as f64).sum()

@@ -31,6 +31,17 @@ pub(super) fn exemption(tensor: &Tensor, model: &Model) -> Option<&'static str> 
         })
 }
 
+/// Whether the tensor is MXFP4, and this quantized type would save no bytes. Models are published
+/// in MXFP4, so those values are the exact ones, and another type could only add error.
+pub(super) fn is_better_kept(tensor: &Tensor, other: Encoding) -> bool {
+    let held = tensor.node.encoding();
+    let saves_nothing = other.bytes(tensor.shape()) >= tensor.node.bytes();
+    held == Encoding::Ggml(GgmlType::MXFP4)
+        && other != held
+        && other.is_quantized()
+        && saves_nothing
+}
+
 /// Adapts an MNN grid to a convolution: its block size counts input channels, and each channel has
 /// a whole kernel of weights.
 pub(super) fn for_kernel(asked: Encoding, tensor: &Tensor) -> Encoding {

@@ -11,7 +11,7 @@ use knapsack::Item;
 use prediction::Subject;
 
 use super::choice::{Choice, Decider};
-use super::eligible::{Fallback, fitting};
+use super::eligible::{Fallback, fitting, is_better_kept};
 use super::presets::demands_importance;
 use super::rounding::Rounder;
 use crate::error::{Fault, Result, fault};
@@ -159,6 +159,10 @@ impl SizeTarget {
         if types.is_empty() {
             return Err(fault!("each of `types` needs importance, and `{name}` has none")
                 .hint("calibrate first, add another type, or give the tensor a rule"));
+        }
+        if self.types == DEFAULT_TYPES {
+            let needless = types.iter_mut().filter(|kind| is_better_kept(tensor, **kind));
+            needless.for_each(|kind| *kind = tensor.node.encoding());
         }
         types.sort_by_key(|&kind| (kind.bytes(tensor.shape()), kind));
         types.dedup();
