@@ -6,9 +6,10 @@ use std::sync::{Arc, OnceLock};
 use super::store::Store;
 use crate::error::{Fault, Result, fault};
 use crate::flow::{Extent, Node, Read, Tile};
-use crate::format::safetensors::{self, Header, TensorInfo};
+use crate::format::safetensors::{self, Dtype, Header, TensorInfo};
 use crate::format::{ByteRanges, InputFile};
 use crate::quant::{Encoding, GgmlType};
+use crate::tensor::Shape;
 
 pub(super) struct WeightFile {
     pub name: String,
@@ -39,6 +40,11 @@ impl WeightFile {
         self.mapped.get_or_init(|| self.download()).as_ref().map_err(Fault::clone)
     }
 
+    /// Whether its data can be read without a download.
+    pub fn is_local(&self) -> bool {
+        self.mapped.get().is_some()
+    }
+
     fn download(&self) -> Result<Arc<InputFile>> {
         let file = InputFile::open(&self.store.fetch(&self.name)?)?;
         // The download was checked against its hash, and the ranged request was not.
@@ -57,6 +63,13 @@ impl WeightFile {
 }
 
 impl Stored {
+    /// The same bytes under another type and shape.
+    pub fn viewed(&self, dtype: Dtype, extents: Vec<usize>) -> Result<Self> {
+        let info = TensorInfo { dtype, shape: Shape::new(extents)?, ..self.info.clone() };
+        assert_eq!(info.bytes(), self.info.bytes(), "a view covers its tensor");
+        Ok(Self { file: self.file.clone(), info })
+    }
+
     /// A plain read of the tensor, if ggml has its type.
     pub fn node(&self) -> Option<Node> {
         Some(self.node_as(safetensors::ggml_type(self.info.dtype)?))

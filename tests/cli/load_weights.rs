@@ -104,8 +104,11 @@ fn the_tensors_decide_whether_a_checkpoint_is_quantized() {
     for (method, tensor, dtype) in [
         ("bitsandbytes", "weight.quant_state.bitsandbytes__nf4", Dtype::U8),
         ("bitsandbytes", "weight", Dtype::I8),
-        ("gptq", "qweight", Dtype::I32),
-        ("compressed-tensors", "weight_packed", Dtype::I32),
+        ("auto-round", "qweight", Dtype::I32),
+        ("hqq", "W_q", Dtype::I32),
+        ("compressed-tensors", "bitmask", Dtype::U8),
+        ("modelopt", "pre_quant_scale", Dtype::F32),
+        ("fp8", "weight", Dtype::I8),
         ("compressed-tensors", "weight_scale", Dtype::F32),
         ("fp8", "weight_scale_inv", Dtype::F32),
         ("quark", "weight", Dtype::F8_E4M3),

@@ -15,6 +15,7 @@ mod load_gguf;
 mod load_hub;
 mod load_hub_access;
 mod load_hub_downloads;
+mod load_quantized;
 mod load_sentencepiece;
 mod load_settings;
 mod load_shards;

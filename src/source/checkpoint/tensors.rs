@@ -198,7 +198,9 @@ impl Converter<'_> {
         let floats = [GgmlType::F32, GgmlType::F16, GgmlType::BF16].map(Encoding::Ggml);
         if node.shape().extents() != extents {
             self.unfit.push(format!("`{name}` is {} instead of {extents:?}", node.shape()));
-        } else if !floats.contains(&node.encoding()) {
+        } else if !floats.contains(&node.encoding())
+            && node.encoding() != Encoding::Ggml(GgmlType::MXFP4)
+        {
             self.unfit.push(format!("`{name}` is {} instead of F32, F16 or BF16", node.encoding()));
         } else {
             return Some(Part { name, node });

@@ -1,35 +1,53 @@
-//! Stored tensors as nodes, with FP8 weights multiplied by their scales.
+//! FP8 weights, multiplied by their scales under any vendor's name for them.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::ops::Range;
-
-use half::f16;
 use indexmap::IndexMap;
 
-use crate::error::{Result, fault, some_of};
-use crate::flow::{Extent, Node, Read, Tile};
+use super::inventory::Inventory;
+use super::plain::plain;
+use super::scaled::{ALL, Block, MATRIX, ROW, Scaled};
+use crate::error::{Result, fault};
+use crate::flow::Node;
 use crate::format::safetensors::Dtype;
-use crate::quant::{Encoding, GgmlType, e4m3};
 use crate::source::weight_file::Stored;
-use crate::tensor::Shape;
 
-/// The rows and columns that share a scale.
-pub(super) type Block = [usize; 2];
-
-/// Where the config states no block, the scales' shape may show DeepSeek's or MXFP8's.
 const DEEPSEEK_BLOCK: Block = [128, 128];
-const MX_BLOCK: Block = [1, 32];
+pub(super) const MX_BLOCK: Block = [1, 32];
 
-/// Both multiply the weight, in spite of the first one's name.
-const SCALE_SUFFIXES: [&str; 2] = ["_scale_inv", "_scale"];
+/// What the scales' shape may show where the config states no block. FBGEMM's stacked experts are
+/// transposed, and have a scale for each column.
+pub(super) const USUAL_BLOCKS: [Block; 5] = [DEEPSEEK_BLOCK, MATRIX, ROW, [ALL, 1], MX_BLOCK];
+
+/// All multiply the weight, in spite of the first one's name. The last is for ModelOpt's experts.
+const SCALE_SUFFIXES: [&str; 3] = ["_scale_inv", "_scale", "_weight_scale"];
 
 pub(super) fn is_fp8(dtype: Dtype) -> bool {
     matches!(dtype, Dtype::F8_E4M3 | Dtype::F8_E5M2)
 }
 
-/// The name of the tensor that a tensor of this name would scale.
-pub(super) fn weight_of_scale(name: &str) -> Option<&str> {
-    SCALE_SUFFIXES.iter().find_map(|suffix| name.strip_suffix(suffix))
+/// The name of the tensor that a tensor of this name would scale. `X.scale` is not among them,
+/// since some models have a parameter of that name.
+pub(super) fn weight_of_scale(name: &str) -> Option<String> {
+    let mistral = name.strip_suffix(".qscale_weight").map(|module| format!("{module}.weight"));
+    mistral.or_else(|| SCALE_SUFFIXES.iter().find_map(|it| name.strip_suffix(it)).map(Into::into))
+}
+
+/// The names that a quantized weight's scales may have.
+pub(super) fn scale_names(weight: &str) -> Vec<String> {
+    let mut names = Vec::from(SCALE_SUFFIXES.map(|suffix| format!("{weight}{suffix}")));
+    if let Some(module) = weight.strip_suffix(".weight") {
+        // DeepSeek-V4's name, and Mistral's.
+        names.extend([format!("{module}.scale"), format!("{module}.qscale_weight")]);
+        // The shards of Qwen's n-gram table share one scale.
+        let table = module.rsplit_once(".shard_").filter(|(_, number)| !number.contains('.'));
+        names.extend(table.map(|(table, _)| format!("{table}.weight_scale")));
+    }
+    names
+}
+
+pub(super) fn take_scale<'a>(tensors: &mut Inventory<'a>, weight: &str) -> Result<&'a Stored> {
+    let names = scale_names(weight);
+    let scale = names.iter().find_map(|name| tensors.take(name));
+    scale.ok_or_else(|| fault!("is quantized, but `{}` is absent", names[0]))
 }
 
 /// The tensors in their order, without the scales.
@@ -37,160 +55,25 @@ pub(in crate::source::checkpoint) fn dequantize(
     tensors: &[Stored],
     block: Option<Block>,
 ) -> Result<IndexMap<String, Node>> {
-    let by_name: BTreeMap<_, _> = tensors.iter().map(|one| (one.info.name.as_str(), one)).collect();
-    let (mut nodes, mut scales, mut faults) = (IndexMap::new(), BTreeSet::new(), Vec::new());
-    for stored in tensors {
-        let name = &stored.info.name;
-        let node = if is_fp8(stored.info.dtype) {
-            let named = |suffix: &&str| by_name.get(format!("{name}{suffix}").as_str()).copied();
-            let scale = SCALE_SUFFIXES.iter().find_map(named);
-            scales.extend(scale.map(|scale| &scale.info.name));
-            scaled(stored, scale, block)
-        } else {
-            plain(stored)
+    let mut inventory = Inventory::new(tensors);
+    let mut scaled = inventory.unpack(|tensors, weight| {
+        if !is_fp8(weight.info.dtype) {
+            return Ok(None);
+        }
+        let scale = take_scale(tensors, &weight.info.name)?;
+        // Lookup tables have one scale, or MXFP8's, whatever block the matrices have.
+        let blocks = block.map_or(USUAL_BLOCKS.into(), |block| vec![block, MATRIX, MX_BLOCK]);
+        let scaled = Scaled::fitting(plain(weight)?, scale, &blocks)?;
+        Ok(Some((weight.info.name.clone(), scaled.node())))
+    })?;
+    let node_of = |tensor: &Stored| {
+        let name = &tensor.info.name;
+        let node = match scaled.swap_remove(name) {
+            Some(node) => Ok(node),
+            None if inventory.is_taken(name) => return None,
+            None => plain(tensor).map_err(|fault| fault!("`{name}` {fault}")),
         };
-        match node {
-            Ok(node) => _ = nodes.insert(name.clone(), node),
-            Err(fault) => faults.push(format!("`{name}` {fault}")),
-        }
-    }
-    if !faults.is_empty() {
-        return Err(fault!("{}", some_of(&faults)));
-    }
-    nodes.retain(|name, _| !scales.contains(name));
-    Ok(nodes)
-}
-
-fn plain(stored: &Stored) -> Result<Node> {
-    if let Some(node) = stored.node() {
-        return Ok(node);
-    }
-    let value_of: fn(u8) -> f32 = match stored.info.dtype {
-        Dtype::F8_E4M3 => e4m3,
-        Dtype::F8_E5M2 => |byte| f16::from_bits(u16::from(byte) << 8).to_f32(),
-        Dtype::F8_E8M0 => e8m0,
-        Dtype::U8 | Dtype::BOOL => f32::from,
-        other => return Err(fault!("has the type {other}, which pipe cannot read")),
+        Some(node.map(|node| (name.clone(), node)))
     };
-    let (bytes, values) =
-        (stored.node_as(GgmlType::I8), std::array::from_fn(|at| value_of(at as u8)));
-    Ok(Node::read(stored.info.shape.clone(), Encoding::F32, Bytes { bytes, values }))
-}
-
-fn scaled(weight: &Stored, scale: Option<&Stored>, block: Option<Block>) -> Result<Node> {
-    let shape = &weight.info.shape;
-    let scale = scale.ok_or_else(|| {
-        fault!("is FP8, but `{}{}` is absent", weight.info.name, SCALE_SUFFIXES[0])
-    })?;
-    let (height, width) = (shape.matrix_rows().max(1), shape.width().max(1));
-    let blocks = block
-        .map_or(vec![[height, width], [1, width], DEEPSEEK_BLOCK, MX_BLOCK], |block| vec![block]);
-    let found = scale.info.shape.extents();
-    let long_axes = |extents: &[usize]| Vec::from_iter(extents.iter().copied().filter(|&n| n != 1));
-    let fits = |block: &&Block| long_axes(&grid(shape, **block)) == long_axes(found);
-    let &block = blocks.iter().find(fits).ok_or_else(|| {
-        let block = block.unwrap_or(DEEPSEEK_BLOCK);
-        let (name, wanted) = (&scale.info.name, grid(shape, block));
-        fault!(
-            "is {shape}, so in blocks of {block:?} its `{name}` must be {wanted:?}, not {found:?}"
-        )
-    })?;
-    // Reshapes the scales to the grid of blocks, whatever axes of length 1 the file has.
-    let mut info = scale.info.clone();
-    info.shape = Shape::new(grid(shape, block))?;
-    info.dtype = match info.dtype {
-        // As in transformers, a byte is an exponent: older PyTorch has no E8M0 type to save it as.
-        Dtype::U8 | Dtype::F8_E8M0 => Dtype::F8_E8M0,
-        float @ (Dtype::F64 | Dtype::F32 | Dtype::F16 | Dtype::BF16) => float,
-        other => return Err(fault!("has scales of the type {other}, which pipe cannot read")),
-    };
-    let scales = plain(&Stored { file: scale.file.clone(), info })?;
-    let scaled = Scaled { weights: plain(weight)?, scales, block };
-    Ok(Node::read(shape.clone(), Encoding::F32, scaled))
-}
-
-/// The shape of a weight's scales.
-fn grid(weight: &Shape, [rows, columns]: Block) -> Vec<usize> {
-    let stacked = &weight.extents()[..weight.extents().len().saturating_sub(2)];
-    [stacked, &[weight.matrix_rows().div_ceil(rows), weight.width().div_ceil(columns)]].concat()
-}
-
-/// The byte stands for 2^(byte - 127), and 255 for NaN.
-fn e8m0(byte: u8) -> f32 {
-    if byte == u8::MAX { f32::NAN } else { libm::ldexpf(1.0, i32::from(byte) - 127) }
-}
-
-/// A tensor of one byte a value, decoded by a table.
-struct Bytes {
-    bytes: Node,
-    values: [f32; 256],
-}
-
-impl Read for Bytes {
-    fn tile(&self, rows: Range<usize>) -> Result<Tile<'_>> {
-        let bytes = self.bytes.root().1.tile(rows)?;
-        let values = bytes.bytes().iter().map(|&byte| self.values[usize::from(byte)]);
-        Ok(Tile::computed(bytes.width(), values.collect()))
-    }
-
-    fn extents(&self, rows: Range<usize>) -> Vec<Extent> {
-        self.bytes.root().1.extents(rows)
-    }
-}
-
-struct Scaled {
-    weights: Node,
-    scales: Node,
-    block: Block,
-}
-
-impl Scaled {
-    /// The row of the scales that serves a row of the weights.
-    fn band(&self, row: usize) -> usize {
-        let height = self.weights.shape().matrix_rows();
-        row / height * self.scales.shape().matrix_rows() + row % height / self.block[0]
-    }
-
-    fn bands(&self, rows: &Range<usize>) -> Range<usize> {
-        if rows.is_empty() { 0..0 } else { self.band(rows.start)..self.band(rows.end - 1) + 1 }
-    }
-}
-
-impl Read for Scaled {
-    fn tile(&self, rows: Range<usize>) -> Result<Tile<'_>> {
-        let (bands, width) = (self.bands(&rows), self.weights.shape().width());
-        let scales = self.scales.root().1.tile(bands.clone())?;
-        let mut values = self.weights.root().1.tile(rows.clone())?.values().to_vec();
-        for (row, values) in rows.zip(values.chunks_mut(width.max(1))) {
-            let scales = &scales.values()[(self.band(row) - bands.start) * scales.width()..];
-            for (values, scale) in values.chunks_mut(self.block[1]).zip(scales) {
-                values.iter_mut().for_each(|value| *value *= scale);
-            }
-        }
-        Ok(Tile::computed(width, values))
-    }
-
-    fn extents(&self, rows: Range<usize>) -> Vec<Extent> {
-        let scales = self.scales.root().1.extents(self.bands(&rows));
-        [self.weights.root().1.extents(rows), scales].concat()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn e4m3_follows_its_definition() {
-        for byte in 0..0x7f_u8 {
-            let (exponent, mantissa) = (i32::from(byte >> 3), f32::from(byte & 7) / 8.0);
-            let value = match exponent {
-                0 => libm::ldexpf(mantissa, -6),
-                _ => libm::ldexpf(1.0 + mantissa, exponent - 7),
-            };
-            assert_eq!((e4m3(byte), e4m3(byte | 0x80)), (value, -value));
-        }
-        assert_eq!(e4m3(0x7e), 448.0);
-        assert!(e4m3(0x7f).is_nan() && e4m3(0xff).is_nan());
-    }
+    tensors.iter().filter_map(node_of).collect()
 }

@@ -1,9 +1,21 @@
 //! A checkpoint's weights as transformers would load them: the right files, under the model's own
-//! names, with FP8 multiplied out and LoRA adapters merged in.
+//! names, with quantized matrices unpacked and LoRA adapters merged in.
 
+mod compressed;
+mod fields;
+mod fp4;
 pub(super) mod fp8;
+mod gptq;
+mod inventory;
+mod method;
+mod modelopt;
+mod plain;
 mod quantization;
+mod scaled;
+mod schemes;
 mod shards;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 
@@ -18,19 +30,20 @@ use crate::source::weight_file::Stored;
 use crate::source::{Folder, adapter, wrappers};
 
 pub(super) struct Weights {
-    /// In the files' order. Each is a plain read.
+    /// Each is a plain read.
     pub parts: Vec<Part>,
     /// The `__metadata__` of the files' headers.
     pub metadata: BTreeMap<String, String>,
 }
 
-/// Reads headers only. An adapter may change `vocab_size` and `tie_word_embeddings` in the config.
+/// Reads only headers and the shapes of packed matrices. An adapter may change `vocab_size` and
+/// `tie_word_embeddings` in the config.
 pub(super) fn read(folder: &mut Folder, config: &mut Config) -> Result<Weights> {
     let files = shards::open(folder, config)?;
     let metadata = files.iter().flat_map(|file| file.header.metadata.clone()).collect();
     let stored = without_wrappers(files.iter().flat_map(|file| file.tensors()))?;
-    let block = quantization::fp8_block(config, &stored)?;
-    let mut tensors = fp8::dequantize(&stored, block)?;
+    let method = method::Method::stated(folder, config, &stored)?;
+    let mut tensors = quantization::unpack(&stored, &method)?;
     adapter::merge_all(folder, config, &mut tensors)?;
     let parts = tensors.into_iter().map(|(name, node)| Part { name, node }).collect();
     Ok(Weights { parts, metadata })

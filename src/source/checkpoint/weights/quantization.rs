@@ -1,88 +1,115 @@
-//! Decides whether a checkpoint is quantized. The tensors decide, because `quantization_config`
-//! often outlives the quantization, as after merging a QLoRA adapter.
+//! Unpacks a checkpoint's quantized matrices, or refuses them. The tensors decide whether there are
+//! any, because `quantization_config` often outlives the quantization, as after merging a QLoRA adapter.
 
 use std::collections::BTreeSet;
 
-use serde_json::Value;
+use indexmap::IndexMap;
 
-use super::fp8::{self, Block};
-use crate::arch::config::Config;
-use crate::error::{Fault, Result, fault};
+use super::gptq::Settings;
+use super::inventory::Inventory;
+use super::method::{Family, Method};
+use super::schemes::Schemes;
+use super::{compressed, fp4, fp8, modelopt};
+use crate::error::Result;
+use crate::flow::Node;
 use crate::format::safetensors::{Dtype, TensorInfo};
 use crate::source::weight_file::Stored;
 
-/// The block that the config states for FP8 weights. Refuses any other quantization.
-pub(super) fn fp8_block(config: &Config, tensors: &[Stored]) -> Result<Option<Block>> {
-    let infos = || tensors.iter().map(|tensor| &tensor.info);
-    let fp8_weights: BTreeSet<_> =
-        infos().filter(|info| fp8::is_fp8(info.dtype)).map(|info| &*info.name).collect();
-    let names: BTreeSet<_> = infos().map(|info| &*info.name).collect();
-    // This is `None` for a tensor that scales no other.
-    let has_fp8_weight = |info: &TensorInfo| {
-        let weight = fp8::weight_of_scale(&info.name).filter(|weight| names.contains(weight))?;
-        Some(fp8_weights.contains(weight))
+/// The ends of the names of what serves to quantize activations and the KV cache.
+const NOT_FOR_WEIGHTS: [&str; 18] = [
+    ".input_scale",
+    ".input_scale_ub",
+    ".input_global_scale",
+    ".input_zero_point",
+    "_input_scale",
+    ".activation_scale",
+    "_activation_scale",
+    ".qscale_act",
+    ".output_scale",
+    ".output_zero_point",
+    ".q_scale",
+    ".k_scale",
+    ".v_scale",
+    ".kv_scale",
+    ".prob_scale",
+    ".q_zero_point",
+    ".k_zero_point",
+    ".v_zero_point",
+];
+
+/// Each matrix under its float name, and the other tensors as they are.
+pub(super) fn unpack(tensors: &[Stored], method: &Method) -> Result<IndexMap<String, Node>> {
+    let is_dropped = |name: &str| NOT_FOR_WEIGHTS.iter().any(|end| name.ends_with(end));
+    let kept = tensors.iter().filter(|it| !(method.is_stated() && is_dropped(&it.info.name)));
+    let tensors: Vec<_> = kept.cloned().collect();
+    if method.changes_float_weights() {
+        return Err(method.refusal("transformers quantizes or rotates it as it runs"));
+    }
+    let mut inventory = Inventory::new(&tensors);
+    let has_codes = |it: &Stored| holds_codes(&it.info, method) || fp8::is_fp8(it.info.dtype);
+    let matrices = match method.family() {
+        Family::Floats => inventory.unpack(fp4::unpack_mx)?,
+        _ if !tensors.iter().any(has_codes) => IndexMap::new(),
+        Family::ModelOpt => inventory.unpack(modelopt::unpack)?,
+        Family::CompressedTensors => {
+            let schemes = Schemes::new(method)?;
+            inventory.unpack(|tensors, codes| compressed::unpack(&schemes, tensors, codes))?
+        }
+        family @ (Family::Gptq | Family::Awq) => {
+            let read = if family == Family::Gptq { Settings::gptq } else { Settings::awq };
+            let settings = read(method)?;
+            inventory.unpack(|tensors, codes| settings.unpack(tensors, codes))?
+        }
+        Family::Unknown => IndexMap::new(),
     };
-    let stated = Stated::of(config);
-    let mut others = infos().filter(|info| has_fp8_weight(info) != Some(true));
-    if let Some(packed) = others.find(|info| stated.is_some() && holds_codes(info)) {
-        return Err(refusal(stated, &format!("`{}` is {}", packed.name, packed.dtype)));
+    let rest: Vec<_> = inventory.rest().cloned().collect();
+    if let Some(evidence) = still_quantized(&rest, &inventory, method) {
+        return Err(method.refusal(&evidence));
     }
-    if let Some(scale) = infos().find(|info| has_fp8_weight(info) == Some(false)) {
-        let evidence = format!("`{}` scales a weight that is not FP8", scale.name);
-        return Err(refusal(stated, &evidence));
-    }
-    match (stated, fp8_weights.first()) {
-        (Some(Stated(keys)), _) if changes_float_weights(keys) => {
-            Err(refusal(stated, "transformers quantizes or rotates it as it runs"))
-        }
-        (Some(stated), Some(weight)) => stated.block(weight),
-        _ => Ok(None),
-    }
+    let has_fp8 = rest.iter().any(|it| fp8::is_fp8(it.info.dtype));
+    let mut nodes = fp8::dequantize(&rest, if has_fp8 { method.fp8_block()? } else { None })?;
+    nodes.extend(matrices);
+    Ok(nodes)
 }
 
-/// Whether it has a type that quantizers pack codes into. GPT-2's attention mask has four axes.
-fn holds_codes(info: &TensorInfo) -> bool {
+/// What shows that the remaining tensors are more than floats, scaled FP8 and tables.
+fn still_quantized(rest: &[Stored], all: &Inventory<'_>, method: &Method) -> Option<String> {
+    let infos = || rest.iter().map(|tensor| &tensor.info);
+    let fp8_weights = || infos().filter(|info| fp8::is_fp8(info.dtype));
+    let fp8_scales: BTreeSet<_> = fp8_weights().flat_map(|it| fp8::scale_names(&it.name)).collect();
+    let others = || infos().filter(|info| !fp8_scales.contains(&info.name));
+    // Without a config, integers under other names may be anything.
+    let is_suspect = |info: &TensorInfo| method.is_stated() || is_named_as_codes(&info.name);
+    let codes = others().find(|info| holds_codes(info, method) && is_suspect(info));
+    if let Some(info) = codes.or(fp8_weights().find(|_| method.family() != Family::Floats)) {
+        let lacks_scales = method.family() == Family::Floats && info.dtype.bitsize() <= 8;
+        let lack = if lacks_scales { ", and has no scales" } else { "" };
+        return Some(format!("`{}` is {}{lack}", info.name, info.dtype));
+    }
+    others().find_map(|TensorInfo { name, .. }| {
+        if fp8::weight_of_scale(name).is_some_and(|weight| all.get(&weight).is_some()) {
+            return Some(format!("`{name}` scales a weight that is not FP8"));
+        }
+        // ModelOpt's AWQ and SmoothQuant leave these.
+        name.ends_with("pre_quant_scale").then(|| format!("`{name}` rescales a matrix's input"))
+    })
+}
+
+/// Whether it has a type that quantizers pack codes into, and is no table of the model's own.
+fn holds_codes(info: &TensorInfo, method: &Method) -> bool {
     use Dtype::{F4, F6_E2M3, F6_E3M2, I8, I16, I32, U8, U16, U32};
-    matches!(info.dtype, F4 | F6_E2M3 | F6_E3M2 | I8 | U8 | I16 | U16 | I32 | U32)
-        && info.shape.extents().len() != 4
-}
-
-fn changes_float_weights(keys: &Value) -> bool {
-    let has_transforms = keys["transform_config"].as_object().is_some_and(|it| !it.is_empty());
-    has_transforms || keys["quant_method"] == "bitnet" || keys["quant_method"] == "fp_quant"
-}
-
-/// config.json's `quantization_config`, or the `quantization` that MLX writes.
-#[derive(Clone, Copy)]
-struct Stated<'a>(&'a Value);
-
-impl<'a> Stated<'a> {
-    fn of(config: &'a Config) -> Option<Self> {
-        config.get("quantization_config").or_else(|| config.get("quantization")).map(Self)
-    }
-
-    fn method(self) -> Option<&'a str> {
-        let is_mlx = self.0.get("bits").is_some() && self.0.get("group_size").is_some();
-        self.0["quant_method"].as_str().or(is_mlx.then_some("mlx"))
-    }
-
-    fn block(self, fp8_weight: &str) -> Result<Option<Block>> {
-        let block = match self.method() {
-            Some("fp8" | "fbgemm_fp8" | "mxfp8") => &self.0["weight_block_size"],
-            Some("compressed-tensors") => {
-                &self.0["config_groups"]["group_0"]["weights"]["block_structure"]
-            }
-            _ => return Err(refusal(Some(self), &format!("`{fp8_weight}` is FP8"))),
-        };
-        match serde_json::from_value::<Option<Block>>(block.clone()) {
-            Ok(block) if block.is_none_or(|block| !block.contains(&0)) => Ok(block),
-            _ => Err(fault!("config.json: the FP8 block size {block} is not two positive numbers")),
-        }
+    match info.dtype {
+        // An unknown method may give its codes any name.
+        I32 if method.family() == Family::Unknown => !info.name.ends_with(".tid2eid"),
+        I32 => is_named_as_codes(&info.name),
+        // GPT-2's attention mask has four axes.
+        F4 | F6_E2M3 | F6_E3M2 | I8 | U8 | I16 | U16 | U32 => info.shape.extents().len() != 4,
+        _ => false,
     }
 }
 
-fn refusal(stated: Option<Stated<'_>>, evidence: &str) -> Fault {
-    let method = stated.and_then(Stated::method).map(|name| format!(", by the method `{name}`"));
-    fault!("the checkpoint is already quantized{}: {evidence}", method.unwrap_or_default())
-        .hint("pipe reads float and FP8 checkpoints: load the one that this was made from")
+fn is_named_as_codes(name: &str) -> bool {
+    let last = name.rsplit('.').next().unwrap_or(name);
+    // `B` is Marlin's.
+    last.contains("weight") || last.ends_with("_packed") || ["qzeros", "g_idx", "B"].contains(&last)
 }
