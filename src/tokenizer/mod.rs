@@ -4,19 +4,24 @@
 //! tokenizes by those keys as llama.cpp does, and `probe` checks that the first and last agree.
 
 mod definition;
+mod family;
 mod keys;
 mod phi3;
 mod pre_tokenizer;
 mod probe;
 mod runtime;
+#[cfg(test)]
+mod tests;
 
 use definition::{Definition, Files};
+use family::Family;
 pub(crate) use phi3::keep_stripping;
 use probe::Probe;
 pub(crate) use runtime::{ChatTemplate, Tokenizer};
 
 use crate::arch::config::Config;
 use crate::error::{Result, fault};
+use crate::format::gguf::Metadata;
 use crate::model::Model;
 use crate::source::Folder;
 
@@ -55,22 +60,42 @@ pub(crate) fn read(
 ) -> Result<()> {
     let files = Files::read(folder, config)?;
     let templates = keys::chat_templates(folder, &files)?;
-    let Some(mut definition) = Definition::read(folder, &files, model)? else {
-        let unread = ["tiktoken.model", "tekken.json"].into_iter().find(|name| folder.has(name));
-        let unread = unread.map_or(String::new(), |name| format!(", and pipe cannot read {name}"));
-        let fault =
-            fault!("the folder has no tokenizer.json, tokenizer.model or vocab.json{unread}");
+    let Some(definition) = Definition::read(folder, &files, model)? else {
+        let fault = fault!(
+            "the folder has no tokenizer.json, tokenizer.model, vocab.json or other vocabulary \
+             that pipe reads"
+        );
         let hint =
             format!("copy the tokenizer into it, or set metadata = {{ \"{MODEL}\" = \"none\" }}");
         model.unsettled.push((MODEL.into(), fault.hint(hint)));
         return Ok(());
     };
+    write(definition, &files, templates, model, embedding)
+}
+
+/// States a definition as the model's keys, and probes them.
+fn write(
+    mut definition: Definition,
+    files: &Files,
+    mut templates: Metadata,
+    model: &mut Model,
+    mut embedding: Embedding<'_>,
+) -> Result<()> {
+    keys::supply_template(&mut templates, model);
     definition.has_chat_template = !templates.is_empty();
-    definition.add_tokens(&files, &templates, embedding.rows, model)?;
+    definition.add_tokens(files, &templates, embedding.rows, model)?;
+    let family = Family::of(model, &definition);
+    embedding.is_pooled |= family.is_encoder;
+    definition.roles.extend(family.roles.iter().map(|&(role, text)| (role, text.into())));
+    // RoBERTa's mask swallows the space before it, but no text to embed holds a mask.
+    if let Some(mask) = definition.added.get_mut("<mask>").filter(|_| embedding.is_pooled) {
+        mask.lstrip = false;
+    }
     phi3::adapt(&mut definition, model);
-    let pre = keys::write_names(&definition, model);
-    let special = keys::special_tokens(&definition, &files, pre, embedding, model);
-    keys::check_bos(&templates, &definition, &files, model);
+    let pre = keys::write_names(&definition, family, model);
+    keys::write_settings(&definition, files, family, model);
+    let special = keys::special_tokens(&definition, files, pre, embedding, model);
+    keys::check_bos(&templates, &definition, files, model);
     // The probe takes its part of the vocabulary first, so that the rest can move into the keys.
     let probe = pre.map(|pre| Probe::new(&definition, pre, embedding.rows)).transpose()?.flatten();
     // Only a padded batch needs a row for the padding token, and llama.cpp makes none.

@@ -6,7 +6,7 @@ use indexmap::IndexMap;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Class, Definition, Files, Prefix};
+use super::{Algorithm, Class, Definition, Files, Prefix};
 use crate::error::{Result, fault};
 use crate::format::gguf::Metadata;
 use crate::model::Model;
@@ -114,6 +114,8 @@ impl Definition {
         let lists = lists.iter().filter_map(|key| first.get(key).or(second.get(key))?.as_array());
         let defaults = ["bos", "eos"].into_iter().filter_map(|role| files.default_token(role));
         let defaults = defaults.filter(|it| files.class != Class::Generic && self.id(it).is_some());
+        let own = self.roles.iter().map(|(_, text)| text.as_str());
+        let defaults = defaults.chain(own.filter(|text| self.id(text).is_some()));
         let defaults: Vec<_> = defaults.map(Value::from).collect();
         for named in roles.chain(lists.flatten()).chain(&defaults) {
             let token = match named.as_str() {
@@ -161,7 +163,8 @@ impl Definition {
     /// so a SentencePiece vocabulary's own pieces, such as Gemma's `▁▁`, have their spaces back.
     pub fn raw_text(&self, token: &Added) -> String {
         let spaced = token.content.replace('▁', " ");
-        let is_piece = self.prefix.is_some() && self.vocab.contains_key(&token.content);
+        let is_piece = matches!(self.algorithm, Algorithm::SentencePiece)
+            && self.vocab.contains_key(&token.content);
         let keeps_text = token.is_marker() || self.is_left_to_merges(token);
         match is_piece && !keeps_text && self.id(&spaced).is_none() {
             true => spaced,

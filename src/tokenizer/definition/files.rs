@@ -38,7 +38,9 @@ impl Files {
     pub fn read(folder: &mut Folder, config: &Config) -> Result<Self> {
         let mut read = |name| folder.json_if_present::<Value>(name).map(Option::unwrap_or_default);
         let ids = ["bos", "eos", "unk", "sep", "pad", "mask"].map(|it| format!("{it}_token_id"));
-        let keys = ids.into_iter().chain(["model_type".into(), "tokenizer_class".into()]);
+        let keys = ids
+            .into_iter()
+            .chain(["model_type", "tokenizer_class", "type_vocab_size"].map(Into::into));
         let mut files = Self {
             settings: read("tokenizer_config.json")?,
             special_tokens: read("special_tokens_map.json")?,
@@ -62,14 +64,30 @@ impl Files {
         )
     }
 
+    /// Whether it asks for one of these classes, or for none in a model of the type that has them.
+    pub fn is_class(&self, classes: &[&str], model_type: &str) -> bool {
+        let stated = self.stated_class();
+        stated.map_or(self.config["model_type"] == model_type, |class| classes.contains(&class))
+    }
+
+    /// Whether transformers uses Qwen3.5's class, which is Qwen2's with another pattern.
+    pub fn is_qwen35(&self) -> bool {
+        let model_type = self.config["model_type"].as_str().unwrap_or_default();
+        ["qwen3_5", "qwen4"].iter().any(|family| model_type.starts_with(family))
+            || self.stated_class() == Some("Qwen3_5Tokenizer")
+    }
+
     /// `AutoTokenizer`'s choice. For some model types it overrules the stated class.
     fn auto_class(&self) -> Class {
         match (self.config["model_type"].as_str().unwrap_or_default(), self.stated_class()) {
-            ("mistral" | "mixtral" | "phi3" | "olmo2" | "granite", _) => Class::Generic,
+            ("mistral" | "mixtral" | "phi3" | "olmo2" | "olmo3" | "minimax_m2", _)
+            | ("granite" | "granitemoe" | "granitemoehybrid", _) => Class::Generic,
+            _ if self.is_qwen35() => Class::Qwen2,
             ("qwen2", _) | (_, Some("Qwen2Tokenizer")) | ("qwen3" | "qwen3_moe", None) => {
                 Class::Qwen2
             }
-            (_, Some("GemmaTokenizer")) | ("gemma2" | "gemma3" | "gemma3_text", None) => {
+            (_, Some("GemmaTokenizer"))
+            | ("gemma2" | "gemma3" | "gemma3_text" | "gemma4" | "gemma4_text", None) => {
                 Class::Gemma
             }
             (_, Some("GPT2Tokenizer")) | ("gpt2", None) => Class::Gpt2,

@@ -39,9 +39,22 @@ pub struct JsonModel {
     /// A word that is a token is not built from merges.
     pub ignore_merges: bool,
     pub unk_token: Option<String>,
+    pub unk_id: Option<u32>,
+    pub max_input_chars_per_word: Option<usize>,
     pub dropout: Option<f64>,
     pub continuing_subword_prefix: Option<String>,
     pub end_of_word_suffix: Option<String>,
+}
+
+impl JsonModel {
+    pub fn name(&self) -> &str {
+        match &self.r#type {
+            Some(name) => name,
+            None if self.vocab.0.values().any(|entry| entry.score != 0.0) => "Unigram",
+            None if self.max_input_chars_per_word.is_some() => "WordPiece",
+            None => "BPE",
+        }
+    }
 }
 
 /// BPE saves a table of ids, and Unigram a list of texts with scores.
@@ -55,6 +68,10 @@ pub struct Merge {
 }
 
 impl Merge {
+    pub fn new(halves: [&str; 2]) -> Self {
+        Self { text: halves.join(" "), space: halves[0].len() }
+    }
+
     fn parse(text: &str) -> Option<Self> {
         Some(Self { text: text.into(), space: text.find(' ')? })
     }
@@ -136,6 +153,6 @@ impl<'de> Visitor<'de> for MergeVisitor {
 
     fn visit_seq<A: SeqAccess<'de>>(self, pair: A) -> Result<Merge, A::Error> {
         let halves = <[String; 2]>::deserialize(SeqAccessDeserializer::new(pair))?;
-        Ok(Merge { text: halves.join(" "), space: halves[0].len() })
+        Ok(Merge::new([&halves[0], &halves[1]]))
     }
 }

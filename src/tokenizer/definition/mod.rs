@@ -1,21 +1,39 @@
 //! A folder's tokenizer, as transformers reads it.
 
 mod added;
+mod base64;
 mod files;
 mod json;
+mod ranked;
+mod read;
 mod sentencepiece;
 mod spm;
+mod unigram;
+mod word_piece;
 
 pub use added::{Added, Origin};
 pub use files::{Class, Files, token_text};
 use indexmap::IndexMap;
-use json::{JsonModel, Merge, TokenizerJson, steps};
+use json::Merge;
 use serde_json::{Value, json};
+pub use unigram::Unigram;
+pub use word_piece::WordPiece;
 
-use super::{TokenType, pre_tokenizer};
+use super::TokenType;
 use crate::error::{Result, fault};
 use crate::model::Model;
-use crate::source::Folder;
+
+/// Which of llama.cpp's tokenizers will run the vocabulary.
+#[derive(Default)]
+pub enum Algorithm {
+    #[default]
+    ByteLevel,
+    SentencePiece,
+    /// A SentencePiece vocabulary that keeps its list of merges.
+    Gemma4,
+    WordPiece(WordPiece),
+    Unigram(Unigram),
+}
 
 /// Where a SentencePiece tokenizer puts a space before text: `Metaspace`'s `prepend_scheme`.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -43,6 +61,7 @@ impl From<u32> for Entry {
 
 #[derive(Default)]
 pub struct Definition {
+    pub algorithm: Algorithm,
     /// The tokens before any were added.
     pub vocab: IndexMap<String, Entry>,
     /// Absent where the scores decide what merges.
@@ -54,9 +73,11 @@ pub struct Definition {
     /// The steps, as tokenizer.json writes them. Only the normalizers that GGUF can state are here.
     pub normalizers: Vec<Value>,
     pub pre_tokenizers: Vec<Value>,
-    /// Absent without a tokenizer.json.
+    /// Absent where tokenizer_config.json says what goes around a text.
     pub post_processors: Option<Vec<Value>>,
-    /// Present for a SentencePiece vocabulary, and absent for a byte-level one.
+    /// Tokens for the roles that the folder's files may leave open, such as `unk`. The first counts.
+    pub roles: Vec<(&'static str, String)>,
+    /// Present for a SentencePiece vocabulary that merges its pieces.
     pub prefix: Option<Prefix>,
     /// Whether llama.cpp lacks the algorithm, so that comparing tokens would tell nothing more.
     pub is_foreign: bool,
@@ -64,46 +85,6 @@ pub struct Definition {
 }
 
 impl Definition {
-    /// Reads the first that the folder has of tokenizer.json, tokenizer.model and vocab.json.
-    /// Settings that GGUF cannot state become the model's differences.
-    pub fn read(folder: &mut Folder, files: &Files, model: &mut Model) -> Result<Option<Self>> {
-        let has_json = folder.has(json::FILE);
-        let file: TokenizerJson = if has_json {
-            folder.json(json::FILE)?
-        } else if folder.has(sentencepiece::FILE) {
-            return spm::from_proto(sentencepiece::read(folder)?, files, model).map(Some);
-        } else if folder.has("vocab.json") {
-            TokenizerJson { pre_tokenizer: class_pre_tokenizer(files), ..json::read_pair(folder)? }
-        } else {
-            return Ok(None);
-        };
-        let mut definition = Self {
-            normalizers: steps(&file.normalizer),
-            pre_tokenizers: steps(&file.pre_tokenizer),
-            post_processors: has_json.then(|| steps(&file.post_processor)),
-            added: file.added_tokens.into_iter().map(|it| (it.content.clone(), it)).collect(),
-            ..Self::default()
-        };
-        let byte_fallback = file.model.byte_fallback;
-        let is_unigram = definition.take_model(file.model, model)?;
-        let has_bytes = byte_fallback || definition.vocab.contains_key("<0x0A>");
-        if !definition.is_byte_level() && (has_bytes || is_unigram) {
-            spm::from_json(&mut definition, byte_fallback, folder, files, model)?;
-        } else {
-            definition.refuse_normalizers(|_| false, model);
-            if matches!(files.class, Class::Gpt2 | Class::Qwen2)
-                && files.settings["add_prefix_space"] == true
-            {
-                let fault = fault!(
-                    "tokenizer_config.json: `add_prefix_space` is true, but llama.cpp puts no \
-                     space before the text of a byte-level tokenizer"
-                );
-                model.differ("add_prefix_space", fault);
-            }
-        }
-        Ok(Some(definition))
-    }
-
     pub fn is_byte_level(&self) -> bool {
         self.pre_tokenizers.iter().any(|step| step["type"] == "ByteLevel")
     }
@@ -119,26 +100,20 @@ impl Definition {
         Some(all.find(|token| token.1 == id)?.0)
     }
 
-    /// Returns whether the model is a Unigram.
-    fn take_model(&mut self, json: JsonModel, model: &mut Model) -> Result<bool> {
-        let is_scored = json.vocab.0.values().any(|entry| entry.score != 0.0);
-        let name = json.r#type.as_deref().unwrap_or(if is_scored { "Unigram" } else { "BPE" });
-        self.check_algorithm(json::FILE, name, model)?;
-        let is_set = |affix: &Option<String>| affix.as_ref().is_some_and(|it| !it.is_empty());
-        for (setting, is_on) in [
-            ("dropout", json.dropout.is_some_and(|rate| rate > 0.0)),
-            ("continuing_subword_prefix", is_set(&json.continuing_subword_prefix)),
-            ("end_of_word_suffix", is_set(&json.end_of_word_suffix)),
-        ] {
-            if is_on {
-                let fault = fault!("tokenizer.json sets `{setting}`, which llama.cpp's BPE lacks");
-                model.differ(setting, fault);
-            }
-        }
-        self.merges = (name == "BPE").then(|| json.merges.unwrap_or_default());
-        (self.vocab, self.unk_token) = (json.vocab.0, json.unk_token);
-        self.ignore_merges = json.ignore_merges;
-        Ok(name == "Unigram")
+    pub fn role(&self, role: &str) -> Option<u32> {
+        self.id(&self.roles.iter().find(|(own, _)| *own == role)?.1)
+    }
+
+    /// Takes a class's tokens for the roles that the folder names none for.
+    fn use_roles(&mut self, defaults: &[(&'static str, &str)], files: &Files) {
+        let token = |&(role, text): &(_, &str)| (role, files.token(role).unwrap_or(text).into());
+        self.roles.extend(defaults.iter().map(token));
+    }
+
+    /// Puts the `cls` and `sep` tokens around a text, with BERT's or RoBERTa's processor.
+    fn use_frame(&mut self, processor: &str) {
+        let [cls, sep] = ["cls", "sep"].map(|role| json!([role, self.role(role)]));
+        self.post_processors = Some(vec![json!({ "type": processor, "cls": cls, "sep": sep })]);
     }
 
     fn check_algorithm(&mut self, file: &str, name: &str, model: &mut Model) -> Result<()> {
@@ -150,7 +125,7 @@ impl Definition {
                 let reason = "which llama.cpp would run as BPE, and so choose other tokens";
                 model.differ(name, fault!("{fault}, {reason}"));
             }
-            _ => return Err(fault!("{fault}; pipe converts BPE and SentencePiece")),
+            _ => return Err(fault!("{fault}; pipe converts BPE, WordPiece and Unigram")),
         }
         Ok(())
     }
@@ -167,17 +142,12 @@ impl Definition {
             }
         }
     }
-}
 
-/// The pre-tokenizer for a vocab.json, which only its class defines.
-fn class_pre_tokenizer(files: &Files) -> Value {
-    let pattern = match (files.class, files.stated_class()) {
-        (Class::Qwen2, _) | (_, Some("Qwen2Tokenizer")) => pre_tokenizer::QWEN2,
-        (_, None | Some("GPT2Tokenizer")) => pre_tokenizer::GPT2,
-        (_, Some(class)) => return json!({ "tokenizer_class": class }),
-    };
-    json!({ "pretokenizers": [
-        { "type": "Split", "pattern": { "Regex": pattern }, "behavior": "Isolated", "invert": false },
-        { "type": "ByteLevel", "add_prefix_space": false, "use_regex": false },
-    ]})
+    fn refuse_pre_tokenizers(&mut self, is_probed: impl Fn(&Value) -> bool, model: &mut Model) {
+        for step in self.pre_tokenizers.extract_if(.., |step| !is_probed(step)) {
+            let fault =
+                fault!("the tokenizer has the `pre_tokenizer` {step}, which llama.cpp skips");
+            model.differ("pre_tokenizer", fault);
+        }
+    }
 }

@@ -15,13 +15,13 @@ pub struct Proto {
     pub pieces: IndexMap<String, Entry>,
     pub model_type: &'static str,
     pub byte_fallback: bool,
-    pub has_charsmap: bool,
+    pub charsmap: Vec<u8>,
     pub add_dummy_prefix: bool,
     pub remove_extra_whitespaces: bool,
 }
 
-pub fn read(folder: &mut Folder) -> Result<Proto> {
-    let file = folder.open(FILE)?;
+pub fn read(folder: &mut Folder, name: &str) -> Result<Proto> {
+    let file = folder.open(name)?;
     parse(file.bytes()).ok_or_else(|| {
         let path = file.path().display();
         fault!("{path} is not a whole SentencePiece model: perhaps an incomplete download")
@@ -41,6 +41,10 @@ fn parse(model: &[u8]) -> Option<Proto> {
     }
     // The trainer's settings follow the last piece, so a file without them was cut short.
     let trainer = trainer?;
+    let charsmap = normalizer.iter().find_map(|field| match field {
+        (2, Field::Bytes(bytes)) => Some(bytes.to_vec()),
+        _ => None,
+    });
     Some(Proto {
         pieces: pieces.into_iter().collect(),
         model_type: match number(&trainer, 3) {
@@ -50,7 +54,7 @@ fn parse(model: &[u8]) -> Option<Proto> {
             _ => "Unigram",
         },
         byte_fallback: number(&trainer, 35) == Some(1),
-        has_charsmap: normalizer.iter().any(|field| matches!(field, (2, Field::Bytes([_, ..])))),
+        charsmap: charsmap.unwrap_or_default(),
         add_dummy_prefix: number(&normalizer, 3) != Some(0),
         remove_extra_whitespaces: number(&normalizer, 4) != Some(0),
     })

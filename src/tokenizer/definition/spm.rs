@@ -3,19 +3,22 @@
 use serde_json::{Value, json};
 
 use super::sentencepiece::{self, Proto};
-use super::{Class, Definition, Files, Merge, Prefix};
+use super::{Algorithm, Class, Definition, Files, Merge, Prefix};
 use crate::error::{Result, fault};
 use crate::model::Model;
-use crate::source::Folder;
 use crate::tokenizer::TokenType;
 
 pub fn from_proto(proto: Proto, files: &Files, model: &mut Model) -> Result<Definition> {
-    let mut definition = Definition { vocab: proto.pieces, ..Definition::default() };
+    let mut definition = Definition {
+        vocab: proto.pieces,
+        algorithm: Algorithm::SentencePiece,
+        ..Definition::default()
+    };
     definition.check_algorithm(sentencepiece::FILE, proto.model_type, model)?;
     let prefix = if proto.add_dummy_prefix { Prefix::First } else { Prefix::Never };
     if !use_class(&mut definition, prefix, files, model) {
         for (setting, is_on, effect) in [
-            ("normalizer", proto.has_charsmap, "replaces characters"),
+            ("normalizer", !proto.charsmap.is_empty(), "replaces characters"),
             ("remove_extra_whitespaces", proto.remove_extra_whitespaces, "drops repeated spaces"),
         ] {
             if is_on {
@@ -30,13 +33,14 @@ pub fn from_proto(proto: Proto, files: &Files, model: &mut Model) -> Result<Defi
     Ok(definition)
 }
 
+/// `proto` reads the tokenizer.model beside the file, if there is one.
 pub fn from_json(
     definition: &mut Definition,
     byte_fallback: bool,
-    folder: &mut Folder,
+    proto: impl FnOnce() -> Option<Proto>,
     files: &Files,
     model: &mut Model,
-) -> Result<()> {
+) {
     let prefix = stated_prefix(definition);
     if !use_class(definition, prefix, files, model) {
         definition.prefix = Some(prefix);
@@ -50,24 +54,33 @@ pub fn from_json(
                 || step["type"] == "Digits"
                 || step["pattern"]["String"] == " "
         };
-        for step in definition.pre_tokenizers.extract_if(.., |step| !is_probed(step)) {
-            let fault =
-                fault!("the tokenizer has the `pre_tokenizer` {step}, which llama.cpp skips");
-            model.differ("pre_tokenizer", fault);
-        }
+        definition.refuse_pre_tokenizers(is_probed, model);
     }
     for (text, entry) in &mut definition.vocab {
         if text.len() == 6 && text.starts_with("<0x") && text.ends_with('>') {
             entry.kind = TokenType::Byte;
         }
     }
-    if definition.merges.is_some() {
-        // transformers never opens tokenizer.model here, so a broken one is no fault.
-        let proto = folder.has(sentencepiece::FILE).then(|| sentencepiece::read(folder).ok());
-        set_scores(definition, proto.flatten());
+    definition.algorithm = Algorithm::SentencePiece;
+    if let Some(merges) = &definition.merges {
+        // llama.cpp's `gemma4` has no space prefix.
+        if model.architecture_name() == Some("gemma4") && definition.prefix == Some(Prefix::Never) {
+            check_lines(merges, model);
+            definition.algorithm = Algorithm::Gemma4;
+        } else {
+            set_scores(definition, proto());
+        }
     }
     check_bytes(definition, byte_fallback, files, model);
-    Ok(())
+}
+
+/// llama.cpp's `gemma4` merges lines and runs of newlines apart.
+fn check_lines(merges: &[Merge], model: &mut Model) {
+    let crosses = |[left, right]: &[&str; 2]| left.ends_with('\n') != right.starts_with('\n');
+    if let Some(halves) = merges.iter().map(Merge::halves).find(crosses) {
+        let fault = fault!("the `merges` join {halves:?}, but llama.cpp splits text at newlines");
+        model.differ("merges", fault);
+    }
 }
 
 fn stated_prefix(definition: &Definition) -> Prefix {

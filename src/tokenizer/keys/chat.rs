@@ -14,6 +14,7 @@ use crate::tokenizer::{CHAT_TEMPLATE, check_template_size};
 const FILE: &str = "chat_template.jinja";
 const NAMED_FILES: &str = "additional_chat_templates";
 const DEFAULT: &str = "default";
+const DEEPSEEK4: &str = include_str!("deepseek4.jinja");
 
 #[derive(Deserialize)]
 #[serde(untagged)]
@@ -73,6 +74,13 @@ pub fn chat_templates(folder: &mut Folder, files: &Files) -> Result<Metadata> {
         metadata.insert(format!("{CHAT_TEMPLATE}.{name}"), Value::String(template));
     }
     Ok(metadata)
+}
+
+/// DeepSeek-V4 is published with Python code in place of a template.
+pub fn supply_template(templates: &mut Metadata, model: &Model) {
+    if model.architecture_name() == Some("deepseek4") && !templates.contains_key(CHAT_TEMPLATE) {
+        templates.insert(CHAT_TEMPLATE.into(), DEEPSEEK4.into());
+    }
 }
 
 /// Where the tokenizer has no BOS, transformers prints nothing for `bos_token`. llama.cpp prints

@@ -33,10 +33,14 @@ pub fn keys(
         stops.extend(default.or_else(by_name));
     }
     let text = |id: u32| definition.text(id).unwrap_or_default();
-    let mut keyed = (stops.iter().enumerate())
-        .filter(|&(at, &id)| at == 0 || !NAMES.contains(&text(id)))
-        .map(|(_, &id)| id);
-    let keys = [(); 3].map(|()| keyed.next());
+    // A family's own tokens for `eot` and `eom` keep their keys.
+    let role = |role| definition.role(role).filter(|&id| (id as usize) < embedding.rows);
+    let fixed = [stops.first().copied(), role("eot"), role("eom")];
+    let mut keyed = stops
+        .iter()
+        .copied()
+        .filter(|&id| !fixed.contains(&Some(id)) && !NAMES.contains(&text(id)));
+    let keys = fixed.map(|id| id.or_else(|| keyed.next()));
     let exempt = stops.iter().copied().filter(|&id| end_of_generation::is_exempt(text(id), has));
     let lost: Vec<_> = keyed.chain(exempt).map(|id| format!("{:?} ({id})", text(id))).collect();
     if embedding.is_pooled {

@@ -2,12 +2,23 @@
 
 use crate::error::{Result, fault, some_of};
 use crate::format::gguf::{Array, Metadata};
-use crate::tokenizer::definition::{Added, Definition, Entry, Origin};
+use crate::tokenizer::definition::{Added, Algorithm, Definition, Entry, Origin};
 use crate::tokenizer::{Embedding, TokenType};
 
 // The scores that llama.cpp's converter gives.
 const ADDED_SCORE: f32 = -1000.0;
 const FILLER_SCORE: f32 = -10000.0;
+
+/// llama.cpp's parser of Gemma 4's replies must see these, and it is shown no control token.
+const GEMMA4_VISIBLE: [&str; 7] = [
+    "<|channel>",
+    "<channel|>",
+    "<|tool_call>",
+    "<tool_call|>",
+    "<|tool_response>",
+    "<tool_response|>",
+    "<|\"|>",
+];
 
 pub fn write_vocabulary(
     mut definition: Definition,
@@ -15,12 +26,22 @@ pub fn write_vocabulary(
     metadata: &mut Metadata,
 ) -> Result<()> {
     check_rows(&definition, embedding)?;
-    let is_scored = definition.prefix.is_some();
-    if let Some(merges) = definition.merges.take().filter(|_| !is_scored) {
+    let (has_merges, is_scored) = match definition.algorithm {
+        Algorithm::ByteLevel => (true, false),
+        Algorithm::Gemma4 => (true, true),
+        Algorithm::SentencePiece | Algorithm::Unigram(_) => (false, true),
+        Algorithm::WordPiece(_) => (false, false),
+    };
+    if let Some(merges) = definition.merges.take().filter(|_| has_merges) {
         let merges = merges.into_iter().map(|merge| merge.into_gguf()).collect();
         metadata.insert("tokenizer.ggml.merges".into(), Array::String(merges).into());
     }
     let added: Vec<_> = definition.added.values().map(|it| added_token(it, &definition)).collect();
+    if let Algorithm::WordPiece(word_piece) = &definition.algorithm {
+        let pieces = std::mem::take(&mut definition.vocab).into_iter();
+        let spelled = pieces.filter_map(|(text, entry)| Some((word_piece.respell(&text)?, entry)));
+        definition.vocab = spelled.filter(|it| !definition.added.contains_key(&it.0)).collect();
+    }
     let mut rows = vec![None; embedding.rows];
     for (text, entry) in definition.vocab.iter().chain(added.iter().map(|(text, it)| (text, it))) {
         // llama.cpp reads a text only up to a NUL, and would take that part for another token.
@@ -34,6 +55,8 @@ pub fn write_vocabulary(
             Some((text, entry)) => (text.clone(), entry.score, entry.kind),
             None => (filler(id, &definition), FILLER_SCORE, TokenType::Unused),
         };
+        // Gemma 4's merges decide, and llama.cpp's converter gives all its tokens one score.
+        let score = if has_merges { ADDED_SCORE } else { score };
         texts.push(text.into_bytes());
         scores.push(score);
         kinds.push(kind as i32);
@@ -78,17 +101,20 @@ fn added_token(token: &Added, definition: &Definition) -> (String, Entry) {
     use TokenType::*;
     let is_bare_piece = token.origin == Origin::List && definition.prefix.is_some();
     let is_control = token.special || looks_special(&token.content) && !is_bare_piece;
+    let is_visible = matches!(definition.algorithm, Algorithm::Gemma4)
+        && GEMMA4_VISIBLE.contains(&token.content.as_str());
+    let kind = if is_control && !is_visible { Control } else { UserDefined };
     let entry = match definition.vocab.get(&token.content) {
+        Some(&piece) if matches!(definition.algorithm, Algorithm::Unigram(_)) => {
+            Entry { kind: if piece.kind == Unknown { Unknown } else { kind }, ..piece }
+        }
         Some(&piece) if definition.is_left_to_merges(token) => Entry { kind: Normal, ..piece },
         Some(&piece)
             if matches!(piece.kind, Control | Unknown) && token.origin != Origin::Decoder =>
         {
             piece
         }
-        _ => {
-            let kind = if is_control { Control } else { UserDefined };
-            Entry { id: token.id, score: ADDED_SCORE, kind }
-        }
+        _ => Entry { id: token.id, score: ADDED_SCORE, kind },
     };
     (definition.raw_text(token), entry)
 }

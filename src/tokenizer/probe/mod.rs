@@ -1,10 +1,11 @@
 //! Tokenizes the same texts as the folder defines it and as the keys tell llama.cpp to.
 
+mod pruned;
 mod reference;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use super::definition::{Added, Definition, Prefix};
+use super::definition::{Added, Algorithm, Definition, Prefix};
 use super::pre_tokenizer::PreTokenizer;
 use super::runtime::{Tokenizer, byte_letter};
 use crate::error::{Result, fault};
@@ -49,15 +50,25 @@ impl Probe {
         }
         // Llama 4's own tokenizer has `ignore_merges`, and llama.cpp's `gpt-4o` has not.
         let ignores_otherwise =
-            definition.ignore_merges != pre.is_like_llama_3 && pre.names[0] != "gpt-4o";
+            definition.ignore_merges != pre.ignores_merges && !pre.has_name("gpt-4o");
         let is_split =
             |step: &serde_json::Value| step["type"] != "Metaspace" || step["split"] != false;
-        let setting = match definition.prefix {
-            None if ignores_otherwise => "ignore_merges",
-            Some(_) if definition.pre_tokenizers.iter().any(is_split) => "pre_tokenizer",
+        let setting = match definition.algorithm {
+            Algorithm::ByteLevel if pre.is_approximate() => "pre_tokenizer",
+            Algorithm::ByteLevel if ignores_otherwise => "ignore_merges",
+            Algorithm::ByteLevel => "merges",
+            Algorithm::WordPiece(_) => "normalizer",
+            _ if definition.pre_tokenizers.iter().any(is_split) => "pre_tokenizer",
             _ => "merges",
         };
         let mut texts: Vec<_> = TEXTS.iter().map(|&text| (text.to_owned(), setting)).collect();
+        if let Algorithm::WordPiece(it) = &definition.algorithm
+            && it.strip_accents.unwrap_or(it.lowercase)
+        {
+            // llama.cpp strips more than accents from Hindi and Korean, as for uncased BERT's own.
+            let is_spoilt = |letter| matches!(letter, '\u{900}'..='\u{97f}' | '가'..='힣');
+            texts.iter_mut().for_each(|(text, _)| text.retain(|letter| !is_spoilt(letter)));
+        }
         if ignores_otherwise || definition.prefix.is_some() {
             texts.extend(unmerged(definition).into_iter().map(|text| (text, setting)));
         }
@@ -82,7 +93,7 @@ impl Probe {
             let found = tokenizer.tokenize(&text, true)?;
             // What already differs in plain text would differ around any added token too.
             let is_explained = setting == "added_tokens"
-                && ["merges", "ignore_merges", "pre_tokenizer"]
+                && ["merges", "ignore_merges", "pre_tokenizer", "normalizer"]
                     .iter()
                     .any(|it| differences.contains_key(it));
             if found != expected && !is_explained {

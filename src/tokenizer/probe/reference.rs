@@ -1,20 +1,16 @@
 //! Tokenizes the probe as the folder defines it, with the library that transformers uses.
-//!
-//! Building a whole BPE there is slow and large. So the texts are split into words first, and the
-//! BPE gets only the tokens that occur in those words, which gives the same result.
-
-use std::collections::HashMap;
 
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokenizers::models::bpe::{BPE, Merges, Vocab};
 use tokenizers::{
-    AddedToken, AddedVocabulary, Model, NormalizerWrapper, OffsetReferential, OffsetType,
+    AddedToken, AddedVocabulary, NormalizerWrapper, OffsetReferential, OffsetType,
     PreTokenizedString, PreTokenizer, PreTokenizerWrapper, Result, Token,
 };
 
-use crate::tokenizer::TokenType;
-use crate::tokenizer::definition::{Added, Definition, Prefix};
+use super::pruned;
+use crate::tokenizer::definition::{Added, Algorithm, Definition, Prefix};
+use crate::tokenizer::runtime::Charsmap;
 
 /// `added` must hold every added token that occurs in the texts.
 pub fn tokenize(
@@ -23,9 +19,10 @@ pub fn tokenize(
     texts: &[&str],
 ) -> Result<Vec<Vec<u32>>> {
     let mut words = split(definition, added, texts)?;
-    let model = pruned_bpe(definition, &words)?;
+    let plain = words.iter().flat_map(parts).filter(|(_, tokens)| tokens.is_empty());
+    let model = pruned::model(definition, plain.map(|(word, _)| word))?;
     let ids = |words: &mut PreTokenizedString| {
-        words.tokenize(|word| model.tokenize(word.get()))?;
+        words.tokenize(|word| model(word.get()))?;
         Ok(parts(words).into_iter().flat_map(|(_, tokens)| tokens).map(|it| it.id).collect())
     };
     words.iter_mut().map(ids).collect()
@@ -54,6 +51,10 @@ fn split(
     for mut json in definition.pre_tokenizers.iter().cloned() {
         // The library requires this of a ByteLevel step, though it changes no token.
         json["trim_offsets"] = false.into();
+        // Python's regular expressions read Trinity's `{3}+` as a repetition, and Rust's do not.
+        if let Some(Value::String(regex)) = json.pointer_mut("/pattern/Regex") {
+            *regex = regex.replace(r"\p{Nd}{3}+", r"(?:\p{Nd}{3})+");
+        }
         pre_tokenizers.push(step(&json)?);
     }
     let ids: Vocab = added.iter().map(|token| (definition.raw_text(token), token.id)).collect();
@@ -77,6 +78,14 @@ fn split(
             true => extract(&with_prefixes(text, &extract(text), definition, added)),
             false => extract(text),
         };
+        // The library panics on a damaged map.
+        if let Algorithm::Unigram(it) = &definition.algorithm {
+            text.normalize(|part| {
+                let mapped = Charsmap::new(&it.charsmap).and_then(|map| map.apply(part.get()));
+                *part = mapped.map_err(|fault| fault.message)?.into();
+                Ok(())
+            })?;
+        }
         pre_tokenizers.iter().try_for_each(|step| step.pre_tokenize(&mut text))?;
         Ok(text)
     };
@@ -102,47 +111,4 @@ fn with_prefixes(
         gets_prefix = token.is_some_and(|token| token.is_marker());
     }
     prefixed
-}
-
-fn pruned_bpe(definition: &Definition, texts: &[PreTokenizedString]) -> Result<BPE> {
-    let longest = definition.vocab.keys().map(String::len).max().unwrap_or(0);
-    let mut kept = HashMap::new();
-    let mut keep = |text: &str| kept.extend(definition.vocab.get_key_value(text));
-    for (word, _) in texts.iter().flat_map(parts).filter(|(_, tokens)| tokens.is_empty()) {
-        for (start, _) in word.char_indices() {
-            let ends = start + 1..=word.len().min(start + longest);
-            ends.filter_map(|end| word.get(start..end)).for_each(&mut keep);
-        }
-    }
-    (0..=u8::MAX).for_each(|byte| keep(&format!("<0x{byte:02X}>")));
-    definition.unk_token.as_deref().map(keep);
-    let vocab: Vocab = kept.iter().map(|(&text, entry)| (text.clone(), entry.id)).collect();
-
-    let is_kept = |halves: &[&str; 2]| {
-        halves.iter().all(|half| vocab.contains_key(*half)) && vocab.contains_key(&halves.concat())
-    };
-    let pairs: Vec<_> = match &definition.merges {
-        Some(merges) => merges.iter().map(|merge| merge.halves()).filter(is_kept).collect(),
-        // SentencePiece joins any two pieces that make a third, the best score first.
-        None => {
-            let mut pieces: Vec<_> = kept.into_iter().collect();
-            pieces.retain(|(_, it)| matches!(it.kind, TokenType::Normal | TokenType::UserDefined));
-            pieces.sort_by(|(a, one), (b, other)| {
-                other.score.total_cmp(&one.score).then((b.len(), one.id).cmp(&(a.len(), other.id)))
-            });
-            let halves = pieces.into_iter().flat_map(|(text, _)| {
-                text.char_indices().skip(1).map(|(at, _)| text.split_at(at).into())
-            });
-            halves.filter(is_kept).collect()
-        }
-    };
-    let merges = pairs.into_iter().map(|[left, right]| (left.into(), right.into())).collect();
-    let mut builder = (BPE::builder().vocab_and_merges(vocab, merges).cache_capacity(0))
-        .byte_fallback(definition.prefix.is_some())
-        .ignore_merges(definition.ignore_merges);
-    if let Some(token) = definition.unk_token.clone().filter(|it| definition.vocab.contains_key(it))
-    {
-        builder = builder.unk_token(token);
-    }
-    builder.build()
 }
