@@ -142,6 +142,77 @@ fn vocab_json_and_merges_txt_stand_in_for_tokenizer_json() {
     assert_eq!(project.converted(), expected);
 }
 
+fn tokens(model: &Gguf) -> &[Value] {
+    list(model, "tokenizer.ggml.tokens")
+}
+
+#[test]
+fn another_spelling_of_a_pattern_is_recognised() {
+    let ling = r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]++[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s+";
+    assert_eq!(key(&with_pattern(ling).project().converted(), "pre"), Some("qwen2".into()));
+}
+
+#[test]
+fn tekken_json_gives_merges_by_rank_and_only_the_tokens_in_use() {
+    let pattern = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+    // These are "~", "^", "~~", "^~", "^~~" and "b".
+    let ranks = ["fg==", "Xg==", "fn4=", "Xn4=", "Xn5+", "Yg=="].iter().zip(0..);
+    let ranks: Vec<_> =
+        ranks.map(|(bytes, rank)| json!({ "rank": rank, "token_bytes": bytes })).collect();
+    let config =
+        json!({ "pattern": pattern, "default_vocab_size": 26, "default_num_special_tokens": 21 });
+    let tekken = json!({ "config": config, "vocab": ranks }).to_string();
+    let project = Checkpoint::llama().project();
+    let model = project.remove("hf/tokenizer.json").write("hf/tekken.json", &tekken).converted();
+    let texts = ["[TOOL_CONTENT]", "<SPECIAL_20>", "~", "^", "~~", "^~", "^~~", "[PAD26]"];
+    assert_eq!(tokens(&model)[19..27], texts.map(Value::from));
+    assert_eq!(
+        list(&model, "tokenizer.ggml.merges"),
+        ["~ ~", "^ ~", "^ ~~", "^~ ~"].map(Value::from)
+    );
+    assert_eq!(key(&model, "add_bos_token"), Some(Value::Bool(true)));
+    project.write("hf/tekken.json", tekken.replace("fn4=", "?"));
+    project.is_refused(&["tekken.json", "not Base64"]);
+}
+
+#[test]
+fn only_kimis_class_says_how_a_tiktoken_model_splits() {
+    let project = Checkpoint::llama().project();
+    project.remove("hf/tokenizer.json").write("hf/tiktoken.model", "YQ== 0\n");
+    project.is_refused(&["does not know the tokenizer's `pre_tokenizer`"]);
+    project.write("hf/tiktoken.model", "YQ==\n").is_refused(&["tiktoken.model", "rank"]);
+}
+
+/// An embedding model with a vocab.txt, and these further settings of BERT's class.
+fn word_piece(mut settings: serde_json::Value) -> Project {
+    settings["tokenizer_class"] = json!("BertTokenizer");
+    let project = Checkpoint::llama().project();
+    project
+        .remove("hf/tokenizer.json")
+        .write("hf/vocab.txt", "[PAD]\n[UNK]\n[CLS]\n[SEP]\nthe\n##n\n##▁the\n")
+        .write("hf/tokenizer_config.json", settings.to_string())
+        .write("hf/modules.json", r#"[{ "path": "pool", "type": "Pooling" }]"#)
+        .write("hf/pool/config.json", r#"{ "pooling_mode": "mean" }"#);
+    project
+}
+
+#[test]
+fn word_piece_marks_the_starts_of_words() {
+    let model = word_piece(json!({ "do_lower_case": false })).converted();
+    assert_eq!(tokens(&model)[3..7], ["[SEP]", "▁the", "n", "[PAD6]"].map(Value::from));
+    assert_eq!(key(&model, "normalizer.lowercase"), Some(Value::Bool(false)));
+    let ids = ["unknown", "bos", "seperator"].map(|role| key(&model, &format!("{role}_token_id")));
+    assert_eq!(ids, [1, 2, 3].map(|id| Some(Value::U32(id))));
+}
+
+#[test]
+fn what_llama_cpps_word_piece_lacks_is_named() {
+    let added = json!({ "added_tokens_decoder": { "7": { "content": "covid" } } });
+    is_refused_for(&word_piece(added), "normalized");
+    word_piece(json!({ "tokenize_chinese_chars": false })).is_refused(&["tokenize_chinese_chars"]);
+    word_piece(json!({ "unk_token": "<unk>" })).is_refused(&["lacks its `unk_token`"]);
+}
+
 #[test]
 fn a_cut_sentencepiece_model_is_named() {
     let project = Checkpoint::llama().project();

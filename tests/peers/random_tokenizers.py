@@ -36,6 +36,19 @@ PATTERNS = {
     "gpt-4o": [GPT4O.replace(r"|\p{N}|", r"|\p{N}{1,3}|")],
     "deepseek-v3": [r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+", DEEPSEEK3],
 }
+THREE_DIGITS, CJK = PATTERNS["deepseek-v3"][:2]
+RIGHT_ALIGNED = r"|\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{1,2}|"
+BLOOM = " ?[^(\\s|[.,!?…。，、।۔،])]+"
+PATTERNS |= {
+    "tekken-num3": [TEKKEN.replace(r"|\p{N}|", RIGHT_ALIGNED)],
+    "spark2_5": [THREE_DIGITS, CJK, DEEPSEEK3.replace("[\r\n]*|\\s*[\r\n]+", "|[\r\n]"), r"\p{N}"],
+    "minicpm5": [THREE_DIGITS, LLAMA3.replace("{1,3}", "+")],
+    "k2-horizon": [LLAMA3.replace(r"?\p{L}+", r"?(?:\p{L}|\p{M}|\u200C|\u200D)+")],
+    "ufakzeka": [QWEN2.removeprefix(CONTRACTIONS + "|")],
+    "bloom": [BLOOM],
+    "viking": [BLOOM, r"\p{N}"],
+}
+WHOLE_WORDS = ("llama-bpe", "tekken", "tekken-num3", "minicpm5")
 
 
 def byte_level(patterns, behavior="isolated"):
@@ -100,7 +113,7 @@ class Draw:
         self.settings["tokenizer_class"] = "PreTrainedTokenizerFast" if is_generic else own
         if own and self.rarely("add_prefix_space"):
             self.settings["add_prefix_space"] = True
-        ignore_merges = name in ("llama-bpe", "tekken")
+        ignore_merges = name in WHOLE_WORDS
         if is_generic and name != "gpt-4o" and self.rarely("ignore_merges"):
             ignore_merges, vocab = not ignore_merges, vocab | {"Ġzebra": len(vocab)}
         dropout = 0.5 if is_generic and self.rarely("dropout") else None

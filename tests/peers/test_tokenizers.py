@@ -1,11 +1,13 @@
 """llama.cpp tokenizes with a converted tokenizer as transformers does, and pipe renders chats as transformers does."""
 
 import ctypes
+import itertools
 import json
 import random
 import re
 import shutil
 from datetime import datetime
+from types import SimpleNamespace
 
 import checkpoints
 import llama_cpp
@@ -13,8 +15,9 @@ import peers
 import pytest
 import sentencepiece
 import transformers
-from random_tokenizers import PATTERNS, Draw, byte_level
+from random_tokenizers import PATTERNS, WHOLE_WORDS, Draw, byte_level
 from test_architectures import recipe
+from transformers.utils.chat_template_utils import render_jinja_template
 
 SAMPLE = "The format isn't camelCase!\n\n  1234567 objects: é 中文 🦙, {0:>30} __getattr__(self) returns"
 TEXTS = [SAMPLE, "a zebra's  ﬁeld, the 1977\r\n\tKubernetes's Kubernetes   x ", *checkpoints.TEXT[520:540:5]]
@@ -36,7 +39,7 @@ def converted_tokens(run_recipe):
 def test_each_known_pre_tokenizer_has_the_right_name(name, behavior, run_recipe, tmp_path):
     checkpoints.save("qwen3", tmp_path / "hf")
     steps = byte_level(PATTERNS[name], behavior)
-    tokenizer = checkpoints.save_bpe(tmp_path / "hf", steps, name in ("llama-bpe", "tekken"))
+    tokenizer = checkpoints.save_bpe(tmp_path / "hf", steps, name in WHOLE_WORDS)
     assert converted_tokens(run_recipe) == (name, tokenizer.encode(SAMPLE).ids)
 
 
@@ -114,24 +117,52 @@ TOOL = dict(name="weather", description="Today's <weather>", parameters=dict(
 CALL = dict(id="abc123456", type="function", function=dict(name="weather", arguments=dict(city="Zürich", days=[1, 2])))
 RECORD = dict(tools=[dict(type="function", function=TOOL)], messages=[
     dict(role="system", content="Be brief."), dict(role="user", content="Is it warm?"),
-    dict(role="assistant", content="", tool_calls=[CALL]), dict(role="tool", tool_call_id="abc123456", content="21 °C"),
-    dict(role="assistant", content="Yes."),
+    dict(role="assistant", content="", tool_calls=[CALL], reasoning_content="I must look.", thinking="I must look."),
+    dict(role="tool", tool_call_id="abc123456", content="21 °C"),
+    dict(role="assistant", content="Yes.", reasoning_content="That is warm.", thinking="That is warm."),
 ])  # fmt: skip
 TEMPLATES = ["Qwen-Qwen3-0.6B", "meta-llama-Llama-3.1-8B-Instruct", "mistralai-Mistral-Nemo-Instruct-2407"]
 TEMPLATES += ["HuggingFaceTB-SmolLM3-3B", "ibm-granite-granite-4.0", "deepseek-ai-DeepSeek-V3.1", "Qwen3-Coder"]
+TEMPLATES += ["Qwen3.5-4B", "openai-gpt-oss-120b", "GLM-4.6", "GLM-4.7-Flash", "NVIDIA-Nemotron-Nano-v2", "MiniMax-M2"]
+TEMPLATES += ["NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", "LFM2-8B-A1B", "LFM2.5-8B-A1B", "LFM2.5-Instruct", "muse-glimmer"]
+TEMPLATES += ["mistralai-Ministral-3-14B-Reasoning-2512", "ibm-granite-granite-4.1", "deepseek-ai-DeepSeek-V4"]
+TEMPLATES += ["google-gemma-4-31B-it", "ByteDance-Seed-OSS", "Kimi-K2-Instruct", "Kimi-K2-Thinking", "Kimi-K3"]
+TEMPLATES += ["CohereForAI-c4ai-command-r7b-12-2024-tool_use", "CohereForAI-c4ai-command-r-plus-tool_use"]
+DEEPSEEK4 = peers.ROOT / "src/tokenizer/keys/deepseek4.jinja"
 
 
-@pytest.mark.parametrize("name", TEMPLATES)
-def test_a_published_chat_template_renders_as_in_transformers(name, run_recipe, tmp_path):
+def published(name):
+    return (peers.CONVERTER.parent / f"models/templates/{name}.jinja").read_text()
+
+
+def test_our_template_for_deepseek_4_renders_what_the_converters_does():
+    system, user, call, result, answer = RECORD["messages"]
+    bare = dict(role="assistant", content=None, tool_calls=[CALL, dict(function=dict(name="now", arguments={}))])
+    chats = [[user], [system, user, answer, user, answer], [system, system, user, user, call, result, result, answer]]
+    chats += [[dict(role="developer", content="Hi"), bare]]
+    options = dict(tools=RECORD["tools"], add_generation_prompt=True, enable_thinking=True, thinking=False)
+    options |= dict(drop_thinking=False, reasoning_effort="max", response_format=dict(type="object"))
+    theirs, ours = published("deepseek-ai-DeepSeek-V4"), DEEPSEEK4.read_text()
+    for chosen in itertools.product([False, True], repeat=len(options)):
+        settings = dict(itertools.compress(options.items(), chosen), bos_token="[bos]")
+        found, expected = (render_jinja_template(chats, chat_template=it, **settings)[0] for it in (ours, theirs))
+        assert found == expected, settings
+
+
+@pytest.mark.parametrize("name", [*TEMPLATES, "ours"])
+def test_a_published_chat_template_renders_as_in_transformers(name, run_recipe, tmp_path, monkeypatch):
     """A conversation must give the importance that transformers' rendering of it gives as plain text."""
-    template = (peers.CONVERTER.parent / f"models/templates/{name}.jinja").read_text()
-    template = "{% set bos_token, eos_token = '[bos]', '[eos]' %}" + template
+    template = DEEPSEEK4.read_text() if name == "ours" else published(name)
+    # Plain text has no control tokens, so the template may print none of the tokenizer's.
+    template = "{% set bos_token, eos_token = '[bos]', '[eos]' %}" + template.replace("<|user|>", "<|human|>")
+    noon = SimpleNamespace(now=lambda: datetime(2025, 1, 15, 12))
+    monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", noon)
+    # llama.cpp's copies of Kimi's templates change a list, which transformers forbids.
+    monkeypatch.setattr("jinja2.sandbox.modifies_known_mutable", lambda *_: False)
     checkpoints.save("qwen3", tmp_path / "hf")
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "hf")
     (tmp_path / "hf/chat_template.jinja").write_text(template)
-    text = tokenizer.apply_chat_template(
-        RECORD["messages"], RECORD["tools"], chat_template=template, tokenize=False,
-        strftime_now=datetime(2025, 1, 15, 12).strftime)  # fmt: skip
+    text = tokenizer.apply_chat_template(RECORD["messages"], RECORD["tools"], chat_template=template, tokenize=False)
 
     def importance(record):
         (tmp_path / "text.jsonl").write_text(json.dumps(record))
