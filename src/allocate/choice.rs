@@ -2,13 +2,13 @@
 
 use super::eligible::{exemption, fitting, for_kernel, is_better_kept};
 use super::mix::Mix;
-use super::presets::Preset;
+use super::presets::{Preset, demands_importance};
 use super::target::SizeTarget;
-use crate::arch::role::{HEAD_NAMES, Role};
+use crate::arch::role::{HEAD_NAMES, Role, block_of};
 use crate::error::{Fault, fault};
 use crate::model::matching::Matcher;
 use crate::model::{Model, Tensor};
-use crate::quant::Encoding;
+use crate::quant::{Encoding, GgmlType};
 
 /// How a `quantize` stage picks types.
 pub(crate) struct Policy {
@@ -94,14 +94,27 @@ impl Policy {
                             let reason = format!("{reason}; {other} is no smaller than MXFP4");
                             (None, reason, Decider::Source)
                         }
+                        Some(other)
+                            if demands_importance(other, Some(preset))
+                                && is_unmeasured_draft(tensor, model) =>
+                        {
+                            let reason = "a draft layer, which has no importance".into();
+                            (Some(Encoding::Ggml(GgmlType::Q4_K)), reason, Decider::Preset)
+                        }
                         _ => (asked, reason, Decider::Preset),
                     }
                 })
             }
         };
+        let is_widened = |tensor: &Tensor| {
+            matches!(self.basis, Basis::Type(Some(Encoding::F32)))
+                && matches!(tensor.node.encoding(), Encoding::Ggml(GgmlType::F16 | GgmlType::BF16))
+        };
         let choose = |tensor| {
             let rule = self.rules.iter().enumerate().find(|(_, rule)| rule.covers(tensor, tied));
             let (asked, reason, by) = match (exemption(tensor, model), rule) {
+                // An F32 file is for checking, and llama.cpp rounds the input of a 16-bit matrix.
+                (Some(_), None) if is_widened(tensor) => otherwise(tensor),
                 (Some(what), _) => (None, format!("never quantized: {what}"), Decider::Exemption),
                 (None, Some((index, rule))) => {
                     let reason = format!("rule {}: {}", index + 1, rule.matcher);
@@ -163,4 +176,13 @@ fn settle(tensor: &Tensor, asked: Option<Encoding>, mut reason: String, by: Deci
         reason += if asked.is_some() { "; already in that type" } else { "; kept" };
     }
     Choice { tensor, encoding, fell_back_from, reason, by }
+}
+
+/// Neither `calibrate` nor, by default, llama-imatrix runs the draft layers.
+fn is_unmeasured_draft(tensor: &Tensor, model: &Model) -> bool {
+    let [blocks, drafts] =
+        ["block_count", "nextn_predict_layers"].map(|key| model.hyperparameter(key).unwrap_or(0));
+    drafts > 0
+        && tensor.importance.is_none()
+        && block_of(&tensor.name).is_some_and(|it| it + drafts >= blocks)
 }

@@ -6,7 +6,9 @@ use super::{Architecture, DECODER, Keys};
 use crate::error::Result;
 use crate::format::gguf::{Array, Value};
 use crate::nn::Presence::Required;
-use crate::nn::{Activation, Attention, Block, CLASSIFIER, Hparams, Mlp, Naming, NormKind, Pooling, Tower};
+use crate::nn::{
+    Activation, Attention, Block, CLASSIFIER, Hparams, Mlp, Naming, NormKind, Pooling, Tower,
+};
 
 #[rustfmt::skip]
 pub(super) const BERT: Architecture = Architecture {
@@ -67,7 +69,10 @@ fn keys(keys: &mut Keys<'_>, skipped: usize) -> Result<()> {
             let name = names.and_then(|names| names[at.to_string()].as_str());
             name.map_or_else(|| format!("LABEL_{at}"), str::to_owned)
         };
-        keys.set("classifier.output_labels", Array::strings((0..count.min(1 << 16)).map(label)).into());
+        keys.set(
+            "classifier.output_labels",
+            Array::strings((0..count.min(1 << 16)).map(label)).into(),
+        );
         keys.present.extend(["cls.weight", CLASSIFIER].map(|name| (name.into(), 0)));
     }
     keys.copy_numbers(&[("attention.layer_norm_epsilon", "layer_norm_eps")])

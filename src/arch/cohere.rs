@@ -3,7 +3,8 @@
 use super::{Architecture, DECODER, Keys, llama};
 use crate::error::Result;
 use crate::nn::{
-    Activation, Attention, Block, Hparams, Mlp, Naming, NormKind, Normed, Parallel, QkNorm, Rope, RopeStyle, Tower, Tying,
+    Activation, Attention, Block, Hparams, Mlp, Naming, NormKind, Normed, Parallel, QkNorm, Rope,
+    RopeStyle, Tower, Tying,
 };
 
 pub(super) const COMMAND_R: Architecture = Architecture {
@@ -14,7 +15,10 @@ pub(super) const COMMAND_R: Architecture = Architecture {
         "max_position_embeddings": 8192, "layer_norm_eps": 1e-5, "rope_theta": 5e5,
         "logit_scale": 0.0625, "tie_word_embeddings": true
     }"#,
-    prepare: |config| Ok(config.prefer(&[("max_position_embeddings", "model_max_length")])),
+    prepare: |config| {
+        config.prefer(&[("max_position_embeddings", "model_max_length")]);
+        Ok(())
+    },
     naming: &Naming { interleaved: true, norm_bias: false, ..Naming::LLAMA },
     norm: NormKind::Layer,
     keys: |keys| {
@@ -39,6 +43,7 @@ pub(super) const COHERE2: Architecture = Architecture {
     prepare: |_| Ok(()),
     keys: |keys| {
         keys.sliding_pattern(keys.config.count("sliding_window_pattern")?)?;
+        keys.head_dim()?;
         llama::vocabulary_and_rope_sizes(keys)?;
         self::keys(keys)
     },
@@ -52,7 +57,10 @@ fn keys(keys: &mut Keys<'_>) -> Result<()> {
     keys.set("rope.scaling.type", "none".into());
     keys.assume_square_attention()?;
     keys.assume_activation("hidden_act", Activation::Silu);
-    keys.copy_numbers(&[("attention.layer_norm_epsilon", "layer_norm_eps"), ("logit_scale", "logit_scale")])
+    keys.copy_numbers(&[
+        ("attention.layer_norm_epsilon", "layer_norm_eps"),
+        ("logit_scale", "logit_scale"),
+    ])
 }
 
 /// Where some blocks have a window, the others have no rope.
@@ -61,7 +69,8 @@ fn build(hp: &Hparams<'_>) -> Result<Tower> {
     let has_windows = hp.count_if_set("attention.sliding_window")?.is_some();
     let tower = Tower::decoder(hp, |layer| {
         let window = layer.sliding_window(4)?;
-        let mut attention = Attention::new(layer).rope(&rope).skip_rope_if(has_windows && window.is_none());
+        let mut attention =
+            Attention::new(layer).rope(&rope).skip_rope_if(has_windows && window.is_none());
         if layer.has("attn_q_norm") {
             attention = attention.qk_norm(layer, QkNorm::EachHead);
         }

@@ -141,7 +141,9 @@ impl Config {
     pub fn layers(&self) -> Result<usize> {
         match self.count("num_hidden_layers")? {
             layers @ ..=MAX_LAYERS => Ok(layers),
-            layers => Err(fault!("config.json has {layers} layers; llama.cpp loads {MAX_LAYERS} at most")),
+            layers => {
+                Err(fault!("config.json has {layers} layers; llama.cpp loads {MAX_LAYERS} at most"))
+            }
         }
     }
 

@@ -35,7 +35,10 @@ fn keys(keys: &mut Keys<'_>) -> Result<()> {
     check_latent_norms(keys)?;
     let size = (config.count("num_hidden_layers")?, config.count("vocab_size")?);
     if config.count_or_zero("q_lora_rank")? > 0 && matches!(size, (26 | 27, _) | (48, 128_256)) {
-        keys.differ("q_lora_rank", "is set, but llama.cpp takes a model of this depth to have none");
+        keys.differ(
+            "q_lora_rank",
+            "is set, but llama.cpp takes a model of this depth to have none",
+        );
     }
     rope_keys(keys)?;
     keys.biased_experts()?;

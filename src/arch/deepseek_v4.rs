@@ -7,8 +7,8 @@ use super::config::Config;
 use super::{Architecture, DECODER, Keys, Scaling, draft, glm_dsa};
 use crate::error::Result;
 use crate::nn::{
-    Activation, Block, Collapse, CompressedAttention, Drafts, Gating, Hparams, Hyper, Layer, Module,
-    Moe, Naming, Normed, Param, Rope, RopeStyle, Router, Tower, Tying,
+    Activation, Block, Collapse, CompressedAttention, Drafts, Gating, Hparams, Hyper, Layer,
+    Module, Moe, Naming, Normed, Param, Rope, RopeStyle, Router, Tower, Tying,
 };
 
 #[rustfmt::skip]
@@ -62,8 +62,15 @@ fn prepare(config: &mut Config) -> Result<()> {
     } else if config.get("qk_rope_head_dim").is_none() {
         config.set("qk_rope_head_dim", config.count("head_dim")? / 8);
     }
-    let kinds = [("sliding_attention", 0), ("compressed_sparse_attention", 4), ("heavily_compressed_attention", 128)];
-    config.layer_kinds("layer_types", &kinds)?.into_iter().for_each(|it| config.set("compress_ratios", it));
+    let kinds = [
+        ("sliding_attention", 0),
+        ("compressed_sparse_attention", 4),
+        ("heavily_compressed_attention", 128),
+    ];
+    config
+        .layer_kinds("layer_types", &kinds)?
+        .into_iter()
+        .for_each(|it| config.set("compress_ratios", it));
     Ok(())
 }
 
@@ -80,18 +87,31 @@ fn keys(keys: &mut Keys<'_>) -> Result<()> {
     ])?;
     glm_dsa::indexer_sizes(keys)?;
     let mut ratios = config.indices("compress_ratios")?;
-    let are_known = ratios.len() >= layers && ratios.iter().all(|ratio| [0, 4, 128].contains(ratio));
+    let are_known =
+        ratios.len() >= layers && ratios.iter().all(|ratio| [0, 4, 128].contains(ratio));
     keys.require("compress_ratios", are_known, "llama.cpp needs 0, 4 or 128 for each layer")?;
     ratios.resize(ratios.len().max(layers + keys.n_drafts), 0);
     keys.set_counts(RATIOS, ratios);
-    keys.assume("compress_rates", json!({ "compressed_sparse_attention": 4, "heavily_compressed_attention": 128 }));
+    keys.assume(
+        "compress_rates",
+        json!({ "compressed_sparse_attention": 4, "heavily_compressed_attention": 128 }),
+    );
+    keys.assume("mlp_bias", json!(false));
     keys.assume("compress_rate_csa", json!(4));
     keys.assume("compress_rate_hca", json!(128));
-    keys.copy_numbers(&[("rope.freq_base", "rope_theta"), (COMPRESSED_BASE, "compress_rope_theta")])?;
-    let is_scaled = keys.rope_scaling(&[Scaling::BareYarn], config.count("qk_rope_head_dim")?)?.is_some();
+    keys.copy_numbers(&[
+        ("rope.freq_base", "rope_theta"),
+        (COMPRESSED_BASE, "compress_rope_theta"),
+    ])?;
+    let is_scaled =
+        keys.rope_scaling(&[Scaling::BareYarn], config.count("qk_rope_head_dim")?)?.is_some();
     // DeepSeek's spelling implies a factor of 1, and transformers' own implies YaRN's.
-    let (rope, is_saved) = (config.rope(), config.get("rope_parameters").is_some_and(|it| it.get("main").is_some()));
-    if is_scaled && (is_saved || rope.get("attention_factor").is_some()) && rope.yarn_attention_factor()? != 1.0 {
+    let (rope, is_saved) =
+        (config.rope(), config.get("rope_parameters").is_some_and(|it| it.get("main").is_some()));
+    if is_scaled
+        && (is_saved || rope.get("attention_factor").is_some())
+        && rope.yarn_attention_factor()? != 1.0
+    {
         keys.differ("attention_factor", "is not 1, which llama.cpp takes");
     }
     hyper_keys(keys)?;
@@ -104,7 +124,11 @@ fn expert_keys(keys: &mut Keys<'_>) -> Result<()> {
     let mut hashed = keys.config.count_or_zero("num_hash_layers")?;
     if let Some(kinds) = keys.config.layer_kinds(KINDS, &[("hash_moe", true), ("moe", false)])? {
         hashed = kinds.iter().take_while(|&&it| it).count();
-        keys.require(KINDS, !kinds[hashed..].contains(&true), "llama.cpp's hashed layers come first")?;
+        keys.require(
+            KINDS,
+            !kinds[hashed..].contains(&true),
+            "llama.cpp's hashed layers come first",
+        )?;
     }
     keys.set_count("hash_layer_count", hashed.min(keys.config.layers()?));
     keys.weighted_experts(Gating::SqrtSoftplus)?;
@@ -124,7 +148,11 @@ pub(super) fn hyper_keys(keys: &mut Keys<'_>) -> Result<()> {
     keys.copy_numbers(&[("hyper_connection.epsilon", "hc_eps")])
 }
 
-pub(super) fn hyper_block(layer: Layer<'_>, mixer: impl Module + 'static, feed_forward: impl Module + 'static) -> Result<Block> {
+pub(super) fn hyper_block(
+    layer: Layer<'_>,
+    mixer: impl Module + 'static,
+    feed_forward: impl Module + 'static,
+) -> Result<Block> {
     Ok(Block::empty()
         .then(Hyper::new(layer, "hc_attn", Normed::before(layer.attn_norm(), mixer))?)
         .then(Hyper::new(layer, "hc_ffn", Normed::before(layer.ffn_norm(), feed_forward))?))

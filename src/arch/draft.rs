@@ -6,7 +6,11 @@ use crate::error::{Result, fault};
 use crate::nn::{Drafts, Kind, Layer, Module, Norm, Param};
 
 /// How many are converted. Only the tensors tell, since transformers does not save them.
-pub(super) fn count(architecture: &Architecture, config: &Config, checkpoint: &Checkpoint<'_>) -> Result<usize> {
+pub(super) fn count(
+    architecture: &Architecture,
+    config: &Config,
+    checkpoint: &Checkpoint<'_>,
+) -> Result<usize> {
     let has = |part: &str| checkpoint.tensors.keys().any(|name| name.contains(part));
     let is_wanted = checkpoint.part == ReleasePart::Mtp;
     let count = match (architecture.draft, architecture.naming.drafts) {
@@ -39,7 +43,10 @@ pub(super) fn joining(layer: Layer<'_>, block: &dyn Module, width: usize) -> Vec
 
 /// The same with the layer's own final norm, embedding and head, where it has those.
 pub(super) fn params(layer: Layer<'_>, block: &dyn Module) -> Vec<Param> {
-    let (norm, table) = (layer.stream_norm("nextn.shared_head_norm", "shared_head.norm"), [layer.n_vocab, layer.n_embd]);
+    let (norm, table) = (
+        layer.stream_norm("nextn.shared_head_norm", "shared_head.norm"),
+        [layer.n_vocab, layer.n_embd],
+    );
     let own = norm.params().into_iter().cloned().chain([
         layer.param(Kind::Table, "nextn.embed_tokens", "embed_tokens", &table),
         layer.matrix("nextn.shared_head_head", "shared_head.head", &table),

@@ -68,9 +68,15 @@ impl Keys<'_> {
     pub(super) fn leading_dense_layers(&mut self) -> Result<()> {
         const KINDS: &str = "mlp_layer_types";
         let mut count = self.config.count_or_zero("first_k_dense_replace")?;
-        if let Some(dense) = self.config.layer_kinds(KINDS, &[("dense", true), ("sparse", false)])? {
+        if let Some(dense) =
+            self.config.layer_kinds(KINDS, &[("dense", true), ("sparse", false)])?
+        {
             count = dense.iter().take_while(|&&it| it).count();
-            self.require(KINDS, !dense[count..].contains(&true), "llama.cpp's dense layers come first")?;
+            self.require(
+                KINDS,
+                !dense[count..].contains(&true),
+                "llama.cpp's dense layers come first",
+            )?;
         }
         self.set_count("leading_dense_block_count", count);
         Ok(())

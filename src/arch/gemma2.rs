@@ -124,7 +124,12 @@ impl Family {
             let window = layer.sliding_window(self.period)?;
             let attention = attention(layer, window.is_some()).sliding_window(window);
             let attention = attention.scale(Some(1.0 / (scalar as f32).sqrt()));
-            Ok(Block::sandwich_norm(layer, attention, Mlp::gated(layer, Activation::Gelu)?, layer.post_norms()))
+            Ok(Block::sandwich_norm(
+                layer,
+                attention,
+                Mlp::gated(layer, Activation::Gelu)?,
+                layer.post_norms(),
+            ))
         });
         Ok(tower?.scale_embedding((hp.n_embd as f32).sqrt()))
     }

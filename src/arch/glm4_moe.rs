@@ -17,7 +17,9 @@ pub(super) const GLM4_MOE: Architecture = Architecture {
     naming: &Naming { stems: Naming::POST_ATTENTION_NORM, ..Naming::LLAMA },
     keys,
     build,
-    draft: Some(|layer| Ok(draft::params(layer, &block(layer, &Rope::new(&layer, RopeStyle::NeoX)?)?))),
+    draft: Some(|layer| {
+        Ok(draft::params(layer, &block(layer, &Rope::new(&layer, RopeStyle::NeoX)?)?))
+    }),
     ..DEEPSEEK_V3
 };
 

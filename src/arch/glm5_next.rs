@@ -29,7 +29,8 @@ pub(super) const GLM5_NEXT: Architecture = Architecture {
     keys,
     build,
     draft: Some(|layer| {
-        let block = Block::pre_norm(layer, glm_dsa::attention(layer, None, None)?, feed_forward(layer)?);
+        let block =
+            Block::pre_norm(layer, glm_dsa::attention(layer, None, None)?, feed_forward(layer)?);
         Ok(draft::params(layer, &block))
     }),
     ..GLM_DSA
@@ -48,7 +49,8 @@ fn prepare(config: &mut Config) -> Result<()> {
     ] {
         table.get(nested).into_iter().for_each(|value| config.set(key, value.clone()));
     }
-    let is_null = config.get("linear_attn_config").and_then(|it| it.get("gate_lower_bound")) == Some(&json!(null));
+    let is_null = config.get("linear_attn_config").and_then(|it| it.get("gate_lower_bound"))
+        == Some(&json!(null));
     if is_null && table.get("safe_gate") == Some(&json!(false)) {
         config.set(BOUND, ());
     }
@@ -57,12 +59,17 @@ fn prepare(config: &mut Config) -> Result<()> {
 
 fn keys(keys: &mut Keys<'_>) -> Result<()> {
     let config = keys.config;
-    let kinds = [("linear_attention", false), ("full_attention", true), ("indexed_attention", true)];
+    let kinds =
+        [("linear_attention", false), ("full_attention", true), ("indexed_attention", true)];
     let attends = match config.layer_kinds("layer_types", &kinds)? {
         Some(stated) => stated,
         None => config.all_but_every(4)?.into_iter().map(|is_linear| !is_linear).collect(),
     };
-    keys.require("qk_rope_head_dim", config.count_or_zero("qk_rope_head_dim")? == 0, "glm5-next has no rope")?;
+    keys.require(
+        "qk_rope_head_dim",
+        config.count_or_zero("qk_rope_head_dim")? == 0,
+        "glm5-next has no rope",
+    )?;
     glm_dsa::shared_keys(keys, 0, &attends)?;
     keys.attending_layers(attends, 1);
     keys.set_number("attention.layer_norm_epsilon", 1e-6);

@@ -19,7 +19,10 @@ pub(super) const GLM_DSA: Architecture = Architecture {
         "first_k_dense_replace": 3, "routed_scaling_factor": 2.5, "norm_topk_prob": true,
         "index_topk": 2048, "index_head_dim": 128, "index_n_heads": 32, "index_skip_topk_offset": 2
     }"#,
-    prepare: |config| Ok(config.prefer(&[("n_routed_experts", "num_experts")])),
+    prepare: |config| {
+        config.prefer(&[("n_routed_experts", "num_experts")]);
+        Ok(())
+    },
     biases: &[("k_norm", None), ("self_attn.", Some("attention_bias"))],
     keys,
     build,
@@ -48,7 +51,11 @@ pub(super) fn shared_keys(keys: &mut Keys<'_>, dims: usize, attends: &[bool]) ->
     indexer_sizes(keys)?;
     let own = own_indexers(keys.config)?;
     let first = attends.iter().zip(&own).find(|(attends, _)| **attends);
-    keys.require("indexer_types", first.is_none_or(|it| *it.1), "the first layer that attends has no earlier choice to share")?;
+    keys.require(
+        "indexer_types",
+        first.is_none_or(|it| *it.1),
+        "the first layer that attends has no earlier choice to share",
+    )?;
     keys.set_flags(TYPES, own);
     keys.biased_experts()?;
     keys.leading_dense_layers()
@@ -74,7 +81,10 @@ fn own_indexers(config: &Config) -> Result<Vec<bool>> {
             return Ok(stated);
         }
     }
-    let (period, skipped) = (config.count_or_zero("index_topk_freq")?.max(1), config.count_or_zero("index_skip_topk_offset")?);
+    let (period, skipped) = (
+        config.count_or_zero("index_topk_freq")?.max(1),
+        config.count_or_zero("index_skip_topk_offset")?,
+    );
     Ok((1..=config.layers()?).map(|layer| layer.saturating_sub(skipped) % period == 0).collect())
 }
 
@@ -85,7 +95,8 @@ pub(super) fn choice_slot(hp: &Hparams<'_>) -> Result<Option<Slot>> {
 }
 
 fn has_indexer(layer: Layer<'_>) -> bool {
-    layer.is_draft() || layer.flag(TYPES).ok().flatten().unwrap_or_else(|| layer.has("indexer.attn_k"))
+    layer.is_draft()
+        || layer.flag(TYPES).ok().flatten().unwrap_or_else(|| layer.has("indexer.attn_k"))
 }
 
 pub(super) fn attention(layer: Layer<'_>, rope: Option<&Rope>, slot: Option<Slot>) -> Result<Mla> {

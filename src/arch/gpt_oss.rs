@@ -4,7 +4,9 @@ use serde_json::json;
 
 use super::{Architecture, DECODER, Keys, Scaling};
 use crate::error::{Result, fault};
-use crate::nn::{Attention, Block, Hparams, Moe, Naming, Presence, Rope, RopeStyle, Router, Stacks, Tower, Tying};
+use crate::nn::{
+    Attention, Block, Hparams, Moe, Naming, Presence, Rope, RopeStyle, Router, Stacks, Tower, Tying,
+};
 
 pub(super) const GPT_OSS: Architecture = Architecture {
     name: "gpt-oss",
@@ -40,10 +42,13 @@ pub(super) const GPT_OSS: Architecture = Architecture {
 fn keys(keys: &mut Keys<'_>) -> Result<()> {
     keys.trunk()?;
     keys.head_dim()?;
+    keys.require_on("attention_bias")?;
     keys.rope(Scaling::USUAL, keys.config.head_dim()?)?;
     // Every published checkpoint has it, and the file states it for a runtime that reads it.
     if keys.differences.extract_if(.., |(setting, _)| setting == "truncate").count() > 0 {
-        keys.warnings.push(fault!("llama.cpp rounds the ends of YaRN's ramp, although the file says `truncate` is false"));
+        keys.warnings.push(fault!(
+            "llama.cpp rounds the ends of YaRN's ramp, although the file says `truncate` is false"
+        ));
     }
     keys.copy_counts(&[("attention.sliding_window", "sliding_window")])?;
     if keys.config.sliding_layers()?.is_some_and(|it| Ok(it) != keys.config.all_but_every(2)) {
@@ -59,7 +64,8 @@ fn build(hp: &Hparams<'_>) -> Result<Tower> {
     let rope = Rope::new(hp, RopeStyle::NeoX)?;
     let tower = Tower::decoder(hp, |layer| {
         let attention = Attention::new(layer).biases(Presence::Required).rope(&rope).sinks(layer);
-        let moe = Moe::new(layer, Router::new(layer)?.logit_bias())?.each(|mlp| Ok(mlp.swiglu_oai()))?;
+        let moe =
+            Moe::new(layer, Router::new(layer)?.logit_bias())?.each(|mlp| Ok(mlp.swiglu_oai()))?;
         Ok(Block::pre_norm(layer, attention.sliding_window(layer.sliding_window(2)?), moe))
     });
     Ok(tower?.tied(Tying::Never))

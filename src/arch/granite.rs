@@ -3,7 +3,10 @@
 use super::llama::{self, LLAMA};
 use super::{Architecture, Keys};
 use crate::error::{Result, fault};
-use crate::nn::{Activation, Attention, Block, Hparams, Layer, Mamba2, Mlp, Module, Moe, Presence, Rope, RopeStyle, Router, Tower};
+use crate::nn::{
+    Activation, Attention, Block, Hparams, Layer, Mamba2, Mlp, Module, Moe, Presence, Rope,
+    RopeStyle, Router, Tower,
+};
 
 pub(super) const GRANITE: Architecture = Architecture {
     name: "granite",

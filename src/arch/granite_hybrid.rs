@@ -58,10 +58,12 @@ pub(super) const MOE_WITHOUT_MAMBA: Architecture = Architecture {
     ..DENSE_WITHOUT_MAMBA
 };
 
-const KINDS: [(&str, bool); 4] = [("attention", true), ("full_attention", true), ("mamba", false), ("linear_attention", false)];
+const KINDS: [(&str, bool); 4] =
+    [("attention", true), ("full_attention", true), ("mamba", false), ("linear_attention", false)];
 
 fn has_mamba(config: &Config) -> bool {
-    let kinds = config.get("layer_types").or(config.get("layers_block_type")).and_then(Json::as_array);
+    let kinds =
+        config.get("layer_types").or(config.get("layers_block_type")).and_then(Json::as_array);
     kinds.is_none_or(|kinds| kinds.iter().any(|kind| kind != KINDS[0].0 && kind != KINDS[1].0))
 }
 
@@ -72,7 +74,10 @@ fn is_dense(config: &Config) -> bool {
 /// Without experts, the shared one is the whole feed-forward layer.
 fn keys(keys: &mut Keys<'_>) -> Result<()> {
     granite::keys(keys)?;
-    keys.set("rope.scaling.finetuned", Value::Bool(keys.config.text("position_embedding_type") == Some("rope")));
+    keys.set(
+        "rope.scaling.finetuned",
+        Value::Bool(keys.config.text("position_embedding_type") == Some("rope")),
+    );
     if is_dense(keys.config) {
         return keys.copy_counts(&[("feed_forward_length", "shared_intermediate_size")]);
     }
@@ -82,8 +87,10 @@ fn keys(keys: &mut Keys<'_>) -> Result<()> {
 
 fn mamba_keys(keys: &mut Keys<'_>) -> Result<()> {
     let config = keys.config;
-    let attends = config.layer_kinds("layer_types", &KINDS)?.unwrap_or(vec![false; config.layers()?]);
+    let attends =
+        config.layer_kinds("layer_types", &KINDS)?.unwrap_or(vec![false; config.layers()?]);
     keys.attending_layers(attends, keys.kv_heads()?);
+    keys.require_on("mamba_conv_bias")?;
     keys.require("mamba_expand", config.count("mamba_expand")? == 2, "llama.cpp takes 2")?;
     keys.set_count("ssm.inner_size", 2 * config.count("hidden_size")?);
     if config.count("mamba_n_groups")? > 1 {
@@ -100,7 +107,9 @@ fn mamba_keys(keys: &mut Keys<'_>) -> Result<()> {
 
 /// llama.cpp does not bound Mamba's Δ. Infinity has several spellings, none of them a number.
 pub(super) fn check_time_steps(keys: &mut Keys<'_>) {
-    let is_bounded = |limit: &Json| limit[0].as_f64() > Some(0.0) || limit[1].as_f64().is_some_and(|it| it < 1e30);
+    let is_bounded = |limit: &Json| {
+        limit[0].as_f64() > Some(0.0) || limit[1].as_f64().is_some_and(|it| it < 1e30)
+    };
     if keys.config.get("time_step_limit").is_some_and(is_bounded) {
         keys.differ("time_step_limit", "bounds Mamba's time step, which llama.cpp does not");
     }

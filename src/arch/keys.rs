@@ -114,6 +114,12 @@ impl<'a> Keys<'a> {
         if holds { Ok(()) } else { Err(fault!("config.json: `{key}` is {stated}, but {why}")) }
     }
 
+    /// Refuses a config that turns off a tensor which is required.
+    pub(super) fn require_on(&self, key: &str) -> Result<()> {
+        let is_on = self.config.get(key).is_none_or(|stated| stated != false);
+        self.require(key, is_on, "pipe converts this architecture only with it")
+    }
+
     pub(super) fn assume_activation(&mut self, key: &str, activation: Activation) {
         let names: &[&str] = match activation {
             Activation::Silu => &["silu", "swish"],
@@ -177,7 +183,11 @@ impl<'a> Keys<'a> {
 
     /// Gives `heads` key-value heads to the layers that attend and to the draft layers, and none to
     /// the rest.
-    pub(super) fn attending_layers(&mut self, attends: impl IntoIterator<Item = bool>, heads: usize) {
+    pub(super) fn attending_layers(
+        &mut self,
+        attends: impl IntoIterator<Item = bool>,
+        heads: usize,
+    ) {
         let layers = attends.into_iter().chain(vec![true; self.n_drafts]);
         self.set_counts("attention.head_count_kv", layers.map(|it| usize::from(it) * heads));
     }
@@ -185,7 +195,8 @@ impl<'a> Keys<'a> {
     /// States the window, and for each layer whether it slides. Without `layer_types`, every
     /// `period`-th does not.
     pub(super) fn sliding_pattern(&mut self, period: usize) -> Result<Vec<bool>> {
-        let slides = self.config.sliding_layers()?.map_or_else(|| self.config.all_but_every(period), Ok)?;
+        let slides =
+            self.config.sliding_layers()?.map_or_else(|| self.config.all_but_every(period), Ok)?;
         self.copy_counts(&[("attention.sliding_window", "sliding_window")])?;
         self.set_flags("attention.sliding_window_pattern", slides.iter().copied());
         // llama.cpp's window would look back only, where transformers' looks both ways.

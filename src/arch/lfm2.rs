@@ -50,12 +50,16 @@ pub(super) const LFM2_MOE: Architecture = Architecture {
         "rope_theta": 1e6, "tie_word_embeddings": true, "conv_L_cache": 3, "num_dense_layers": 2,
         "num_experts": 32, "num_experts_per_tok": 4, "use_expert_bias": true, "routed_scaling_factor": 1
     }"#,
-    prepare: |config| Ok(config.prefer(SPELLINGS)),
+    prepare: |config| {
+        config.prefer(SPELLINGS);
+        Ok(())
+    },
     keys: |keys| self::keys(keys).and_then(|()| expert_keys(keys)),
     ..LFM2
 };
 
-const SPELLINGS: &[(&str, &str)] = &[("tie_word_embeddings", "tie_embedding"), ("rms_norm_eps", "norm_eps")];
+const SPELLINGS: &[(&str, &str)] =
+    &[("tie_word_embeddings", "tie_embedding"), ("rms_norm_eps", "norm_eps")];
 
 /// The dense model's config states a width from which the true one follows.
 fn prepare(config: &mut Config) -> Result<()> {
@@ -64,7 +68,8 @@ fn prepare(config: &mut Config) -> Result<()> {
     if config.flag("block_auto_adjust_ff_dim")? {
         let mut n_ff = 2 * config.count("intermediate_size")? / 3;
         if let Some(multiplier) = config.number_if_stated("block_ffn_dim_multiplier")? {
-            n_ff = ((n_ff as f64 * multiplier).min(1e15) as usize).next_multiple_of(config.count("block_multiple_of")?);
+            n_ff = ((n_ff as f64 * multiplier).min(1e15) as usize)
+                .next_multiple_of(config.count("block_multiple_of")?);
         }
         config.set("intermediate_size", n_ff);
     }
@@ -76,13 +81,15 @@ fn keys(keys: &mut Keys<'_>) -> Result<()> {
     keys.trunk()?;
     keys.rope(Scaling::USUAL, config.head_dim()?)?;
     keys.assume_square_attention()?;
-    let attends = match config.layer_kinds("layer_types", &[("conv", false), ("full_attention", true)])? {
-        Some(stated) => stated,
-        None => {
-            let (listed, is_listed) = (config.indices("full_attn_idxs")?, config.get("full_attn_idxs").is_some());
-            (0..config.layers()?).map(|layer| !is_listed || listed.contains(&layer)).collect()
-        }
-    };
+    let attends =
+        match config.layer_kinds("layer_types", &[("conv", false), ("full_attention", true)])? {
+            Some(stated) => stated,
+            None => {
+                let (listed, is_listed) =
+                    (config.indices("full_attn_idxs")?, config.get("full_attn_idxs").is_some());
+                (0..config.layers()?).map(|layer| !is_listed || listed.contains(&layer)).collect()
+            }
+        };
     keys.attending_layers(attends, keys.kv_heads()?);
     keys.copy_counts(&[("vocab_size", "vocab_size"), ("shortconv.l_cache", "conv_L_cache")])
 }
@@ -94,7 +101,11 @@ fn expert_keys(keys: &mut Keys<'_>) -> Result<()> {
     keys.set_count("expert_gating_func", Gating::Sigmoid as usize);
     keys.assume("norm_topk_prob", json!(true));
     keys.assume("routed_scaling_factor", json!(1));
-    keys.require("use_expert_bias", keys.config.flag("use_expert_bias")?, "llama.cpp needs that bias")
+    keys.require(
+        "use_expert_bias",
+        keys.config.flag("use_expert_bias")?,
+        "llama.cpp needs that bias",
+    )
 }
 
 fn feed_forward(layer: Layer<'_>) -> Result<Box<dyn Module>> {
@@ -106,11 +117,16 @@ fn feed_forward(layer: Layer<'_>) -> Result<Box<dyn Module>> {
 }
 
 fn build(hp: &Hparams<'_>) -> Result<Tower> {
-    let (rope, window) = (Rope::new(hp, RopeStyle::NeoX)?, hp.count_if_set("attention.sliding_window")?);
+    let (rope, window) =
+        (Rope::new(hp, RopeStyle::NeoX)?, hp.count_if_set("attention.sliding_window")?);
     Tower::decoder(hp, |layer| {
         let mixer = match layer.n_kv_heads {
             0 => ShortConv::new(layer)?.boxed(),
-            _ => Attention::new(layer).qk_norm(layer, QkNorm::PerHead).rope(&rope).sliding_window(window).boxed(),
+            _ => Attention::new(layer)
+                .qk_norm(layer, QkNorm::PerHead)
+                .rope(&rope)
+                .sliding_window(window)
+                .boxed(),
         };
         Ok(Block::pre_norm(layer, mixer, feed_forward(layer)?))
     })

@@ -136,7 +136,9 @@ mod tests {
 
     #[test]
     fn an_unknown_class_is_told_its_nearest() {
-        for (name, nearest) in [("Gemma5ForCausalLM", "`Gemma"), ("MiniMaxM3ForCausalLM", "`MiniMaxM2")] {
+        for (name, nearest) in
+            [("Gemma5ForCausalLM", "`Gemma"), ("MiniMaxM3ForCausalLM", "`MiniMaxM2")]
+        {
             assert!(unknown(name).message.contains(&format!("knows is {nearest}")), "{name}");
         }
     }

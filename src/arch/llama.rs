@@ -3,7 +3,9 @@
 use super::{Architecture, DECODER, Keys, Scaling};
 use crate::error::Result;
 use crate::nn::Presence::Optional;
-use crate::nn::{Activation, Attention, Block, Hparams, Layer, Mlp, Moe, Rope, RopeStyle, Router, Tower};
+use crate::nn::{
+    Activation, Attention, Block, Hparams, Layer, Mlp, Moe, Rope, RopeStyle, Router, Tower,
+};
 
 pub(super) const LLAMA: Architecture = Architecture {
     name: "llama",

@@ -7,7 +7,8 @@ use super::smollm3::{has_rope, rope_pattern};
 use super::{Architecture, Keys, MULTIMODAL};
 use crate::error::Result;
 use crate::nn::{
-    Activation, Attention, Block, Gating, Hparams, Mlp, Module, Moe, Naming, QkNorm, Rope, RopeStyle, Router, Stacks, Temperature, Tower,
+    Activation, Attention, Block, Gating, Hparams, Mlp, Module, Moe, Naming, QkNorm, Rope,
+    RopeStyle, Router, Stacks, Temperature, Tower,
 };
 
 #[rustfmt::skip]
@@ -57,12 +58,17 @@ fn keys(keys: &mut Keys<'_>) -> Result<()> {
     let with_experts = (config.count(STEP)? - 1..config.layers()?).step_by(config.count(STEP)?);
     keys.assume("moe_layers", json!(Vec::from_iter(with_experts)));
     let chunked = rope_pattern(keys)?;
-    let kinds = config.layer_kinds("layer_types", &[("chunked_attention", true), ("full_attention", false)])?;
+    let kinds = config
+        .layer_kinds("layer_types", &[("chunked_attention", true), ("full_attention", false)])?;
     if config.get("attention_chunk_size").is_none() || kinds.is_some_and(|kinds| kinds != chunked) {
         keys.differ("layer_types", "must have chunks in the layers with rope, as llama.cpp does");
     }
     keys.assume("use_qk_norm", json!(config.count("num_local_experts")? != MAVERICK));
-    for (key, taken) in [("attention_chunk_size", json!(CHUNK)), ("floor_scale", json!(CHUNK)), ("attn_scale", json!(0.1))] {
+    for (key, taken) in [
+        ("attention_chunk_size", json!(CHUNK)),
+        ("floor_scale", json!(CHUNK)),
+        ("attn_scale", json!(0.1)),
+    ] {
         keys.assume(key, taken);
     }
     if config.get("attn_temperature_tuning").is_some_and(|it| *it == false || *it == 0) {

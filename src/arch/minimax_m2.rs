@@ -4,7 +4,10 @@ use serde_json::json;
 
 use super::{Architecture, DECODER, Keys};
 use crate::error::Result;
-use crate::nn::{Activation, Attention, Block, Gating, Hparams, Moe, Naming, QkNorm, Rope, RopeStyle, Router, Tower, Tying};
+use crate::nn::{
+    Activation, Attention, Block, Gating, Hparams, Moe, Naming, QkNorm, Rope, RopeStyle, Router,
+    Tower, Tying,
+};
 
 pub(super) const MINIMAX_M2: Architecture = Architecture {
     name: "minimax-m2",
@@ -50,7 +53,11 @@ fn build(hp: &Hparams<'_>) -> Result<Tower> {
     let rope = Rope::new(hp, RopeStyle::NeoX)?;
     let tower = Tower::decoder(hp, |layer| {
         let attention = Attention::new(layer).qk_norm(layer, QkNorm::AllHeads).rope(&rope);
-        Ok(Block::pre_norm(layer, attention, Moe::new(layer, Router::biased(layer)?.normalize(true))?))
+        Ok(Block::pre_norm(
+            layer,
+            attention,
+            Moe::new(layer, Router::biased(layer)?.normalize(true))?,
+        ))
     });
     Ok(tower?.tied(Tying::Never))
 }

@@ -9,7 +9,12 @@ use crate::nn::{Attention, Hparams, Rope, RopeStyle, Temperature, Tower};
 pub(super) const MINISTRAL3: Architecture = Architecture {
     name: "mistral3",
     model_type: "ministral3",
-    classes: &["Mistral3ForConditionalGeneration", "Ministral3ForCausalLM", "Ministral3Model", "Mistral3Model"],
+    classes: &[
+        "Mistral3ForConditionalGeneration",
+        "Ministral3ForCausalLM",
+        "Ministral3Model",
+        "Mistral3Model",
+    ],
     defaults: r#"{
         "max_position_embeddings": 262144, "num_key_value_heads": 8, "head_dim": 128, "rms_norm_eps": 1e-5,
         "rope_parameters": {
@@ -49,6 +54,12 @@ fn keys(keys: &mut Keys<'_>) -> Result<()> {
 fn build(hp: &Hparams<'_>) -> Result<Tower> {
     let rope = Rope::new(hp, RopeStyle::Interleaved)?.stated_yarn(hp);
     let period = hp.count_or(ORIGINAL_LENGTH, hp.count("context_length")?)?;
-    let temperature = hp.number_if_set("attention.temperature_scale").map(|scale| Temperature { scale, offset: 0, period });
-    Tower::decoder(hp, |layer| llama::block(layer, Attention::new(layer).rope(&rope).temperature(temperature)))
+    let temperature = hp.number_if_set("attention.temperature_scale").map(|scale| Temperature {
+        scale,
+        offset: 0,
+        period,
+    });
+    Tower::decoder(hp, |layer| {
+        llama::block(layer, Attention::new(layer).rope(&rope).temperature(temperature))
+    })
 }

@@ -147,7 +147,11 @@ impl Architecture {
         [self.model_type, self.model_type.trim_end_matches("_text")].contains(&model_type)
     }
 
-    pub fn keys<'a>(&'static self, config: &'a Config, checkpoint: &'a Checkpoint<'a>) -> Result<Keys<'a>> {
+    pub fn keys<'a>(
+        &'static self,
+        config: &'a Config,
+        checkpoint: &'a Checkpoint<'a>,
+    ) -> Result<Keys<'a>> {
         let mut keys = Keys::new(self, [self.name, "model"], config, checkpoint);
         if let Some(other) = config.text("model_type").filter(|it| !self.has_type(it)) {
             let what =
@@ -175,7 +179,11 @@ impl Architecture {
     pub fn tower(&self, metadata: &Metadata, shapes: BTreeMap<&str, &Shape>) -> Result<Tower> {
         let n_vocab = shapes.get(EMBEDDING).map(|shape| shape.rows()).filter(|&rows| rows > 0);
         let n_vocab = n_vocab.ok_or_else(|| fault!("it lacks `{EMBEDDING}`"))?;
-        let hp = self.hparams(metadata, shapes.iter().map(|(name, shape)| (*name, shape.rows())).collect(), n_vocab)?;
+        let hp = self.hparams(
+            metadata,
+            shapes.iter().map(|(name, shape)| (*name, shape.rows())).collect(),
+            n_vocab,
+        )?;
         if hp.n_layers > shapes.len() {
             return Err(fault!("it has {} blocks and {} tensors", hp.n_layers, shapes.len()));
         }

@@ -4,7 +4,9 @@ use serde_json::json;
 
 use super::{Architecture, DECODER, Keys, MULTIMODAL};
 use crate::error::Result;
-use crate::nn::{Activation, Attention, Block, Hparams, Mlp, Naming, Norm, QkNorm, Rope, RopeStyle, Tower, Tying};
+use crate::nn::{
+    Activation, Attention, Block, Hparams, Mlp, Naming, Norm, QkNorm, Rope, RopeStyle, Tower, Tying,
+};
 
 pub(super) const MUSE_GLIMMER: Architecture = Architecture {
     name: "muse-glimmer",
@@ -17,7 +19,9 @@ pub(super) const MUSE_GLIMMER: Architecture = Architecture {
     }"#,
     // The full layers are counted from the end.
     prepare: |config| {
-        let kind = |back: usize| if back % 4 == 0 { "full_attention" } else { "sliding_attention" };
+        let kind = |back: usize| {
+            if back.is_multiple_of(4) { "full_attention" } else { "sliding_attention" }
+        };
         if config.get("layer_types").is_none() {
             config.set("layer_types", Vec::from_iter((0..config.layers()?).rev().map(kind)));
         }
@@ -44,21 +48,30 @@ fn keys(keys: &mut Keys<'_>) -> Result<()> {
     let slides = keys.sliding_pattern(4)?;
     // In transformers a layer has rope if its entry here is not 0, and the base is the same for all.
     let has_rope = match config.get("layer_rope_theta") {
-        Some(_) => config.numbers("layer_rope_theta")?.into_iter().map(|theta| theta != 0.0).collect(),
+        Some(_) => {
+            config.numbers("layer_rope_theta")?.into_iter().map(|theta| theta != 0.0).collect()
+        }
         None => Vec::from_iter((0..slides.len()).rev().map(|back| back % 4 != 0)),
     };
     if has_rope != slides {
-        keys.differ("layer_rope_theta", "does not follow `layer_types`, and llama.cpp has rope in the sliding layers");
+        keys.differ(
+            "layer_rope_theta",
+            "does not follow `layer_types`, and llama.cpp has rope in the sliding layers",
+        );
     }
     keys.assume_activation("hidden_activation", Activation::Silu);
     keys.assume("post_norm_eps", json!(POST_NORM_EPSILON));
     // The norms of q and k have no gains, so GGUF's carry the queries' factor.
     let gains = [("q", config.number("qk_scale_factor")? as f32), ("k", 1.0)];
     for layer in 0..slides.len() {
-        let norm = |(part, gain)| (format!("blk.{layer}.attn_{part}_norm.weight"), vec![gain; head_dim]);
+        let norm =
+            |(part, gain)| (format!("blk.{layer}.attn_{part}_norm.weight"), vec![gain; head_dim]);
         keys.tensors.extend(gains.map(norm));
     }
-    keys.copy_numbers(&[("final_logit_softcapping", "final_logit_softcapping"), ("logit_scale", "output_multiplier")])
+    keys.copy_numbers(&[
+        ("final_logit_softcapping", "final_logit_softcapping"),
+        ("logit_scale", "output_multiplier"),
+    ])
 }
 
 fn build(hp: &Hparams<'_>) -> Result<Tower> {
@@ -71,5 +84,7 @@ fn build(hp: &Hparams<'_>) -> Result<Tower> {
         Ok(Block::sandwich_norm(layer, attention, Mlp::gated(layer, Activation::Silu)?, after))
     });
     let tower = tower?.entering(Norm::plain(hp.root(), hp.n_embd)).tied(Tying::Never);
-    Ok(tower.scale_logits(hp.number("logit_scale")?).softcap_logits(hp.number_if_set("final_logit_softcapping")))
+    Ok(tower
+        .scale_logits(hp.number("logit_scale")?)
+        .softcap_logits(hp.number_if_set("final_logit_softcapping")))
 }

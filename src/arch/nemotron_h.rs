@@ -1,7 +1,7 @@
 //! Nemotron-H: each block is one Mamba-2 layer, one attention without rope, or one feed-forward
 //! layer with a squared ReLU.
 
-use serde_json::{Value as Json, json};
+use serde_json::Value as Json;
 
 use super::config::Config;
 use super::granite_hybrid::check_time_steps;
@@ -61,13 +61,17 @@ const PATTERN: &str = "hybrid_override_pattern";
 /// transformers saves expert keys with a dense model too, so only the layers tell.
 fn has_experts(config: &Config) -> bool {
     match config.get(KINDS).or(config.get("layer_types")).and_then(Json::as_array) {
-        Some(kinds) => kinds.contains(&json!("moe")),
+        Some(kinds) => kinds.iter().any(|kind| kind == "moe" || kind == "E"),
         None => config.text(PATTERN).is_some_and(|letters| letters.contains('E')),
     }
 }
 
 fn prepare(config: &mut Config) -> Result<()> {
-    config.prefer(&[("n_groups", "mamba_n_groups"), ("conv_kernel", "mamba_d_conv"), ("time_step_limit", "mamba_dt_limit")]);
+    config.prefer(&[
+        ("n_groups", "mamba_n_groups"),
+        ("conv_kernel", "mamba_d_conv"),
+        ("time_step_limit", "mamba_dt_limit"),
+    ]);
     if let (None, Some(letters)) = (config.get(KINDS), config.text(PATTERN)) {
         config.set(KINDS, Vec::from_iter(letters.chars().map(String::from)));
     }
@@ -78,10 +82,19 @@ fn prepare(config: &mut Config) -> Result<()> {
 
 fn keys(keys: &mut Keys<'_>) -> Result<()> {
     let (config, is_moe) = (keys.config, has_experts(keys.config));
+    keys.require_on("use_conv_bias")?;
     let dense_or_moe = if is_moe { [("moe", '-'), ("E", '-')] } else { [("mlp", '-'), ("-", '-')] };
-    let mixers = [("linear_attention", 'M'), ("mamba", 'M'), ("M", 'M'), ("full_attention", '*'), ("attention", '*'), ("*", '*')];
+    let mixers = [
+        ("linear_attention", 'M'),
+        ("mamba", 'M'),
+        ("M", 'M'),
+        ("full_attention", '*'),
+        ("attention", '*'),
+        ("*", '*'),
+    ];
     keys.require(PATTERN, config.get(KINDS).is_some(), "the layers need their kinds")?;
-    let kinds = config.layer_kinds(KINDS, &[&mixers[..], &dense_or_moe].concat())?.unwrap_or_default();
+    let kinds =
+        config.layer_kinds(KINDS, &[&mixers[..], &dense_or_moe].concat())?.unwrap_or_default();
     keys.sizes(None)?;
     let n_ff = config.count(if is_moe { "moe_intermediate_size" } else { "intermediate_size" })?;
     let widths = kinds.iter().map(|&kind| if kind == '-' { n_ff } else { 0 });
@@ -95,9 +108,11 @@ fn keys(keys: &mut Keys<'_>) -> Result<()> {
         ("ssm.group_count", "n_groups"),
         ("ssm.time_step_rank", "mamba_num_heads"),
     ])?;
-    keys.set_count("ssm.inner_size", config.count("mamba_num_heads")? * config.count("mamba_head_dim")?);
+    keys.set_count(
+        "ssm.inner_size",
+        config.count("mamba_num_heads")? * config.count("mamba_head_dim")?,
+    );
     keys.copy_numbers(&[("attention.layer_norm_epsilon", "layer_norm_epsilon")])?;
-    // Builds before 2026 need this one too.
     keys.copy_numbers(&[("attention.layer_norm_rms_epsilon", "layer_norm_epsilon")])?;
     keys.set("rope.scaling.finetuned", Value::Bool(false));
     keys.assume_activation("mlp_hidden_act", Activation::ReluSquared);
@@ -105,8 +120,13 @@ fn keys(keys: &mut Keys<'_>) -> Result<()> {
     check_time_steps(keys);
     if is_moe {
         keys.biased_experts()?;
-        keys.copy_counts(&[("expert_shared_feed_forward_length", "moe_shared_expert_intermediate_size")])?;
-        config.count_if_stated("moe_latent_size")?.inspect(|&size| keys.set_count("moe_latent_size", size));
+        keys.copy_counts(&[(
+            "expert_shared_feed_forward_length",
+            "moe_shared_expert_intermediate_size",
+        )])?;
+        config
+            .count_if_stated("moe_latent_size")?
+            .inspect(|&size| keys.set_count("moe_latent_size", size));
     }
     Ok(())
 }
@@ -119,7 +139,9 @@ fn attention(layer: Layer<'_>) -> Result<Attention> {
 
 fn feed_forward(layer: Layer<'_>) -> Result<Box<dyn Module>> {
     if layer.count_if_set("expert_count")?.is_none() {
-        return Ok(Mlp::ungated(layer, Activation::ReluSquared)?.biases(Presence::Optional).boxed());
+        return Ok(Mlp::ungated(layer, Activation::ReluSquared)?
+            .biases(Presence::Optional)
+            .boxed());
     }
     let moe = Moe::new(layer, Router::biased(layer)?)?.shared_experts(layer)?;
     Ok(moe.each(|mlp| Ok(mlp.without_gate().activation(Activation::ReluSquared)))?.boxed())
@@ -139,8 +161,8 @@ fn build(hp: &Hparams<'_>) -> Result<Tower> {
 /// The checkpoint's two draft layers, attention and experts, make one block.
 fn draft(layer: Layer<'_>) -> Result<Vec<Param>> {
     let second = layer.under("mtp.layers.1.");
-    let block = Block::empty()
-        .adding(Normed::before(layer.attn_norm(), attention(layer)?))
-        .adding(Normed::before(second.stream_norm("post_attention_norm", "norm"), feed_forward(second)?));
+    let block = Block::empty().adding(Normed::before(layer.attn_norm(), attention(layer)?)).adding(
+        Normed::before(second.stream_norm("post_attention_norm", "norm"), feed_forward(second)?),
+    );
     Ok(draft::params(layer, &block))
 }

@@ -2,7 +2,9 @@
 
 use super::{Architecture, DECODER, Keys, Scaling};
 use crate::error::Result;
-use crate::nn::{Activation, Attention, Block, Hparams, Mlp, QkNorm, Rope, RopeStyle, Tower, Tying};
+use crate::nn::{
+    Activation, Attention, Block, Hparams, Mlp, QkNorm, Rope, RopeStyle, Tower, Tying,
+};
 
 pub(super) const OLMO2: Architecture = Architecture {
     name: "olmo2",
@@ -23,7 +25,10 @@ pub(super) const OLMO3: Architecture = Architecture {
         keys.sliding_pattern(4)?;
         let theta = keys.config.rope().rope_theta()?;
         if keys.local_rope(theta)? != theta {
-            keys.differ("sliding_attention", "has its own `rope_theta`, and llama.cpp takes one for all layers");
+            keys.differ(
+                "sliding_attention",
+                "has its own `rope_theta`, and llama.cpp takes one for all layers",
+            );
         }
         Ok(())
     },
@@ -40,7 +45,8 @@ fn build(hp: &Hparams<'_>) -> Result<Tower> {
     let local = global.unscaled();
     let tower = Tower::decoder(hp, |layer| {
         let window = layer.sliding_window(4)?;
-        let attention = Attention::new(layer).qk_norm(layer, QkNorm::AllHeads).sliding_window(window);
+        let attention =
+            Attention::new(layer).qk_norm(layer, QkNorm::AllHeads).sliding_window(window);
         let attention = attention.rope(window.map_or(&global, |_| &local));
         Ok(Block::post_norm(layer, attention, Mlp::gated(layer, Activation::Silu)?))
     });

@@ -33,7 +33,11 @@ fn build(hp: &Hparams<'_>) -> Result<Tower> {
     let rope = Rope::new(hp, RopeStyle::NeoX)?;
     let tower = Tower::decoder(hp, |layer| {
         let attention = Attention::new(layer).qk_norm(layer, QkNorm::AllHeads).rope(&rope);
-        Ok(Block::pre_norm(layer, attention, Moe::new(layer, Router::new(layer)?.normalize(false))?))
+        Ok(Block::pre_norm(
+            layer,
+            attention,
+            Moe::new(layer, Router::new(layer)?.normalize(false))?,
+        ))
     });
     Ok(tower?.tied(Tying::Never))
 }

@@ -8,7 +8,12 @@ use crate::nn::ValueHeads;
 pub(super) const QWEN35: Architecture = Architecture {
     name: "qwen35",
     model_type: "qwen3_5_text",
-    classes: &["Qwen3_5ForConditionalGeneration", "Qwen3_5ForCausalLM", "Qwen3_5TextModel", "Qwen3_5Model"],
+    classes: &[
+        "Qwen3_5ForConditionalGeneration",
+        "Qwen3_5ForCausalLM",
+        "Qwen3_5TextModel",
+        "Qwen3_5Model",
+    ],
     defaults: r#"{
         "max_position_embeddings": 32768, "rms_norm_eps": 1e-6, "head_dim": 256,
         "num_key_value_heads": 4, "linear_conv_kernel_dim": 4, "linear_key_head_dim": 128,
@@ -25,7 +30,12 @@ pub(super) const QWEN35: Architecture = Architecture {
 pub(super) const QWEN35_MOE: Architecture = Architecture {
     name: "qwen35moe",
     model_type: "qwen3_5_moe_text",
-    classes: &["Qwen3_5MoeForConditionalGeneration", "Qwen3_5MoeForCausalLM", "Qwen3_5MoeTextModel", "Qwen3_5MoeModel"],
+    classes: &[
+        "Qwen3_5MoeForConditionalGeneration",
+        "Qwen3_5MoeForCausalLM",
+        "Qwen3_5MoeTextModel",
+        "Qwen3_5MoeModel",
+    ],
     defaults: QWEN3_NEXT.defaults,
     keys: |keys| self::keys(keys).and_then(|()| keys.qwen_experts(true)),
     ..QWEN35

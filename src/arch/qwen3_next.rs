@@ -24,7 +24,10 @@ pub(super) const QWEN3_NEXT: Architecture = Architecture {
     build: |hp| build(hp, ValueHeads::Grouped),
     draft: Some(|layer| {
         let rope = Rope::new(&layer, RopeStyle::NeoX)?;
-        Ok(draft::params(layer, &Block::pre_norm(layer, attention(layer, &rope), feed_forward(layer)?)))
+        Ok(draft::params(
+            layer,
+            &Block::pre_norm(layer, attention(layer, &rope), feed_forward(layer)?),
+        ))
     }),
     ..DECODER
 };
@@ -64,9 +67,14 @@ pub(super) fn keys(keys: &mut Keys<'_>, rotated: f64) -> Result<Vec<bool>> {
     ])?;
     let head_dim = config.count("linear_value_head_dim")?;
     let is_square = head_dim == config.count("linear_key_head_dim")?;
-    keys.require("linear_value_head_dim", is_square, "llama.cpp takes that of the keys")?;
+    keys.require("linear_value_head_dim", is_square, "llama.cpp takes `linear_key_head_dim`")?;
+    // transformers takes 1e-6 there.
+    if config.number("rms_norm_eps")? > 1e-5 {
+        keys.differ("rms_norm_eps", "would reach the delta rule's L2 norms too in llama.cpp");
+    }
     keys.set_count("ssm.inner_size", head_dim * config.count("linear_num_value_heads")?);
-    let kinds = [("linear_attention", true), ("full_attention", false), ("indexed_attention", false)];
+    let kinds =
+        [("linear_attention", true), ("full_attention", false), ("indexed_attention", false)];
     let recurrent = match config.layer_kinds("layer_types", &kinds)? {
         Some(stated) => stated,
         None => config.all_but_every(config.count("full_attention_interval")?)?,
@@ -77,7 +85,9 @@ pub(super) fn keys(keys: &mut Keys<'_>, rotated: f64) -> Result<Vec<bool>> {
 
 pub(super) fn is_recurrent(layer: Layer<'_>) -> Result<bool> {
     let period = layer.count_or("full_attention_interval", 4)?;
-    Ok(layer.flag(RECURRENT)?.unwrap_or(!layer.is_draft() && (layer.index() + 1) % period != 0))
+    Ok(layer
+        .flag(RECURRENT)?
+        .unwrap_or(!layer.is_draft() && !(layer.index() + 1).is_multiple_of(period)))
 }
 
 pub(super) fn attention(layer: Layer<'_>, rope: &Rope) -> Attention {

@@ -45,7 +45,11 @@ fn keys(keys: &mut Keys<'_>) -> Result<()> {
     ])?;
     let ratio = config.count("indexer_compress_ratio")?;
     let divides = ratio > 1 && config.count("indexer_budget")? % ratio == 0;
-    keys.require("indexer_compress_ratio", divides, "llama.cpp needs one above 1 that divides the budget")?;
+    keys.require(
+        "indexer_compress_ratio",
+        divides,
+        "llama.cpp needs one above 1 that divides the budget",
+    )?;
     let ratios = recurrent.iter().map(|&it| if it { 0 } else { ratio });
     keys.set_counts(RATIOS, ratios.chain(vec![ratio; keys.n_drafts]));
     if config.text("output_gate_type") != Some("sigmoid") {
@@ -54,14 +58,22 @@ fn keys(keys: &mut Keys<'_>) -> Result<()> {
     match config.indices("ple_layer_ids")?[..] {
         [] => Ok(()),
         _ if keys.checkpoint.part == ReleasePart::Mtp => Ok(()),
-        [layer] if recurrent.get(layer.wrapping_sub(1)) == Some(&true) => ngram_keys(keys, layer - 1),
-        _ => keys.require("ple_layer_ids", false, "llama.cpp takes one linear-attention layer, counted from 1"),
+        [layer] if recurrent.get(layer.wrapping_sub(1)) == Some(&true) => {
+            ngram_keys(keys, layer - 1)
+        }
+        _ => keys.require(
+            "ple_layer_ids",
+            false,
+            "llama.cpp takes one linear-attention layer, counted from 1",
+        ),
     }
 }
 
 fn ngram_keys(keys: &mut Keys<'_>, layer: usize) -> Result<()> {
     let config = keys.config;
     keys.set_counts("ple.layers", [layer]);
+    let fits = config.get("ple_embed_dim").is_none_or(|it| Some(it) == config.get("hidden_size"));
+    keys.require("ple_embed_dim", fits, "llama.cpp takes `hidden_size`")?;
     keys.copy_counts(&[
         ("ple.ngram_size", "ngram_size"),
         ("ple.heads_per_ngram", "heads_per_ngram"),
@@ -92,25 +104,40 @@ fn ngram_keys(keys: &mut Keys<'_>, layer: usize) -> Result<()> {
 /// The hash's constants are too large for floats.
 fn integers(keys: &mut Keys<'_>, ending: &str) -> Result<Vec<u64>> {
     let found = keys.checkpoint.tensors.iter().find(|(name, node)| {
-        name.ends_with(ending) && node.encoding() == Encoding::Ggml(GgmlType::I64) && node.shape().is_vector()
+        name.ends_with(ending)
+            && node.encoding() == Encoding::Ggml(GgmlType::I64)
+            && node.shape().is_vector()
     });
-    let (name, node) = found.ok_or_else(|| fault!("the checkpoint has no 64-bit integers in `{ending}`"))?;
+    let (name, node) =
+        found.ok_or_else(|| fault!("the checkpoint has no 64-bit integers in `{ending}`"))?;
     keys.consumed.push(name.clone());
-    Ok(node.root().1.tile(0..1)?.bytes().as_chunks().0.iter().copied().map(u64::from_le_bytes).collect())
+    Ok(node
+        .root()
+        .1
+        .tile(0..1)?
+        .bytes()
+        .as_chunks()
+        .0
+        .iter()
+        .copied()
+        .map(u64::from_le_bytes)
+        .collect())
 }
 
 fn block(layer: Layer<'_>, rope: &Rope) -> Result<Block> {
     let mixer = match is_recurrent(layer)? {
         true => Delta::new(layer, ValueHeads::Tiled, Activation::Sigmoid)?.boxed(),
-        false => attention(layer, rope).sparse(Selector::of_means(layer, rope, layer.count(RATIOS)?)?).boxed(),
+        false => attention(layer, rope)
+            .sparse(Selector::of_means(layer, rope, layer.count(RATIOS)?)?)
+            .boxed(),
     };
     let block = match layer.list("ple.layers")?.contains(&layer.index()) {
         true => Block::empty().adding(Ngrams::new(layer)?),
         false => Block::empty(),
     };
-    Ok(block
-        .then(LowRankHyper::new(layer, "hc_attn", "attn_hyper_connection", Some(mixer))?)
-        .then(LowRankHyper::new(layer, "hc_ffn", "mlp_hyper_connection", Some(feed_forward(layer)?))?))
+    Ok(block.then(LowRankHyper::new(layer, "hc_attn", "attn_hyper_connection", Some(mixer))?).then(
+        LowRankHyper::new(layer, "hc_ffn", "mlp_hyper_connection", Some(feed_forward(layer)?))?,
+    ))
 }
 
 fn build(hp: &Hparams<'_>) -> Result<Tower> {

@@ -19,6 +19,12 @@ pub(super) const QWEN2_VL: Architecture = Architecture {
     keys: |keys| {
         qwen2::keys(keys)?;
         keys.assume_square_attention()?;
+        if keys.config.number("rms_norm_eps")? > 1e-6 {
+            keys.differ(
+                "rms_norm_eps",
+                "is above 1e-6, and llama.cpp takes 0 for this architecture",
+            );
+        }
         keys.rope_sections(&[16, 24, 24])
     },
     ..QWEN2

@@ -157,6 +157,8 @@ const CONTROLS_OF: &[(&str, Parts)] = &[
         "ssm_g_b.weight", "ssm_beta.weight", "attn_kv_a_mqa.weight", "attn_k_b.weight",
         "attn_v_b.weight",
     ]),
+    // llama-quantize rounds these biases, which no imatrix describes.
+    ("deepseek4", &["compressor_ape"]),
     ("inkling2", INKLING2_CONTROLS),
     ("inkling2_loop", INKLING2_CONTROLS),
     ("kimi-k31", &["indexer.attn_q_b", "indexer.attn_k", "indexer.proj"]),

@@ -51,7 +51,12 @@ impl Config {
     pub(super) fn rope(&self) -> Self {
         let tables = ["rope_parameters", "rope_scaling"].map(|key| {
             let table = self.get(key)?;
-            let mut table = table.get("full_attention").or(table.get("compress")).unwrap_or(table).as_object()?.clone();
+            let mut table = table
+                .get("full_attention")
+                .or(table.get("compress"))
+                .unwrap_or(table)
+                .as_object()?
+                .clone();
             if let Some(kind) = table.remove("type") {
                 table.entry("rope_type").or_insert(kind);
             }
@@ -99,8 +104,12 @@ impl Keys<'_> {
 
     /// States the base of the layers with a sliding window, which llama.cpp never scales.
     pub(super) fn local_rope(&mut self, usual: f64) -> Result<f64> {
-        let local = self.config.table("rope_parameters").and_then(|it| it.table("sliding_attention"));
-        let theta = local.as_ref().map_or(Ok(None), |it| it.number_if_stated("rope_theta"))?.unwrap_or(usual);
+        let local =
+            self.config.table("rope_parameters").and_then(|it| it.table("sliding_attention"));
+        let theta = local
+            .as_ref()
+            .map_or(Ok(None), |it| it.number_if_stated("rope_theta"))?
+            .unwrap_or(usual);
         self.set_number("rope.freq_base_swa", theta);
         let kind = local.as_ref().and_then(|it| it.get("rope_type").or(it.get("type")));
         if kind.is_some_and(|kind| kind != "default") {
@@ -114,7 +123,9 @@ impl Keys<'_> {
         let stated = self.config.rope().indices("mrope_section")?;
         let sections = if stated.is_empty() { usual.to_vec() } else { stated };
         if sections.len() > 4 || sections.iter().sum::<usize>() == 0 {
-            return Err(fault!("config.json: `mrope_section` must have up to four numbers, not all 0"));
+            return Err(fault!(
+                "config.json: `mrope_section` must have up to four numbers, not all 0"
+            ));
         }
         self.set_counts("rope.dimension_sections", sections.into_iter().chain([0; 3]).take(4));
         Ok(())
@@ -127,7 +138,11 @@ impl Keys<'_> {
     }
 
     /// The same without its base.
-    pub(super) fn rope_scaling(&mut self, scalings: &[Scaling], dims: usize) -> Result<Option<Scaling>> {
+    pub(super) fn rope_scaling(
+        &mut self,
+        scalings: &[Scaling],
+        dims: usize,
+    ) -> Result<Option<Scaling>> {
         if dims % 2 == 1 || !(2..=MAX_DIMS).contains(&dims) {
             return Err(fault!(
                 "config.json: rope rotates pairs of channels, and a head has {dims}"
@@ -140,7 +155,9 @@ impl Keys<'_> {
         match scaling {
             None => {}
             Some(Scaling::Linear) => self.stretch("linear", rope.number("factor")?)?,
-            Some(kind @ (Scaling::Yarn | Scaling::BareYarn | Scaling::MistralYarn)) => self.yarn(&rope, dims, kind)?,
+            Some(kind @ (Scaling::Yarn | Scaling::BareYarn | Scaling::MistralYarn)) => {
+                self.yarn(&rope, dims, kind)?
+            }
             Some(Scaling::Llama3) => self.factors(ROPE_FACTORS[0], llama3_factors(&rope, dims)?),
             Some(Scaling::LongRope) => self.long_rope(&rope, dims)?,
         }
@@ -207,7 +224,9 @@ impl Keys<'_> {
         self.set_count("rope.scaling.original_context_length", length);
         // llama.cpp multiplies this key by the paper's temperature.
         let mut attn_factor = rope.yarn_attention_factor()? / yarn_mscale(factor, 1.0);
-        if let (Scaling::MistralYarn, Some(all_dim)) = (kind, rope.number_if_stated("mscale_all_dim")?) {
+        if let (Scaling::MistralYarn, Some(all_dim)) =
+            (kind, rope.number_if_stated("mscale_all_dim")?)
+        {
             self.set_number("rope.scaling.yarn_log_multiplier", all_dim);
             attn_factor *= yarn_mscale(factor, all_dim);
         }

@@ -150,7 +150,12 @@ impl Attending<'_> {
     }
 
     /// Scores are computed again, since keeping them would take memory for all pairs of tokens.
-    fn backward(&self, inputs: [&Matrix; 3], gradient: &Matrix, to_sinks: &mut [f32]) -> [Matrix; 3] {
+    fn backward(
+        &self,
+        inputs: [&Matrix; 3],
+        gradient: &Matrix,
+        to_sinks: &mut [f32],
+    ) -> [Matrix; 3] {
         let [queries, keys, values] = inputs;
         let [mut to_queries, mut to_keys, mut to_values] =
             inputs.map(|it| Matrix::zeros(it.rows(), it.width));

@@ -23,7 +23,9 @@ impl<'a> Tape<'a> {
     pub fn broadcast(&mut self, weight: &'a Vector, rows: usize) -> Var {
         let value = Matrix { width: weight.values.len(), values: weight.values.repeat(rows) };
         self.weighted_step([], value, move |gradient, found| {
-            found.add(weight.tensor, 0, || super::norm::column_sums(&gradient.values, gradient.width));
+            found.add(weight.tensor, 0, || {
+                super::norm::column_sums(&gradient.values, gradient.width)
+            });
             []
         })
     }
@@ -70,7 +72,11 @@ impl<'a> Tape<'a> {
         let mut out = Matrix::zeros(streams.rows(), weights.width / count * size);
         for (row, out) in out.each_row_mut().enumerate() {
             for (at, &weight) in weights.row(row).iter().enumerate() {
-                add_multiple(&mut out[part(at / count)], &streams.row(row)[part(at % count)], weight);
+                add_multiple(
+                    &mut out[part(at / count)],
+                    &streams.row(row)[part(at % count)],
+                    weight,
+                );
             }
         }
         let kept = [weights, streams].map(|it| it.value.clone());

@@ -73,7 +73,9 @@ impl Tape<'_> {
             Activation::Silu => (1.0, 0.0),
             Activation::Gelu => (1.595_769, 0.071_354_814),
             Activation::QuickGelu => (1.702, 0.0),
-            Activation::ReluSquared => return self.map(input, |x| [x.max(0.0) * x, 2.0 * x.max(0.0)]),
+            Activation::ReluSquared => {
+                return self.map(input, |x| [x.max(0.0) * x, 2.0 * x.max(0.0)]);
+            }
             Activation::Sigmoid => return self.sigmoid(input),
         };
         let (mut out, kept) = (Matrix::clone(input), input.value.clone());

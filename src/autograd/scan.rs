@@ -160,7 +160,9 @@ impl Tape<'_> {
         let kept = inputs.map(|it| it.value.clone());
         let heads: Vec<_> = (0..op.n_heads).map(|at| op.head(inputs.map(|it| &**it), at)).collect();
         let mut out = Matrix::zeros(v.rows(), v.width);
-        for (head, part) in heads.iter().zip(heads.par_iter().map(Head::forward).collect::<Vec<_>>()) {
+        for (head, part) in
+            heads.iter().zip(heads.par_iter().map(Head::forward).collect::<Vec<_>>())
+        {
             add_columns(&mut out, &head.columns[2], &part);
         }
         self.step(inputs, out, move |gradient| {

@@ -17,7 +17,9 @@ pub(crate) struct Source {
 impl Source {
     /// A tied embedding is the head too, so it takes the head's entry.
     fn find(&self, model: &Model, tensor: &Tensor) -> Option<(&String, &Entry)> {
-        let tied = Role::of(&tensor.name) == Role::Embedding && model.is_tied() && !is_beside_embedding(&tensor.name);
+        let tied = Role::of(&tensor.name) == Role::Embedding
+            && model.is_tied()
+            && !is_beside_embedding(&tensor.name);
         let head = HEAD_NAMES.into_iter().filter(|_| tied);
         tensor.names().chain(head).find_map(|name| self.imatrix.entries.get_key_value(name))
     }

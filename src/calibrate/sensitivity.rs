@@ -101,22 +101,37 @@ fn measure(network: &Network, batch: &Batch, context: &TaskContext<'_>) -> Resul
         progress(3 * layers - 2 * index)?;
     }
     for (table, channels) in network.tables() {
-        let tokens = states.iter().flat_map(Matrix::each_row).zip(gradients.iter().flat_map(Matrix::each_row));
+        let tokens = states
+            .iter()
+            .flat_map(Matrix::each_row)
+            .zip(gradients.iter().flat_map(Matrix::each_row));
         let of_token = |(state, gradient): (&[f32], &[f32])| {
             mean_square(&state[channels.clone()]) * mean_square(&gradient[channels.clone()])
         };
-        found.lookups.insert(table, share * tokens.map(of_token).sum::<f64>() * channels.len() as f64);
+        found
+            .lookups
+            .insert(table, share * tokens.map(of_token).sum::<f64>() * channels.len() as f64);
     }
     Ok(found)
 }
 
 /// For a pooled model, whose loss is half the squared error of its scores, or 1 − the cosine of its
 /// embeddings. With random signs g, (g·error)² is the squared error on average.
-fn from_random_signs(head: &Loaded<'_>, state: &Matrix, are_scores: bool, seed: u64) -> (Matrix, Vec<Matmul>) {
+fn from_random_signs(
+    head: &Loaded<'_>,
+    state: &Matrix,
+    are_scores: bool,
+    seed: u64,
+) -> (Matrix, Vec<Matmul>) {
     let (mut tape, output) = head.forward(state.clone());
     let (mut random, width) = (Random::new(seed), output.width);
-    let length = if are_scores { 1.0 } else { (mean_square(&output.values) * width as f64).sqrt().max(1e-30) };
-    let values = (0..width).map(|_| (1.0 / length as f32).copysign(random.uniform() - 0.5)).collect();
+    let length = if are_scores {
+        1.0
+    } else {
+        (mean_square(&output.values) * width as f64).sqrt().max(1e-30)
+    };
+    let values =
+        (0..width).map(|_| (1.0 / length as f32).copysign(random.uniform() - 0.5)).collect();
     (tape.backward(&output, Matrix { width, values }).input, tape.matmuls)
 }
 

@@ -12,16 +12,16 @@ type Config = Map<String, Value>;
 
 const TIED: &str = "tie_word_embeddings";
 
-/// The config keys of the vision and audio towers, which `load` leaves out.
+/// The config keys of the vision and audio towers.
 const TOWERS: [&str; 2] = ["vision_config", "audio_config"];
 
 /// The source's config, corrected for what the recipe changed. `None` if it needs no correction.
 pub(crate) fn corrected(model: &Model) -> Result<Option<Config>> {
     let Some(source) = model.config.as_deref() else { return Ok(None) };
     let is_stated = |key: &&str| source.get(*key).is_some_and(Value::is_object);
-    if let Some(tower) = TOWERS.into_iter().find(is_stated) {
+    if let Some(tower) = TOWERS.into_iter().find(is_stated).filter(|_| !model.has_towers()) {
         let fault = fault!(
-            "config.json has a `{tower}`, but the file would hold only the text model, so \
+            "config.json has a `{tower}`, but the checkpoint holds only the text model, so \
              transformers would give that tower random weights"
         );
         return Err(unless_bare(fault, "write `format = \"gguf\"`"));

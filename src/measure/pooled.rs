@@ -30,7 +30,8 @@ pub(crate) fn task(model: Contender, reference: Contender, batch: Batch) -> Meas
     let name = format!("agreement-{}-{}", model.name, reference.name);
     let gives_scores = model.network.gives_scores();
     let [ours, theirs] = [model, reference].map(|it| outputs(it, batch.clone()));
-    let spec = TaskSpec { name, needs: [ours.needs(), theirs.needs()].concat(), cost: 0.0, memory: 0 };
+    let spec =
+        TaskSpec { name, needs: [ours.needs(), theirs.needs()].concat(), cost: 0.0, memory: 0 };
     spec.task(move |_| {
         let pairs: Vec<_> = ours.get().value.iter().zip(&theirs.get().value).collect();
         Ok(if gives_scores { of_scores(&pairs) } else { of_embeddings(&pairs) })
@@ -39,8 +40,12 @@ pub(crate) fn task(model: Contender, reference: Contender, batch: Batch) -> Meas
 
 fn outputs(Contender { network, name }: Contender, batch: Batch) -> Measurement<Vec<Vec<f32>>> {
     network.task_spec(format!("outputs-{name}"), &batch).task(move |context| {
-        let (states, head) = (network.run(&batch, context.progress)?, network.head(Record::Nothing)?);
-        Ok(states.into_iter().map(|it| Arc::unwrap_or_clone(head.forward(it).1.value).values).collect())
+        let (states, head) =
+            (network.run(&batch, &mut (), context.progress)?, network.head(Record::Nothing)?);
+        Ok(states
+            .into_iter()
+            .map(|it| Arc::unwrap_or_clone(head.forward(it).1.value).values)
+            .collect())
     })
 }
 
@@ -50,7 +55,8 @@ fn mean(values: impl Iterator<Item = f64>) -> f64 {
 }
 
 fn of_embeddings(pairs: &[(&Vec<f32>, &Vec<f32>)]) -> Agreement {
-    let dot = |a: &[f32], b: &[f32]| mean(a.iter().zip(b).map(|(a, b)| f64::from(*a) * f64::from(*b)));
+    let dot =
+        |a: &[f32], b: &[f32]| mean(a.iter().zip(b).map(|(a, b)| f64::from(*a) * f64::from(*b)));
     let cosines = pairs.iter().map(|(a, b)| dot(a, b) / (dot(a, a) * dot(b, b)).sqrt().max(1e-300));
     let min_cosine = cosines.clone().fold(1.0, f64::min);
     Agreement::Embeddings { cosine: mean(cosines), min_cosine, chunks: pairs.len() }
@@ -85,6 +91,9 @@ mod tests {
         assert_eq!(found, serde_json::json!({ "cosine": 0.9, "min_cosine": 0.8, "chunks": 2 }));
         let [low, middle, high] = [-1.0, 0.0, 1.0].map(|score| vec![score]);
         let found = json(of_scores(&[(&middle, &low), (&low, &middle), (&high, &high)]));
-        assert_eq!((&found["score_error"], &found["order_agreement"]), (&1.0.into(), &(2.0 / 3.0).into()));
+        assert_eq!(
+            (&found["score_error"], &found["order_agreement"]),
+            (&1.0.into(), &(2.0 / 3.0).into())
+        );
     }
 }

@@ -88,9 +88,11 @@ pub(crate) fn task(model: Contender, reference: Contender, batch: Batch) -> Meas
 /// Those of the scored positions. They are far smaller than logits, and a ladder shares the reference's.
 fn last_states(network: Arc<Network>, name: &str, batch: Batch) -> Measurement<()> {
     network.task_spec(format!("states-{name}"), &batch).task(move |context| {
-        let states = network.run(&batch, context.progress)?;
+        let states = network.run(&batch, &mut (), context.progress)?;
         let each = states.iter().zip(batch.sequences());
-        let rows = each.flat_map(|(states, sequence)| sequence.scored().map(|at| &states.row(at)[..network.stream()]));
+        let rows = each.flat_map(|(states, sequence)| {
+            sequence.scored().map(|at| &states.row(at)[..network.stream()])
+        });
         context.write_floats(STATES, rows)
     })
 }

@@ -55,7 +55,8 @@ impl Gather {
 impl Read for Gather {
     fn tile(&self, rows: Range<usize>) -> Result<Tile<'_>> {
         let runs = self.runs(rows.clone());
-        let read = |(part, rows): &(usize, Range<usize>)| self.parts[*part].root().1.tile(rows.clone());
+        let read =
+            |(part, rows): &(usize, Range<usize>)| self.parts[*part].root().1.tile(rows.clone());
         if let [run @ Run { step: 1, .. }] = runs[..]
             && self.parts[run.part].shape().width() == self.width
             && self.parts[run.part].encoding() == self.encoding
@@ -111,7 +112,8 @@ mod tests {
         };
         let (rows, parts) = (expected.len() / width, parts.iter().map(&mut counting).collect());
         let node = gathered(Shape::new(vec![rows, width]).unwrap(), parts, pieces.clone().into());
-        for (start, end) in (0..rows).flat_map(|start| (start..=rows).map(move |end| (start, end))) {
+        for (start, end) in (0..rows).flat_map(|start| (start..=rows).map(move |end| (start, end)))
+        {
             let expected = expected[start * width..end * width].iter().copied().map(f32::from);
             let tile = node.root().1.tile(start..end).unwrap();
             assert_eq!(tile.values(), Vec::from_iter(expected), "{pieces:?}");

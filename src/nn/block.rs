@@ -74,9 +74,11 @@ impl Block {
         feed_forward: impl Module + 'static,
     ) -> Self {
         let [first, second] = layer.post_norms().map(Some);
-        Self::empty()
-            .adding(Normed::new(None, attention, first))
-            .adding(Normed::new(None, feed_forward, second))
+        Self::empty().adding(Normed::new(None, attention, first)).adding(Normed::new(
+            None,
+            feed_forward,
+            second,
+        ))
     }
 
     /// x + norm(module(norm(x))), as in Gemma 2.

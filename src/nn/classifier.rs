@@ -42,7 +42,8 @@ impl Pooling {
             _ => 1,
         };
         let dense = root.has("cls").then(|| root.matrix("cls", "", &[n_embd, n_embd]));
-        let scores = root.has("cls.output").then(|| root.matrix("cls.output", "", &[labels, n_embd]));
+        let scores =
+            root.has("cls.output").then(|| root.matrix("cls.output", "", &[labels, n_embd]));
         let classifier = dense.into_iter().chain(scores).map(|it| it.with_bias(Presence::Optional));
         Ok(Some(Self { tokens, classifier: classifier.collect() }))
     }

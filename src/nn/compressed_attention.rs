@@ -27,14 +27,16 @@ impl CompressedAttention {
     /// `ratio` tokens make one compressed key. At a ratio of 4, an indexer chooses among those.
     pub fn new(layer: Layer<'_>, ratio: Option<usize>, rope: &Rope) -> Result<Self> {
         const GROUPS: &str = "attention.output_group_count";
-        let (n_embd, head_dim, heads) = (layer.n_embd, layer.head_dim, layer.n_heads * layer.head_dim);
+        let (n_embd, head_dim, heads) =
+            (layer.n_embd, layer.head_dim, layer.n_heads * layer.head_dim);
         let (groups, rank) = (layer.count(GROUPS)?, layer.count("attention.output_lora_rank")?);
         if !heads.is_multiple_of(groups) {
             return Err(layer.unusable(GROUPS));
         }
         let by_group = layer.matrix("attn_output_a", "attn.wo_a", &[groups, rank, heads / groups]);
         let q_rank = layer.count("attention.q_lora_rank")?;
-        let compressor = |ratio| Compressor::new(layer, ["attn", "attn.compressor"], ratio, head_dim, rope);
+        let compressor =
+            |ratio| Compressor::new(layer, ["attn", "attn.compressor"], ratio, head_dim, rope);
         Ok(Self {
             q_a: layer.matrix("attn_q_a", "attn.wq_a", &[q_rank, n_embd]),
             q_a_norm: Norm::new(layer, "attn_q_a_norm", "attn.q_norm", q_rank),
@@ -43,7 +45,9 @@ impl CompressedAttention {
             kv: layer.matrix("attn_kv", "attn.wkv", &[head_dim, n_embd]),
             kv_norm: Norm::new(layer, "attn_kv_a_norm", "attn.norm", head_dim),
             compressor: ratio.map(compressor),
-            selector: (ratio == Some(4)).then(|| Selector::compressed(layer, rope, 4)).transpose()?,
+            selector: (ratio == Some(4))
+                .then(|| Selector::compressed(layer, rope, 4))
+                .transpose()?,
             sinks: layer.attention_sinks(),
             output: [
                 by_group.laid_out(|layout| layout.stored_as(&[groups * rank, heads / groups])),
@@ -61,7 +65,10 @@ impl Module for CompressedAttention {
         let own = [&self.q_a, &self.q_b, &self.kv, &self.sinks].into_iter().chain(&self.output);
         let norms = [&self.q_a_norm, &self.kv_norm].into_iter().flat_map(Norm::params);
         let compressor = self.compressor.iter().flat_map(Compressor::params);
-        own.chain(norms).chain(compressor).chain(self.selector.iter().flat_map(Selector::params)).collect()
+        own.chain(norms)
+            .chain(compressor)
+            .chain(self.selector.iter().flat_map(Selector::params))
+            .collect()
     }
 
     fn forward<'t>(&'t self, pass: &mut Pass<'t>, input: &Var) -> Var {
@@ -95,7 +102,12 @@ impl Module for CompressedAttention {
         let compressor = self.compressor.iter().flat_map(|it| [&it.values, &it.gate]);
         let selector = self.selector.iter().flat_map(Selector::readers);
         let readers = [&self.q_a, &self.kv].into_iter().chain(compressor).chain(selector).collect();
-        let of_latent = [&self.q_b].into_iter().chain(self.selector.iter().flat_map(Selector::latent_reader));
-        Wiring::new(readers, &self.output[1], self.q_a_norm.feeding(Space::Latent, of_latent.collect()))
+        let of_latent =
+            [&self.q_b].into_iter().chain(self.selector.iter().flat_map(Selector::latent_reader));
+        Wiring::new(
+            readers,
+            &self.output[1],
+            self.q_a_norm.feeding(Space::Latent, of_latent.collect()),
+        )
     }
 }

@@ -40,7 +40,13 @@ pub(super) struct Compressor {
 
 impl Compressor {
     /// `stem` is `attn` or `indexer`, and `source` is the module's name in checkpoints.
-    pub fn new(layer: Layer<'_>, [stem, source]: [&str; 2], ratio: usize, size: usize, rope: &Rope) -> Self {
+    pub fn new(
+        layer: Layer<'_>,
+        [stem, source]: [&str; 2],
+        ratio: usize,
+        size: usize,
+        rope: &Rope,
+    ) -> Self {
         let width = if ratio == 4 { 2 * size } else { size };
         let names = |part, name| (format!("{stem}_compressor_{part}"), format!("{source}.{name}"));
         let [values, gate] = [names("kv", "wkv"), names("gate", "wgate")]
@@ -58,7 +64,8 @@ impl Compressor {
     /// A key for each whole group. Absent without one.
     pub fn forward<'t>(&'t self, pass: &mut Pass<'t>, input: &Var) -> Option<Var> {
         let (values, logits) = (pass.matmul(&self.values, input), pass.matmul(&self.gate, input));
-        let (mut values, logits) = (pass.grouped(&values, self.ratio)?, pass.grouped(&logits, self.ratio)?);
+        let (mut values, logits) =
+            (pass.grouped(&values, self.ratio)?, pass.grouped(&logits, self.ratio)?);
         let mut logits = pass.plus(&logits, &self.positions);
         if self.values.outputs() > self.size {
             values = self.overlapped(pass, &values, 0.0);
@@ -72,7 +79,8 @@ impl Compressor {
     /// A token's first half serves the next group, and its second half its own.
     fn overlapped(&self, pass: &mut Pass<'_>, groups: &Var, before_first: f32) -> Var {
         let (size, width) = (self.size, groups.width / 2);
-        let [next, own] = [0, size].map(|first| pass.take(groups, width, |at| first + at + at / size * size));
+        let [next, own] =
+            [0, size].map(|first| pass.take(groups, width, |at| first + at + at / size * size));
         let none = pass.constant(Matrix { width, values: vec![before_first; width] });
         let earlier = pass.stack(&none, &next);
         let earlier = pass.gather(&earlier, (0..groups.rows()).collect());

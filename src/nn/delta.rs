@@ -32,7 +32,8 @@ pub(crate) enum ValueHeads {
 impl Delta {
     /// The output's gate goes through `activation`.
     pub fn new(layer: Layer<'_>, order: ValueHeads, activation: Activation) -> Result<Self> {
-        let (n_heads, n_key_heads) = (layer.count("ssm.time_step_rank")?, layer.count("ssm.group_count")?);
+        let (n_heads, n_key_heads) =
+            (layer.count("ssm.time_step_rank")?, layer.count("ssm.group_count")?);
         let (head_dim, n_embd) = (layer.count("ssm.state_size")?, layer.n_embd);
         let (keys, values) = (n_key_heads * head_dim, layer.count("ssm.inner_size")?);
         if !n_heads.is_multiple_of(n_key_heads) || values != n_heads * head_dim {
@@ -59,12 +60,22 @@ impl Delta {
             let scalars = [("ssm_beta", "in_proj_b"), ("ssm_alpha", "in_proj_a")]
                 .map(|(stem, source)| matrix(stem, source, n_heads, n_heads, &[heads(0, 1)]));
             let qkv = matrix("attn_qkv", "in_proj_qkv", channels, channels, &qkv_rows);
-            (vec![qkv, matrix("attn_gate", "in_proj_z", values, values, &[heads(0, head_dim)])], scalars.into())
+            (
+                vec![qkv, matrix("attn_gate", "in_proj_z", values, values, &[heads(0, head_dim)])],
+                scalars.into(),
+            )
         } else {
             // One matrix has each key head's q, k, v and gate in turn.
             let (all, own) = (channels + values, repeats * head_dim);
-            let [q, k, v, z] = [(0, head_dim), (head_dim, head_dim), (2 * head_dim, own), (2 * head_dim + own, own)]
-                .map(|(first, size)| Strided::new(first, &[(n_key_heads, all / n_key_heads), (size, 1)]));
+            let [q, k, v, z] = [
+                (0, head_dim),
+                (head_dim, head_dim),
+                (2 * head_dim, own),
+                (2 * head_dim + own, own),
+            ]
+            .map(|(first, size)| {
+                Strided::new(first, &[(n_key_heads, all / n_key_heads), (size, 1)])
+            });
             let qkv = matrix("attn_qkv", "in_proj_qkvz", channels, all, &[q, k, v]);
             let both = layer.matrix("ssm_ba", "linear_attn.in_proj_ba", &[2 * n_heads, n_embd]);
             (vec![qkv, matrix("attn_gate", "in_proj_qkvz", values, all, &[z])], vec![both])
@@ -94,7 +105,12 @@ impl Delta {
 
 impl Pass<'_> {
     /// Gives each head of k the length 1, and each of q the length 1/√`head_dim`.
-    pub(super) fn unit_heads(&mut self, [q, k]: [&Var; 2], head_dim: usize, epsilon: f32) -> [Var; 2] {
+    pub(super) fn unit_heads(
+        &mut self,
+        [q, k]: [&Var; 2],
+        head_dim: usize,
+        epsilon: f32,
+    ) -> [Var; 2] {
         let size = head_dim as f32;
         [(q, size), (k, size.sqrt())].map(|(heads, divisor)| {
             let normed = self.norm(heads, NormKind::Rms, (head_dim, epsilon / size), None, None);
@@ -113,7 +129,8 @@ impl Module for Delta {
         let ScanOp { n_heads, n_key_heads, .. } = self.op;
         let (qkv_gate, repeats) = (self.qkv_gate.forward(pass, input), n_heads / n_key_heads);
         let [beta, alpha] = match &self.beta_alpha.forward(pass, input)[..] {
-            [both] => [0, repeats].map(|first| pass.take(both, n_heads, |at| first + at + at / repeats * repeats)),
+            [both] => [0, repeats]
+                .map(|first| pass.take(both, n_heads, |at| first + at + at / repeats * repeats)),
             apart => [apart[0].clone(), apart[1].clone()],
         };
         let qkv = pass.conv(&self.conv, &qkv_gate[0], 1);
@@ -124,7 +141,8 @@ impl Module for Delta {
         let step = pass.map(&alpha, softplus);
         let log_decay = pass.times(&step, &self.a);
         let scanned = pass.scan(self.op, [&q, &k, &v, &beta, &log_decay]);
-        let (normed, gate) = (self.norm.forward(pass, &scanned), pass.activate(&qkv_gate[1], self.activation));
+        let (normed, gate) =
+            (self.norm.forward(pass, &scanned), pass.activate(&qkv_gate[1], self.activation));
         let gated = pass.mul(&normed, &gate);
         pass.matmul(&self.output, &gated)
     }

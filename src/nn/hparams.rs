@@ -95,7 +95,8 @@ impl<'a> Hparams<'a> {
     pub fn list(&self, key: &str) -> Result<Vec<usize>> {
         let Some(value) = self.get(key) else { return Ok(Vec::new()) };
         let array = value.as_array().ok_or_else(|| self.unusable(key))?;
-        let numbers: Option<_> = (0..).map_while(|at| array.item(at)).map(|it| it.as_usize()).collect();
+        let numbers: Option<_> =
+            (0..).map_while(|at| array.item(at)).map(|it| it.as_usize()).collect();
         numbers.ok_or_else(|| self.unusable(key))
     }
 
@@ -142,7 +143,9 @@ impl<'a> Hparams<'a> {
         let usual = if is_per_layer.is_some() { 0 } else { n_heads };
         let n_kv_heads = layer.count_if_set(KV_HEADS)?.unwrap_or(usual);
         if !n_heads.is_multiple_of(n_kv_heads.max(1)) {
-            return Err(fault!("its keys disagree: {n_heads} heads, and {n_kv_heads} key-value heads"));
+            return Err(fault!(
+                "its keys disagree: {n_heads} heads, and {n_kv_heads} key-value heads"
+            ));
         }
         Ok(Layer { n_kv_heads, ..layer })
     }

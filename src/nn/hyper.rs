@@ -78,7 +78,8 @@ impl Collapse {
     /// The sum, and all the logits.
     fn with_logits<'t>(&'t self, pass: &mut Pass<'t>, streams: &Var) -> (Var, Var) {
         let (normed, epsilon) = (self.norm.forward(pass, streams), self.epsilon);
-        let (logits, scales) = (pass.matmul(&self.weight, &normed), pass.values(&self.scale, streams));
+        let (logits, scales) =
+            (pass.matmul(&self.weight, &normed), pass.values(&self.scale, streams));
         let scales = pass.take(&scales, logits.width, |column| (column / self.count).min(2));
         let logits = pass.mul(&logits, &scales);
         let logits = pass.plus(&logits, &self.base);
@@ -114,7 +115,11 @@ impl Hyper {
     /// `stem` is `hc_attn` or `hc_ffn`.
     pub fn new(layer: Layer<'_>, stem: &str, module: impl Module + 'static) -> Result<Self> {
         let iterations = layer.count("hyper_connection.sinkhorn_iterations")?;
-        Ok(Self { collapse: Collapse::new(layer, stem, stem, true)?, module: module.boxed(), iterations })
+        Ok(Self {
+            collapse: Collapse::new(layer, stem, stem, true)?,
+            module: module.boxed(),
+            iterations,
+        })
     }
 
     /// Sinkhorn's iteration, which makes each token's square of logits doubly stochastic.
@@ -127,7 +132,8 @@ impl Hyper {
         (1..2 * self.iterations).fold(pass.reshape(&rows, count * count), |square, turn| {
             let line = |at: usize| if turn % 2 == 1 { at % count } else { at / count };
             let sums = pass.sum_into(&square, count, line);
-            let inverses = pass.map(&sums, move |x| [1.0, -1.0 / (x + epsilon)].map(|it| it / (x + epsilon)));
+            let inverses =
+                pass.map(&sums, move |x| [1.0, -1.0 / (x + epsilon)].map(|it| it / (x + epsilon)));
             let inverses = pass.take(&inverses, square.width, line);
             pass.mul(&square, &inverses)
         })
@@ -140,13 +146,15 @@ impl Module for Hyper {
     }
 
     fn forward<'t>(&'t self, pass: &mut Pass<'t>, streams: &Var) -> Var {
-        let ((input, logits), count) = (self.collapse.with_logits(pass, streams), self.collapse.count);
+        let ((input, logits), count) =
+            (self.collapse.with_logits(pass, streams), self.collapse.count);
         let [_, spread, square] = pass.split(&logits, [count, count, count * count]);
         let (output, spread) = (self.module.forward(pass, &input), pass.sigmoid(&spread));
         let (spread, square) = (pass.scale(spread, 2.0), self.sinkhorn(pass, &square));
         // The square has a row for each stream that is read.
         let square = pass.take(&square, square.width, |at| at % count * count + at / count);
-        let (added, mixed) = (pass.mix(&spread, &output, input.width), pass.mix(&square, streams, input.width));
+        let (added, mixed) =
+            (pass.mix(&spread, &output, input.width), pass.mix(&square, streams, input.width));
         pass.add(&mixed, &added)
     }
 

@@ -42,20 +42,32 @@ enum Keys {
 impl Selector {
     /// How wide a slot must be to hold the choice.
     pub fn budget(layer: Layer<'_>) -> Result<usize> {
-        Ok((layer.count("attention.indexer.top_k")? / layer.count_or("attention.indexer.kpool", 1)?).max(1))
+        Ok((layer.count("attention.indexer.top_k")?
+            / layer.count_or("attention.indexer.kpool", 1)?)
+        .max(1))
     }
 
     /// GLM's. The blocks that `attention.indexer.types` leaves without one read `slot`.
-    pub fn lightning(layer: Layer<'_>, rope: Option<&Rope>, slot: Option<Slot>, is_own: bool) -> Result<Self> {
-        let (pool, size) = (layer.count_or("attention.indexer.kpool", 1)?, Indexer::head_dim(layer)?);
+    pub fn lightning(
+        layer: Layer<'_>,
+        rope: Option<&Rope>,
+        slot: Option<Slot>,
+        is_own: bool,
+    ) -> Result<Self> {
+        let (pool, size) =
+            (layer.count_or("attention.indexer.kpool", 1)?, Indexer::head_dim(layer)?);
         let k = layer.matrix("indexer.attn_k", "self_attn.indexer.wk", &[size, layer.n_embd]);
-        let mut norm = Norm::new(layer, "indexer.k_norm", "self_attn.indexer.k_norm", size).epsilon(1e-6);
+        let mut norm =
+            Norm::new(layer, "indexer.k_norm", "self_attn.indexer.k_norm", size).epsilon(1e-6);
         norm.kind = NormKind::Layer;
-        let pooling = [(Kind::Matrix, "gate", [size, layer.n_embd]), (Kind::Vector, "ape", [pool, size])]
-            .map(|(kind, part, shape)| {
-                let source = format!("self_attn.indexer.index_kpool_compress_{part}");
-                layer.bare(kind, &format!("indexer_compressor_{part}"), &source, &shape).edited(Edit::Widen)
-            });
+        let pooling =
+            [(Kind::Matrix, "gate", [size, layer.n_embd]), (Kind::Vector, "ape", [pool, size])]
+                .map(|(kind, part, shape)| {
+                    let source = format!("self_attn.indexer.index_kpool_compress_{part}");
+                    layer
+                        .bare(kind, &format!("indexer_compressor_{part}"), &source, &shape)
+                        .edited(Edit::Widen)
+                });
         let norm = norm.map_gains(|gains| gains.with_bias(Presence::Required));
         let keys = Keys::Normed(k, norm, (pool > 1).then_some(pooling));
         let indexer = Some(Indexer::weighted(layer, "self_attn.indexer", keys, rope)?);
@@ -74,12 +86,14 @@ impl Selector {
         let [q, k] = [("q", 0..queries), ("k", queries..queries + head_dim)].map(|(part, rows)| {
             let (stem, shape) = (format!("indexer.{part}_proj"), [rows.len(), layer.n_embd]);
             let param = layer.matrix(&stem, "self_attn.indexer.index_qk_proj", &shape);
-            let norm = (format!("indexer.{part}_norm"), format!("self_attn.indexer.{part}_layernorm"));
+            let norm =
+                (format!("indexer.{part}_norm"), format!("self_attn.indexer.{part}_layernorm"));
             let param = param.laid_out(|it| it.rows(queries + head_dim, [rows.clone().into()]));
             (param, Norm::new(layer, &norm.0, &norm.1, head_dim))
         });
         let (keys, rope) = (Keys::Mean(k.0, k.1), Some(rope.within(head_dim)?));
-        let indexer = Some(Indexer { q: q.0, q_norm: Some(q.1), weights: None, keys, rope, head_dim });
+        let indexer =
+            Some(Indexer { q: q.0, q_norm: Some(q.1), weights: None, keys, rope, head_dim });
         let budget = layer.count("attention.indexer.top_k")? / pool;
         Ok(Self { indexer, slot: None, pool, budget: budget.max(1), idle: Vec::new() })
     }
@@ -87,7 +101,8 @@ impl Selector {
     /// DeepSeek-V4's, which chooses among compressed keys.
     pub(super) fn compressed(layer: Layer<'_>, rope: &Rope, pool: usize) -> Result<Self> {
         let names = ["indexer", "attn.indexer.compressor"];
-        let keys = Keys::Compressed(Compressor::new(layer, names, pool, Indexer::head_dim(layer)?, rope));
+        let keys =
+            Keys::Compressed(Compressor::new(layer, names, pool, Indexer::head_dim(layer)?, rope));
         let indexer = Some(Indexer::weighted(layer, "attn.indexer", keys, Some(rope))?);
         Ok(Self { indexer, slot: None, pool, budget: Self::budget(layer)?, idle: Vec::new() })
     }
@@ -95,7 +110,9 @@ impl Selector {
     pub(super) fn params(&self) -> Vec<&Param> {
         let Some(indexer) = &self.indexer else { return self.idle.iter().collect() };
         let of_keys = match &indexer.keys {
-            Keys::Normed(k, norm, pooling) => [k].into_iter().chain(norm.params()).chain(pooling.iter().flatten()).collect(),
+            Keys::Normed(k, norm, pooling) => {
+                [k].into_iter().chain(norm.params()).chain(pooling.iter().flatten()).collect()
+            }
             Keys::Mean(k, norm) => [k].into_iter().chain(norm.params()).collect(),
             Keys::Compressed(compressor) => compressor.params(),
         };
@@ -119,7 +136,12 @@ impl Selector {
     }
 
     /// Whether each token chose each group, as `[tokens][groups]`. Absent if all groups fit.
-    pub(super) fn choose<'t>(&'t self, pass: &mut Pass<'t>, input: &Var, latent: &Var) -> Option<Vec<Vec<bool>>> {
+    pub(super) fn choose<'t>(
+        &'t self,
+        pass: &mut Pass<'t>,
+        input: &Var,
+        latent: &Var,
+    ) -> Option<Vec<Vec<bool>>> {
         // The products run in any case, so that they get their importance.
         let parts = self.indexer.as_ref().and_then(|it| it.project(pass, input, latent, self.pool));
         let groups = Some(input.rows() / self.pool).filter(|&groups| groups > self.budget)?;
@@ -146,9 +168,15 @@ impl Selector {
     }
 
     /// A token sees the groups that it chose, and those tokens of its own that make no group yet.
-    pub(super) fn mask<'t>(&'t self, pass: &mut Pass<'t>, input: &Var, latent: &Var) -> Option<Mask> {
+    pub(super) fn mask<'t>(
+        &'t self,
+        pass: &mut Pass<'t>,
+        input: &Var,
+        latent: &Var,
+    ) -> Option<Mask> {
         let (chosen, pool) = (self.choose(pass, input, latent)?, self.pool);
-        let sees = |q: usize, k: usize| k <= q && (k / pool == (q + 1) / pool || chosen[q][k / pool]);
+        let sees =
+            |q: usize, k: usize| k <= q && (k / pool == (q + 1) / pool || chosen[q][k / pool]);
         Some(Mask::new(input.rows(), input.rows(), sees))
     }
 }
@@ -176,9 +204,14 @@ impl Indexer {
     }
 
     fn weighted(layer: Layer<'_>, source: &str, keys: Keys, rope: Option<&Rope>) -> Result<Self> {
-        let (n_heads, head_dim) = (layer.count("attention.indexer.head_count")?, Self::head_dim(layer)?);
+        let (n_heads, head_dim) =
+            (layer.count("attention.indexer.head_count")?, Self::head_dim(layer)?);
         let shape = [n_heads * head_dim, layer.count("attention.q_lora_rank")?];
-        let weights = layer.matrix("indexer.proj", &format!("{source}.weights_proj"), &[n_heads, layer.n_embd]);
+        let weights = layer.matrix(
+            "indexer.proj",
+            &format!("{source}.weights_proj"),
+            &[n_heads, layer.n_embd],
+        );
         Ok(Self {
             q: layer.matrix("indexer.attn_q_b", &format!("{source}.wq_b"), &shape),
             q_norm: None,
@@ -190,7 +223,13 @@ impl Indexer {
     }
 
     /// Absent if the tokens make no whole group.
-    fn project<'t>(&'t self, pass: &mut Pass<'t>, input: &Var, latent: &Var, pool: usize) -> Option<Projected> {
+    fn project<'t>(
+        &'t self,
+        pass: &mut Pass<'t>,
+        input: &Var,
+        latent: &Var,
+        pool: usize,
+    ) -> Option<Projected> {
         let size = self.head_dim;
         let rotated = |pass: &mut Pass<'t>, heads: Var, step| match &self.rope {
             Some(rope) => rope.forward_every(pass, &heads, size, step),
@@ -198,7 +237,8 @@ impl Indexer {
         };
         let q = pass.matmul(&self.q, latent);
         let q = self.q_norm.as_ref().map_or(q.clone(), |norm| norm.forward(pass, &q));
-        let (q, weights) = (rotated(pass, q, 1), self.weights.as_ref().map(|it| pass.matmul(it, input)));
+        let (q, weights) =
+            (rotated(pass, q, 1), self.weights.as_ref().map(|it| pass.matmul(it, input)));
         let keys = match &self.keys {
             Keys::Compressed(compressor) => compressor.forward(pass, input)?,
             Keys::Mean(k, norm) => {
@@ -216,7 +256,8 @@ impl Indexer {
                     None => rotated(pass, keys, 1),
                     Some([gate, positions]) => {
                         let logits = pass.matmul(gate, input);
-                        let (keys, logits) = (pass.grouped(&keys, pool)?, pass.grouped(&logits, pool)?);
+                        let (keys, logits) =
+                            (pass.grouped(&keys, pool)?, pass.grouped(&logits, pool)?);
                         let logits = pass.plus(&logits, positions);
                         pass.pool(&keys, &logits, size)
                     }

@@ -17,10 +17,10 @@ impl Joined {
     /// As one tensor, if the model has this stem.
     pub fn new(layer: Layer<'_>, stem: &str, parts: Vec<Param>) -> Self {
         let apart = Self::apart(parts);
-        if layer.has(stem) { apart.as_one(layer, stem, "") } else { apart }
+        if layer.has(stem) { apart.merged(layer, stem, "") } else { apart }
     }
 
-    pub fn as_one(self, layer: Layer<'_>, stem: &str, source: &str) -> Self {
+    pub fn merged(self, layer: Layer<'_>, stem: &str, source: &str) -> Self {
         let shape = [self.widths.iter().sum(), self.params[0].inputs()];
         let param = layer.matrix(stem, source, &shape).with_bias(self.params[0].bias);
         Self { params: vec![param], ..self }

@@ -30,17 +30,27 @@ impl Kda {
         };
         let low_rank = |name| {
             [("a", [head_dim, n_embd]), ("b", [inner, head_dim])].map(|(step, shape)| {
-                layer.matrix(&format!("ssm_{name}_{step}"), &format!("self_attn.{name}_{step}_proj"), &shape)
+                layer.matrix(
+                    &format!("ssm_{name}_{step}"),
+                    &format!("self_attn.{name}_{step}_proj"),
+                    &shape,
+                )
             })
         };
         let parts = ["q", "k", "v"];
         Ok(Self {
-            qkv: Joined::new(layer, "attn_qkv", parts.map(|it| layer.attention_input(it, inner)).into()),
+            qkv: Joined::new(
+                layer,
+                "attn_qkv",
+                parts.map(|it| layer.attention_input(it, inner)).into(),
+            ),
             convs: parts.map(conv),
             beta: layer.matrix("ssm_beta", "self_attn.b_proj", &[n_heads, n_embd]),
             forget: low_rank("f"),
             gate: low_rank("g"),
-            a: layer.bare(Kind::Vector, "ssm_a", "self_attn.A_log", &[n_heads]).edited(Edit::NegatedExp),
+            a: layer
+                .bare(Kind::Vector, "ssm_a", "self_attn.A_log", &[n_heads])
+                .edited(Edit::NegatedExp),
             dt: layer.bare(Kind::Vector, "ssm_dt.bias", "self_attn.dt_bias", &[inner]),
             lower_bound: layer.number("kda.gate_lower_bound").ok(),
             norm: Norm::new(layer, "ssm_norm", "self_attn.o_norm", head_dim),
@@ -90,6 +100,10 @@ impl Module for Kda {
 
     fn wiring(&self) -> Wiring<'_> {
         let readers = self.qkv.params.iter().chain([&self.beta, &self.forget[0], &self.gate[0]]);
-        Wiring::new(readers.collect(), &self.output, self.norm.feeding(Space::Latent, vec![&self.output]))
+        Wiring::new(
+            readers.collect(),
+            &self.output,
+            self.norm.feeding(Space::Latent, vec![&self.output]),
+        )
     }
 }

@@ -18,14 +18,21 @@ pub(crate) struct LowRankHyper {
 
 impl LowRankHyper {
     /// `stem` is `hc_attn` or `hc_ffn`, and `source` its name in checkpoints.
-    pub fn new(layer: Layer<'_>, stem: &str, source: &str, module: Option<Box<dyn Module>>) -> Result<Self> {
-        let (count, rank) = (Streams::new(&layer)?.count, layer.count("hyper_connection.low_rank")?);
+    pub fn new(
+        layer: Layer<'_>,
+        stem: &str,
+        source: &str,
+        module: Option<Box<dyn Module>>,
+    ) -> Result<Self> {
+        let (count, rank) =
+            (Streams::new(&layer)?.count, layer.count("hyper_connection.low_rank")?);
         let width = count * layer.n_embd;
         let matrix = |part, name, shape: [usize; 2]| {
             layer.matrix(&format!("{stem}_{part}"), &format!("{source}.{name}"), &shape)
         };
         let down = matrix("down", "input_mix_weight_down", [rank, width]);
-        let inject = module.as_ref().map(|_| matrix("inject", "block_inject_weight", [count, width]));
+        let inject =
+            module.as_ref().map(|_| matrix("inject", "block_inject_weight", [count, width]));
         let norm = Norm::new(layer, &format!("{stem}_norm"), &format!("{source}.hc_norm"), width);
         let parts = [down].into_iter().chain(inject).collect();
         Ok(Self {

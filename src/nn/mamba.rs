@@ -19,7 +19,8 @@ pub(crate) struct Mamba2 {
 impl Mamba2 {
     /// `module` is its name in checkpoints.
     pub fn new(layer: Layer<'_>, module: &str) -> Result<Self> {
-        let (n_heads, n_groups) = (layer.count("ssm.time_step_rank")?, layer.count("ssm.group_count")?);
+        let (n_heads, n_groups) =
+            (layer.count("ssm.time_step_rank")?, layer.count("ssm.group_count")?);
         let (inner, n_embd) = (layer.count("ssm.inner_size")?, layer.n_embd);
         if !n_heads.is_multiple_of(n_groups) || !inner.is_multiple_of(n_heads) {
             return Err(fault!(
@@ -31,14 +32,20 @@ impl Mamba2 {
         let kernel = [channels, layer.count("ssm.conv_kernel")?];
         let conv = layer.param(Kind::Vector, "ssm_conv1d", &source("conv1d"), &kernel);
         let column = |stem, name| layer.bare(Kind::Vector, stem, &source(name), &[n_heads, 1]);
-        let gains = layer.param(Kind::Vector, "ssm_norm", &source("norm"), &[n_groups, inner / n_groups]);
+        let gains =
+            layer.param(Kind::Vector, "ssm_norm", &source("norm"), &[n_groups, inner / n_groups]);
         Ok(Self {
-            input: layer.matrix("ssm_in", &source("in_proj"), &[inner + channels + n_heads, n_embd]),
+            input: layer.matrix(
+                "ssm_in",
+                &source("in_proj"),
+                &[inner + channels + n_heads, n_embd],
+            ),
             conv: conv.with_bias(Presence::Required),
             dt: layer.bare(Kind::Vector, "ssm_dt.bias", &source("dt_bias"), &[n_heads]),
             a: column("ssm_a", "A_log").edited(Edit::NegatedExp),
             d: column("ssm_d", "D"),
-            norm: Norm::plain(layer, inner / n_groups).with_gains(gains.laid_out(|it| it.stored_as(&[inner]))),
+            norm: Norm::plain(layer, inner / n_groups)
+                .with_gains(gains.laid_out(|it| it.stored_as(&[inner]))),
             output: layer.matrix("ssm_out", &source("out_proj"), &[n_embd, inner]),
             op: ScanOp { n_heads, n_key_heads: n_groups, tiled: false, delta: false },
         })
@@ -61,7 +68,8 @@ impl Module for Mamba2 {
         let step = pass.plus(&step, &self.dt);
         let step = pass.map(&step, softplus);
         let log_decay = pass.times(&step, &self.a);
-        let (scanned, skipped) = (pass.scan(self.op, [&c, &b, &x, &step, &log_decay]), pass.times(&x, &self.d));
+        let (scanned, skipped) =
+            (pass.scan(self.op, [&c, &b, &x, &step, &log_decay]), pass.times(&x, &self.d));
         let (sum, gate) = (pass.add(&scanned, &skipped), pass.activate(&gate, Activation::Silu));
         let gated = pass.mul(&sum, &gate);
         let normed = self.norm.forward(pass, &gated);

@@ -4,7 +4,8 @@
 //! the latent space, and its value matrix moves the result back out.
 
 use super::{
-    Hparams, Layer, Module, Norm, Param, Pass, Rope, RopeStyle, ScaleGroup, Selector, Space, Wiring, yarn_mscale,
+    Hparams, Layer, Module, Norm, Param, Pass, Rope, RopeStyle, ScaleGroup, Selector, Space,
+    Wiring, yarn_mscale,
 };
 use crate::autograd::{AttentionOp, Var};
 use crate::error::Result;
@@ -68,7 +69,8 @@ impl Mla {
             q,
             kv_a: layer.matrix("attn_kv_a_mqa", "self_attn.kv_a_proj_with_mqa", &kv_a_shape),
             kv_a_norm: Norm::new(layer, "attn_kv_a_norm", "self_attn.kv_a_layernorm", rank),
-            k_b: k_b.laid_out(|it| it.columns(both, (0..nope).into()).transposed().stored_as(&stored)),
+            k_b: k_b
+                .laid_out(|it| it.columns(both, (0..nope).into()).transposed().stored_as(&stored)),
             v_b: v_b.laid_out(|it| it.rows(both, [(nope..both).into()]).stored_as(&stored)),
             output: layer.attention_output(n_heads * v_dim),
             rope: rope.cloned(),
@@ -102,7 +104,11 @@ impl Module for Mla {
     fn params(&self) -> Vec<&Param> {
         let q_a = self.q_a.iter().flat_map(|(matrix, norm)| [vec![matrix], norm.params()].concat());
         let own = [&self.q, &self.kv_a, &self.k_b, &self.v_b, &self.output];
-        let rest = self.rope.iter().flat_map(Rope::params).chain(self.selector.iter().flat_map(Selector::params));
+        let rest = self
+            .rope
+            .iter()
+            .flat_map(Rope::params)
+            .chain(self.selector.iter().flat_map(Selector::params));
         q_a.chain(own).chain(self.kv_a_norm.params()).chain(rest).collect()
     }
 
@@ -122,14 +128,17 @@ impl Module for Mla {
         let norm = |pass: &mut Pass<'t>, latent: &Var| self.kv_a_norm.forward(pass, latent);
         let (k, v) = self.with_rope(pass, &kv, self.v_b.inputs(), norm);
         let attended = pass.attention(self.op, [&q, &k, &v], mask, None);
-        let values = pass.by_parts(&attended, n_heads, |pass, head, latent| pass.matmul_at(&self.v_b, head, latent));
+        let values = pass.by_parts(&attended, n_heads, |pass, head, latent| {
+            pass.matmul_at(&self.v_b, head, latent)
+        });
         pass.matmul(&self.output, &values)
     }
 
     /// The key-value latent is in no group: `k_b` produces its channels where `v_b` reads them.
     fn wiring(&self) -> Wiring<'_> {
         let q_a = self.q_a.as_ref();
-        let of_latent = [&self.q].into_iter().chain(self.selector.iter().flat_map(Selector::latent_reader));
+        let of_latent =
+            [&self.q].into_iter().chain(self.selector.iter().flat_map(Selector::latent_reader));
         let latent = q_a.and_then(|(_, norm)| norm.feeding(Space::Latent, of_latent.collect()));
         // The matrices of a stack share one change of basis, as if all heads read one.
         let values = ScaleGroup::values(&self.v_b, &self.output, self.op.n_heads, 1);

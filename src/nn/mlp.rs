@@ -66,7 +66,11 @@ impl Mlp {
                 for name in layer.source_names(stem, usual, ending) {
                     sources.extend(transposed.iter().map(|&is_transposed| Source {
                         name: name.clone(),
-                        layout: if is_transposed { layout.clone().transposed() } else { layout.clone() },
+                        layout: if is_transposed {
+                            layout.clone().transposed()
+                        } else {
+                            layout.clone()
+                        },
                     }));
                 }
             }

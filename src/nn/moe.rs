@@ -1,8 +1,6 @@
 //! A mixture of experts: a router sends each token to a few of many feed-forward layers.
 
-use super::{
-    Edit, Kind, Layer, Mlp, Module, Norm, Param, Pass, Router, ScaleGroup, Space, Wiring,
-};
+use super::{Edit, Kind, Layer, Mlp, Module, Norm, Param, Pass, Router, ScaleGroup, Space, Wiring};
 use crate::autograd::Var;
 use crate::error::Result;
 use crate::numeric::matrix::Matrix;
@@ -48,7 +46,8 @@ impl Moe {
         let n_ff = layer.count_if_set("expert_feed_forward_length")?;
         let n_ff = n_ff.map_or_else(|| layer.count("feed_forward_length"), Ok)?;
         let shape = [router.weight.outputs(), n_ff, n_latent.unwrap_or(n_embd)];
-        let (experts, shared, shared_gate, norms) = (Mlp::experts(layer, shape, fused), None, None, None);
+        let (experts, shared, shared_gate, norms) =
+            (Mlp::experts(layer, shape, fused), None, None, None);
         Ok(Self { router, experts, shared, shared_gate, latent, norms, weights_inputs: false })
     }
 
@@ -83,13 +82,15 @@ impl Moe {
                 places[expert].push((token, slot));
             }
         }
-        let after = if self.weights_inputs { pass.map(&weights, |_| [1.0, 0.0]) } else { weights.clone() };
+        let after =
+            if self.weights_inputs { pass.map(&weights, |_| [1.0, 0.0]) } else { weights.clone() };
         for (expert, places) in places.into_iter().enumerate().filter(|it| !it.1.is_empty()) {
             let rows: Vec<_> = places.iter().map(|place| place.0).collect();
             let mut tokens = pass.gather(inputs[1], rows.clone());
             if self.weights_inputs {
                 let weights = pass.gather(&weights, rows);
-                let weights = pass.pick(&weights, &Vec::from_iter(places.iter().map(|it| vec![it.1])));
+                let weights =
+                    pass.pick(&weights, &Vec::from_iter(places.iter().map(|it| vec![it.1])));
                 tokens = pass.scale_heads(&tokens, &weights);
             }
             let output = self.experts.forward_expert(pass, expert, &tokens);
@@ -108,7 +109,8 @@ impl Module for Moe {
     }
 
     fn forward<'t>(&'t self, pass: &mut Pass<'t>, input: &Var) -> Var {
-        let zeros = |pass: &mut Pass<'_>, like: &Var| pass.constant(Matrix::zeros(like.rows(), like.width));
+        let zeros =
+            |pass: &mut Pass<'_>, like: &Var| pass.constant(Matrix::zeros(like.rows(), like.width));
         let mut shared = match &self.shared {
             Some(shared) => shared.forward(pass, input),
             None => zeros(pass, input),
@@ -119,7 +121,8 @@ impl Module for Moe {
             shared = pass.scale_heads(&shared, &gate);
         }
         if let Some([of_router, of_experts]) = &self.norms {
-            let (routed, normed) = (of_router.forward(pass, input), of_experts.forward(pass, input));
+            let (routed, normed) =
+                (of_router.forward(pass, input), of_experts.forward(pass, input));
             let routed = pass.scale(routed, 1.0 / (input.width as f32).sqrt());
             return self.routed(pass, [&routed, &normed], shared);
         }
@@ -141,7 +144,9 @@ impl Module for Moe {
         }
         match &self.norms {
             Some([_, norm]) => {
-                wiring.groups.extend(norm.feeding(Space::Normed, std::mem::take(&mut wiring.readers)));
+                wiring
+                    .groups
+                    .extend(norm.feeding(Space::Normed, std::mem::take(&mut wiring.readers)));
             }
             None => wiring.readers.push(&self.router.weight),
         }

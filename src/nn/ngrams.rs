@@ -29,12 +29,19 @@ impl Ngrams {
         // The table may be padded.
         let needed = hash.heads.iter().map(|(first, count)| (first + count) as usize).max();
         let rows = needed.max(layer.root().rows_of(TABLE)).unwrap_or(0);
-        let source = layer.source_names(TABLE, "ple.ple_embedding.ngram_embedding.shard_#", ".weight");
+        let source =
+            layer.source_names(TABLE, "ple.ple_embedding.ngram_embedding.shard_#", ".weight");
         let whole = layer.source_names(TABLE, "ple.ple_embedding.ngram_embedding", ".weight");
-        let table = Param::new(Kind::Table, layer.root().gguf_name(TABLE), [source, whole].concat(), &[rows, size]);
+        let table = Param::new(
+            Kind::Table,
+            layer.root().gguf_name(TABLE),
+            [source, whole].concat(),
+            &[rows, size],
+        );
         let (slot, width) = (layer.slot(n_embd), Streams::new(&layer)?.count * n_embd);
         let norm = |part| {
-            Norm::new(layer, &format!("ple_norm_{part}"), &format!("ple.norm_{part}"), width).in_groups(n_embd)
+            Norm::new(layer, &format!("ple_norm_{part}"), &format!("ple.norm_{part}"), width)
+                .in_groups(n_embd)
         };
         let kernel = [width, layer.count("ple.conv_kernel")?];
         Ok(Self {
@@ -50,13 +57,14 @@ impl Ngrams {
 }
 
 fn hash(layer: Layer<'_>) -> Result<NgramHash> {
-    let (length, per_length) = (layer.count("ple.ngram_size")?, layer.count("ple.heads_per_ngram")?);
+    let (length, per_length) =
+        (layer.count("ple.ngram_size")?, layer.count("ple.heads_per_ngram")?);
     let list = |key, count: usize| match layer.list(key)?.get(..count) {
         Some(numbers @ [_, ..]) => Ok(Vec::from_iter(numbers.iter().map(|&it| it as u64))),
         _ => Err(layer.unusable(key)),
     };
-    let [firsts, counts] =
-        ["ple.head_offsets", "ple.head_vocab_sizes"].map(|key| list(key, (length - 1) * per_length));
+    let [firsts, counts] = ["ple.head_offsets", "ple.head_vocab_sizes"]
+        .map(|key| list(key, (length - 1) * per_length));
     let heads: Vec<_> = firsts?.into_iter().zip(counts?).collect();
     if heads.iter().any(|&(first, count)| count == 0 || first.saturating_add(count) >= 1 << 31) {
         return Err(fault!("a head of its n-gram table has no rows, or ends past row 2^31"));
@@ -74,7 +82,8 @@ impl Module for Ngrams {
     fn forward<'t>(&'t self, pass: &mut Pass<'t>, streams: &Var) -> Var {
         let (rows, n_embd) = (pass.read(&self.slot), self.slot.len());
         let (key, value) = (pass.matmul(&self.key, &rows), pass.matmul(&self.value, &rows));
-        let (key, query) = (self.norms[0].forward(pass, &key), self.norms[1].forward(pass, streams));
+        let (key, query) =
+            (self.norms[0].forward(pass, &key), self.norms[1].forward(pass, streams));
         let products = pass.mul(&key, &query);
         let scores = pass.sum_into(&products, streams.width / n_embd, |column| column / n_embd);
         let scores = pass.scale(scores, 1.0 / (n_embd as f32).sqrt());

@@ -1,6 +1,8 @@
 //! A norm with its gains, by default of the kind that the architecture uses throughout.
 
-use super::{Edit, Kind, Layer, Module, NormKind, Param, Pass, Presence, ScaleGroup, Space, Wiring};
+use super::{
+    Edit, Kind, Layer, Module, NormKind, Param, Pass, Presence, ScaleGroup, Space, Wiring,
+};
 use crate::autograd::Var;
 
 pub(crate) struct Norm {

@@ -1,6 +1,8 @@
 //! Gemma's per-layer embeddings: each block gates a small vector of its own for each token.
 
-use super::{Activation, Hparams, Kind, Layer, Lookup, Module, Norm, Normed, Param, Pass, Slot, Wiring};
+use super::{
+    Activation, Hparams, Kind, Layer, Lookup, Module, Norm, Normed, Param, Pass, Slot, Wiring,
+};
 use crate::autograd::Var;
 
 /// Makes all blocks' vectors from a table and from the embedding, and leaves the stream as it is.
@@ -16,7 +18,8 @@ impl PerLayerInputs {
     pub fn new(hp: &Hparams<'_>, size: usize) -> Self {
         let (root, slot) = (hp.root(), hp.slot(hp.n_layers * size));
         let shape = [hp.n_vocab, slot.len()];
-        let table = root.param(Kind::Table, "per_layer_token_embd", "embed_tokens_per_layer", &shape);
+        let table =
+            root.param(Kind::Table, "per_layer_token_embd", "embed_tokens_per_layer", &shape);
         let shape = [slot.len(), hp.n_embd];
         Self {
             table: Param { lookup: Some(Lookup { slot: slot.clone(), hash: None }), ..table },

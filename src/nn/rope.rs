@@ -64,7 +64,8 @@ impl Rope {
     pub fn new(hp: &Hparams<'_>, style: RopeStyle) -> Result<Self> {
         let dims = hp.count_or("rope.dimension_count", hp.head_dim()?)?;
         let kind = hp.get("rope.scaling.type").and_then(Value::as_str);
-        let factor = hp.number_if_set("rope.scaling.factor").or(hp.number_if_set("rope.scale_linear"));
+        let factor =
+            hp.number_if_set("rope.scaling.factor").or(hp.number_if_set("rope.scale_linear"));
         let factor = factor.filter(|_| kind != Some("none")).map_or(1.0, f64::from);
         let betas = (kind == Some("yarn")).then_some(Self::YARN_BETAS);
         let stated = hp.number("rope.scaling.attn_factor").map_or(1.0, f64::from);
@@ -129,7 +130,8 @@ impl Rope {
         let stated = |key| hp.number_if_set(&format!("rope.scaling.yarn_{key}")).map(f64::from);
         self.changed(|it| {
             let Some([fast, slow]) = it.betas else { return };
-            it.betas = Some([stated("beta_fast").unwrap_or(fast), stated("beta_slow").unwrap_or(slow)]);
+            it.betas =
+                Some([stated("beta_fast").unwrap_or(fast), stated("beta_slow").unwrap_or(slow)]);
             it.gain /= yarn_mscale(it.factor, stated("log_multiplier").unwrap_or(0.0));
         })
     }
@@ -160,7 +162,13 @@ impl Rope {
     }
 
     /// Row i is at position i · `step`.
-    pub(super) fn forward_every<'t>(&'t self, pass: &mut Pass<'t>, input: &Var, head_dim: usize, step: usize) -> Var {
+    pub(super) fn forward_every<'t>(
+        &'t self,
+        pass: &mut Pass<'t>,
+        input: &Var,
+        head_dim: usize,
+        step: usize,
+    ) -> Var {
         self.rotate(pass, input, Rotation { head_dim, first: 0, step, direction: 1.0 })
     }
 
@@ -181,7 +189,8 @@ impl Settings {
         let n_ctx_orig = self.n_ctx_orig.unwrap_or(n_ctx);
         let [always, long, short] = [0, 1, 2].map(|at| pass.vector(&self.factors.get(at)?.name));
         let divisors = always.or(if n_ctx > n_ctx_orig { long } else { short });
-        let range = self.betas.map(|betas| yarn_range(self.dims, self.base, n_ctx_orig, betas, true));
+        let range =
+            self.betas.map(|betas| yarn_range(self.dims, self.base, n_ctx_orig, betas, true));
         let frequency = |pair: usize| {
             let ramp = |[low, high]: [f64; 2]| (pair as f64 - low) / (high - low).max(0.001);
             let interpolated = range.map_or(1.0, ramp).clamp(0.0, 1.0);

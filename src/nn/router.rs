@@ -70,7 +70,8 @@ impl Router {
         let (router, source) = (Self::new(layer)?, "mlp.gate.e_score_correction_bias");
         let bias = layer.bare(Kind::Vector, "exp_probs_b.bias", source, &[router.weight.outputs()]);
         // A checkpoint must have the bias. GGUFs of DeepSeek-V2 have none.
-        let presence = if layer.root().has("token_embd") { Presence::Optional } else { Presence::Required };
+        let presence =
+            if layer.root().has("token_embd") { Presence::Optional } else { Presence::Required };
         Ok(Self {
             gating: gating.ok_or_else(|| layer.unusable(GATING))?,
             normalize: layer.flag_or("expert_weights_norm", false),
@@ -102,7 +103,8 @@ impl Router {
         let shape = [layer.n_vocab, self.top_k];
         let table = layer.bare(Kind::Table, "ffn_gate_tid2eid", "mlp.gate.tid2eid", &shape);
         let lookup = Some(Lookup { slot: layer.slot(self.top_k), hash: None });
-        let idle = self.selection_bias.iter().map(|bias| bias.clone().with_presence(Presence::Idle));
+        let idle =
+            self.selection_bias.iter().map(|bias| bias.clone().with_presence(Presence::Idle));
         let table = Some(Param { lookup, ..table.edited(Edit::Indices) });
         Self { table, idle: idle.collect(), selection_bias: None, ..self }
     }

@@ -37,7 +37,8 @@ impl Module for ShortConv {
     }
 
     fn wiring(&self) -> Wiring<'_> {
-        let hidden = ScaleGroup::new(Space::Hidden, &self.input, vec![&self.output], self.output.inputs());
+        let hidden =
+            ScaleGroup::new(Space::Hidden, &self.input, vec![&self.output], self.output.inputs());
         Wiring::new(vec![&self.input], &self.output, Some(hidden))
     }
 }

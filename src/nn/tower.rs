@@ -83,7 +83,8 @@ impl Tower {
 
     pub fn learned_positions(self, hp: &Hparams<'_>) -> Result<Self> {
         let rows = hp.count("context_length")?;
-        let table = hp.root().param(Kind::Table, "position_embd", "embed_positions", &[rows, hp.n_embd]);
+        let table =
+            hp.root().param(Kind::Table, "position_embd", "embed_positions", &[rows, hp.n_embd]);
         // RoBERTa's checkpoints have rows before that of position 0.
         let stored = hp.root().rows_of("position_embd").unwrap_or(rows).max(rows);
         let table = table.laid_out(|it| it.rows(stored, [Strided::from(stored - rows..stored)]));
@@ -199,7 +200,8 @@ impl Tower {
 
     /// Checks that these are the tower's tensors, in their shapes, and no others.
     pub fn check(&self, mut shapes: BTreeMap<&str, &Shape>) -> Result<()> {
-        let drafts: Vec<_> = (0..self.n_drafts).map(|at| format!("blk.{}.", self.blocks.len() + at)).collect();
+        let drafts: Vec<_> =
+            (0..self.n_drafts).map(|at| format!("blk.{}.", self.blocks.len() + at)).collect();
         shapes.retain(|name, _| !drafts.iter().any(|prefix| name.starts_with(prefix)));
         // llama.cpp's converter leaves some stacks as one matrix.
         let fits = |shape: &Shape, extents: &[usize]| match extents {

@@ -15,7 +15,11 @@ pub(crate) struct Wiring<'a> {
 }
 
 impl<'a> Wiring<'a> {
-    pub(super) fn new(readers: Vec<&'a Param>, writer: &'a Param, group: Option<ScaleGroup<'a>>) -> Self {
+    pub(super) fn new(
+        readers: Vec<&'a Param>,
+        writer: &'a Param,
+        group: Option<ScaleGroup<'a>>,
+    ) -> Self {
         Self { readers, writers: vec![writer], groups: group.into_iter().collect(), obstacle: None }
     }
 

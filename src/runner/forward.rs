@@ -32,10 +32,15 @@ impl Hook for () {}
 
 impl Network {
     /// Returns each sequence's states after the last block. `progress` gets the fraction done.
-    pub fn run(&self, batch: &Batch, progress: &dyn Fn(f64) -> Result<()>) -> Result<Vec<Matrix>> {
+    pub fn run(
+        &self,
+        batch: &Batch,
+        hook: &mut dyn Hook,
+        progress: &dyn Fn(f64) -> Result<()>,
+    ) -> Result<Vec<Matrix>> {
         let mut states = self.embed(batch)?;
         for layer in 0..self.layers() {
-            self.advance(layer, &mut states, &mut (), &|part| {
+            self.advance(layer, &mut states, hook, &|part| {
                 progress((layer as f64 + part) / self.layers() as f64)
             })?;
         }
@@ -82,12 +87,15 @@ impl Network {
     pub fn embed(&self, batch: &Batch) -> Result<Vec<Matrix>> {
         let (tower, sequences) = (&self.tower, batch.sequences());
         let ids = |it: &Sequence| it.tokens.iter().map(|&token| token as usize).collect();
-        let mut states = self.look_up(&tower.embedding, &Vec::from_iter(sequences.iter().map(ids)))?;
+        let mut states =
+            self.look_up(&tower.embedding, &Vec::from_iter(sequences.iter().map(ids)))?;
         let values = states.iter_mut().flat_map(|state| &mut state.values);
         values.for_each(|value| *value *= tower.embedding_scale);
         for (table, step) in [(&tower.token_types, 0), (&tower.positions, 1)] {
             let Some(table) = table else { continue };
-            let rows = self.look_up(table, &[(0..batch.longest()).map(|at| at * step).collect()])?.remove(0);
+            let rows = self
+                .look_up(table, &[(0..batch.longest()).map(|at| at * step).collect()])?
+                .remove(0);
             states.iter_mut().for_each(|it| add_multiple(&mut it.values, &rows.values, 1.0));
         }
         let place = |state: &mut Matrix, columns: Range<usize>, values: &[f32]| {
@@ -96,7 +104,8 @@ impl Network {
         };
         let n_embd = self.hidden();
         for state in states.iter_mut().filter(|_| tower.n_slots > 0) {
-            let narrow = std::mem::replace(state, Matrix::zeros(state.rows(), n_embd + tower.n_slots));
+            let narrow =
+                std::mem::replace(state, Matrix::zeros(state.rows(), n_embd + tower.n_slots));
             place(state, 0..n_embd, &narrow.values);
         }
         for (table, lookup) in tower.trunk().filter_map(|it| Some((it, it.lookup.as_ref()?))) {
@@ -106,14 +115,18 @@ impl Network {
             }
         }
         let entry = self.entry()?;
-        Ok(states.into_iter().map(|state| Arc::unwrap_or_clone(entry.forward(state).1.value)).collect())
+        Ok(states
+            .into_iter()
+            .map(|state| Arc::unwrap_or_clone(entry.forward(state).1.value))
+            .collect())
     }
 
     /// The rows that each list names. Only the needed parts of the table are computed, each once.
     fn look_up(&self, table: &Param, lists: &[Vec<usize>]) -> Result<Vec<Matrix>> {
         let index = self.indices[&table.name];
         // A text takes few of the rows of a table beside the embedding, or they are wide.
-        let (together, table) = (if table.lookup.is_some() { 1 } else { 256 }, &self.model.tensors[index]);
+        let (together, table) =
+            (if table.lookup.is_some() { 1 } else { 256 }, &self.model.tensors[index]);
         let step = least_common_multiple(together, table.node.row_multiple());
         let mut wanted = BTreeMap::<_, Vec<_>>::new();
         for (list, rows) in lists.iter().enumerate() {

@@ -46,12 +46,21 @@ impl Network {
         self.loaded(None, self.tower.ending().into_iter().chain(head).collect(), record)
     }
 
-    fn loaded<'a>(&'a self, block: Option<&'a Block>, params: Vec<&Param>, record: Record) -> Result<Loaded<'a>> {
+    fn loaded<'a>(
+        &'a self,
+        block: Option<&'a Block>,
+        params: Vec<&Param>,
+        record: Record,
+    ) -> Result<Loaded<'a>> {
         Ok(Loaded { tower: &self.tower, block, weights: self.load(params, record)?, record })
     }
 
     /// Calls `each` with a sequence's products after the last block, without loading the head.
-    pub(super) fn head_inputs(&self, states: &[Matrix], mut each: impl FnMut(&[Matmul])) -> Result<()> {
+    pub(super) fn head_inputs(
+        &self,
+        states: &[Matrix],
+        mut each: impl FnMut(&[Matmul]),
+    ) -> Result<()> {
         let (weights, head) = (self.load(self.tower.ending(), Record::Nothing)?, self.head_index());
         for states in states {
             let (mut pass, input) = Pass::start(&weights, states.clone(), Record::Nothing);
@@ -96,7 +105,8 @@ impl Network {
         let backward = record != Record::Nothing;
         let biases = param.bias_name().map_or(Ok(None), |name| self.vector(&name))?;
         let load = |matrix: usize| {
-            let own = |all: &Vector| all.values[matrix * param.outputs()..][..param.outputs()].to_vec();
+            let own =
+                |all: &Vector| all.values[matrix * param.outputs()..][..param.outputs()].to_vec();
             let options = LinearOptions {
                 tensor: index,
                 matrix,

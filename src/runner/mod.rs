@@ -130,7 +130,9 @@ impl Network {
     /// Rough nanoseconds to run it on this many tokens.
     fn cost(&self, tokens: usize) -> f64 {
         let experts_used = self.model.hyperparameter("expert_used_count").unwrap_or(1).max(1);
-        let is_run = |tensor: &&Tensor| Role::of(&tensor.name) != Role::Embedding || tensor.name == self.tower.embedding.name;
+        let is_run = |tensor: &&Tensor| {
+            Role::of(&tensor.name) != Role::Embedding || tensor.name == self.tower.embedding.name
+        };
         let of_tensor = |tensor: &Tensor| {
             let shape = tensor.shape();
             let loading: f32 = tensor.node.maps().map(|(_, map)| map.cost()).sum();
@@ -145,7 +147,8 @@ impl Network {
     /// sequences at work.
     fn memory<'a>(&'a self, tokens: usize) -> usize {
         let elements = |param: &Param| param.shape.iter().product::<usize>();
-        let loaded = |block: &'a Block| block.params().into_iter().filter(|it| it.kind != Kind::Table);
+        let loaded =
+            |block: &'a Block| block.params().into_iter().filter(|it| it.kind != Kind::Table);
         let blocks = self.tower.blocks.iter().map(loaded);
         let largest = blocks.clone().map(|params| params.map(elements).sum()).max();
         let widest = blocks.flatten().map(Param::inputs).max();

@@ -124,7 +124,9 @@ impl Folder {
 
     /// The same, or nothing if the folder lacks it or it is empty.
     pub fn text_if_present(&mut self, name: &str) -> Result<String> {
-        if !self.has(name) || std::fs::metadata(self.store_of(name).fetch(name)?).is_ok_and(|it| it.len() == 0) {
+        if !self.has(name)
+            || std::fs::metadata(self.store_of(name).fetch(name)?).is_ok_and(|it| it.len() == 0)
+        {
             return Ok(String::new());
         }
         Ok(String::from_utf8_lossy(without_byte_order_mark(self.open(name)?.bytes())).into())

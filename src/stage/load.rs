@@ -77,9 +77,5 @@ impl Stage for Load {
         let mut reads = vec![(SOURCE.into(), &*self.source)];
         reads.extend(self.adapter.iter().flat_map(|paths| paths.by_key("/adapter")));
         reads
-                    .extend((0..).zip(texts).map(|(at, text)| (format!("/adapter/{at}"), &**text)));
-            }
-        }
-        reads
     }
 }

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use serde_json::{Value, json};
 
 use super::{Binder, Paths};
-use crate::calibrate::text::{Chunking, Reader};
+use crate::calibrate::text::{Chunking, Purpose, Reader};
 use crate::error::{Result, fault};
 use crate::format::InputFile;
 use crate::runner::{Batch, Network, Sequence};
@@ -30,7 +30,13 @@ impl Text {
         network: &Network,
         count: Option<u32>,
     ) -> Result<Self> {
-        let chunking = Chunking { context: network.context, count: count.map(|it| it as usize) };
+        let purpose = match (network.is_pooled(), network.gives_scores()) {
+            (false, _) => Purpose::Prediction,
+            (true, false) => Purpose::Embedding,
+            (true, true) => Purpose::Reranking,
+        };
+        let chunking =
+            Chunking { context: network.context, count: count.map(|it| it as usize), purpose };
         chunking.check().map_err(|fault| fault.at("/chunks"))?;
         let paths = paths.by_key(KEY);
         let files = paths.iter().map(|(key, path)| binder.open(key, path));

@@ -17,9 +17,12 @@ impl Towers {
         } else if model.has_towers() {
             let hint = match arch::of(&model.metadata).and_then(|it| it.projector) {
                 Some(_) => "a second `load` stage with `part = \"mmproj\"` converts them",
-                None => "pipe cannot convert them; llama.cpp's `convert_hf_to_gguf.py --mmproj` may",
+                None => {
+                    "pipe cannot convert them; llama.cpp's `convert_hf_to_gguf.py --mmproj` may"
+                }
             };
-            let warning = fault!("the towers of {source} are left out, so its GGUFs take text only");
+            let warning =
+                fault!("the towers of {source} are left out, so its GGUFs take text only");
             self.0.entry(source.into()).or_insert(Some(warning.hint(hint)));
         }
     }

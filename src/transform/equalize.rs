@@ -33,7 +33,8 @@ pub(crate) fn equalize(input: &Model, strength: Option<f64>) -> Result<Model> {
     // A rotated input has no outlier channels, and scaling it would invalidate its covariance.
     groups.retain(|group| consumers(group).iter().all(|tensor| tensor.rotations() == 0));
     // Scaling would end the lossless copy of experts that were trained in MXFP4.
-    let is_mxfp4 = |&index: &usize| input.tensors[index].node.encoding() == Encoding::Ggml(GgmlType::MXFP4);
+    let is_mxfp4 =
+        |&index: &usize| input.tensors[index].node.encoding() == Encoding::Ggml(GgmlType::MXFP4);
     groups.retain(|group| !group.consumers.iter().chain(&group.producers).any(is_mxfp4));
     let mut model = Model { open_groups: Vec::new(), ..input.clone() };
     for group in groups {

@@ -125,10 +125,10 @@ fn a_config_with_a_meaningless_size_is_refused() {
 }
 
 #[test]
-fn an_unknown_architecture_lists_the_known_ones() {
+fn an_unknown_architecture_names_the_nearest_and_the_way_round() {
     let mut checkpoint = Checkpoint::llama();
-    checkpoint.config["architectures"] = json!(["MambaForCausalLM"]);
-    let phrases = ["MambaForCausalLM", "Qwen3MoeForCausalLM", "a GGUF of it would work"];
+    checkpoint.config["architectures"] = json!(["Olmo9ForCausalLM"]);
+    let phrases = ["Olmo9ForCausalLM", "knows is `Olmo", "convert_hf_to_gguf.py"];
     checkpoint.project().is_refused(&phrases);
 }
 
@@ -230,4 +230,15 @@ fn a_config_saved_with_a_byte_order_mark_reads_the_same() {
     let clean = project.converted();
     let marked = format!("\u{feff}{:#}", checkpoint.config).replace('\n', "\r\n");
     assert_eq!(project.write("hf/config.json", marked).converted(), clean);
+}
+
+#[test]
+fn a_part_that_the_checkpoint_lacks_is_refused() {
+    for (part, phrase) in [("mmproj", "has no towers"), ("mtp", "no draft layers for `llama`")] {
+        let recipe = chain(&[
+            ("load", &format!("source = \"hf\"\npart = \"{part}\"")),
+            ("encode", "format = \"gguf\"\npath = \"out.gguf\""),
+        ]);
+        Checkpoint::llama().project().recipe(recipe).is_refused(&[phrase]);
+    }
 }

@@ -6,6 +6,8 @@ import importlib
 import io
 import json
 import math
+import multiprocessing
+import os
 import struct
 import sys
 from pydoc_data.topics import topics
@@ -15,12 +17,13 @@ import gguf
 import llama_cpp
 import numpy as np
 import peers
+import published
 import safetensors.torch
 import sentencepiece
 import tokenizers
 import torch
 import transformers
-from tiny_configs import MODELS
+from tiny_configs import ENCODERS, MODELS
 
 torch.set_num_threads(1)
 transformers.logging.disable_progress_bar()
@@ -28,6 +31,8 @@ transformers.logging.disable_progress_bar()
 TEXT = topics["formatstrings"].splitlines() + topics["specialnames"].splitlines()
 VOCABULARY = 512
 TOKENS = list(np.random.default_rng(0).integers(3, 500, 48))
+# DeepSeek-V4 makes one key of 128 tokens.
+MANY_TOKENS = list(np.random.default_rng(0).integers(3, 500, 150))
 TEMPLATE = "{% for message in messages %}<|user|>{{ message.content }}{% endfor %}"
 
 
@@ -71,6 +76,8 @@ def save_pieces(folder):
 
 
 def auto_class(config):
+    if config.model_type in ENCODERS:
+        return transformers.AutoModelForSequenceClassification
     has_vision = getattr(config, "vision_config", None) is not None
     return transformers.AutoModelForImageTextToText if has_vision else transformers.AutoModelForCausalLM
 
@@ -91,6 +98,12 @@ def random_model(model_type, settings, vocabulary=VOCABULARY):
     for parameter in [*model.parameters(), *learned]:
         is_vector = parameter.dim() == 1
         parameter.data = (parameter.data * is_vector + torch.randn_like(parameter) * 0.15).bfloat16().float()
+    for name, parameter in model.named_parameters():
+        # gpt-oss's clamp is fixed at 7.
+        parameter.data *= 32 if name.endswith("gate_up_proj_bias") else 1
+        if model_type in ("gpt_oss", "deepseek_v4") and parameter.dim() == 3:
+            view = parameter.data.mT if model_type == "gpt_oss" else parameter.data
+            view.copy_(published.random_mxfp4(view.shape))
     for table in [buffers[name] for name in buffers if name.endswith("tid2eid")]:
         table.copy_(torch.rand(len(table), config.num_local_experts).argsort()[:, : table.shape[1]])
     return model.eval()
@@ -108,7 +121,7 @@ def save(name, folder, changes=None, **how):
 
 @torch.no_grad()
 def transformers_logits(model):
-    return model(torch.tensor([TOKENS])).logits[0].numpy()
+    return model(torch.tensor([MANY_TOKENS if model.config.model_type == "deepseek_v4" else TOKENS])).logits[0].numpy()
 
 
 def logits_of_weights(folder, source):
@@ -116,21 +129,48 @@ def logits_of_weights(folder, source):
     config = transformers.AutoConfig.from_pretrained(
         folder if (folder / "config.json").exists() else source, attn_implementation="eager"
     )
-    assert config.tie_word_embeddings != ("lm_head.weight" in safetensors.torch.load_file(folder / "model.safetensors"))
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+    has_head = any(name.endswith("head.weight") for name in safetensors.torch.load_file(folder / "model.safetensors"))
+    assert getattr(config, "tie_word_embeddings", False) != has_head
+    model, report = auto_class(config).from_pretrained(
         folder, config=config, generation_config=transformers.GenerationConfig(), dtype=torch.float32,
         output_loading_info=True)  # fmt: skip
     assert not any(report.values())
     return transformers_logits(model)
 
 
+def in_child(function):
+    """llama.cpp aborts on some wrong files, and the converter's tables remember the last architecture."""
+
+    def call(*arguments, **options):
+        def work():
+            os.environ["GGML_NO_BACKTRACE"] = "1"
+            try:
+                sender.send(function(*arguments, **options))
+            except BaseException as error:
+                sender.send(RuntimeError(repr(error)))
+
+        receiver, sender = multiprocessing.Pipe(duplex=False)
+        child = multiprocessing.get_context("fork").Process(target=work)
+        child.start()
+        sender.close()
+        result = receiver.recv()
+        child.join()
+        if isinstance(result, RuntimeError):
+            raise result
+        return result
+
+    return call
+
+
+@in_child
 def llama_cpp_logits(path):
     f32 = llama_cpp.GGML_TYPE_F32
     model = llama_cpp.Llama(
-        str(path), n_ctx=64, n_threads=1, n_threads_batch=1, logits_all=True, type_k=f32, type_v=f32,
+        str(path), n_ctx=256, n_threads=1, n_threads_batch=1, logits_all=True, type_k=f32, type_v=f32,
         rope_freq_base=0, verbose=False)  # fmt: skip
-    model.eval(TOKENS)
-    return np.array(model.scores[: len(TOKENS)])
+    tokens = MANY_TOKENS if model.metadata["general.architecture"] == "deepseek4" else TOKENS
+    model.eval(tokens)
+    return np.array(model.scores[: len(tokens)])
 
 
 def worst_error(found, expected):
@@ -154,15 +194,30 @@ def converter():
     return importlib.import_module(peers.CONVERTER.stem), importlib.import_module("conversion.base")
 
 
-def convert(folder, output, outtype="bf16"):
-    """convert_hf_to_gguf.py, in this process. It knows pre-tokenizers only by their published
-    vocabularies, so it is told this one's, and transformers may not swap in the architecture's."""
-    with (
-        mock.patch.object(sys, "argv", ["convert", str(folder), "--outfile", str(output), "--outtype", outtype]),
-        mock.patch.object(converter()[1].TextModel, "get_vocab_base_pre", return_value="gpt-2"),
-        mock.patch("transformers.AutoTokenizer.from_pretrained", transformers.PreTrainedTokenizerFast.from_pretrained),
-    ):
-        converter()[0].main()
+def convert(folder, output, outtype="bf16", options=(), has_tokenizer=True, merges=False):
+    """convert_hf_to_gguf.py. It knows pre-tokenizers only by their published vocabularies, so it is told this one's,
+    and transformers may not swap in the architecture's. Without `has_tokenizer` it reads config.json by itself."""
+    main, base = converter()
+    arguments = ["convert", str(folder), "--outfile", str(output), "--outtype", outtype, *options]
+
+    @in_child
+    def run():
+        sys.argv = arguments
+        base.TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
+        transformers.AutoTokenizer.from_pretrained = transformers.PreTrainedTokenizerFast.from_pretrained
+        if not has_tokenizer:
+            base.TextModel.prepare_metadata = base.ModelBase.prepare_metadata
+        if merges or not has_tokenizer:
+            transformers.AutoConfig.from_pretrained = mock.Mock(side_effect=ValueError)
+        # pipe keeps these matrices apart, as the converter does for a quantized checkpoint.
+        for module, name in [("qwen", "Qwen3_5TextModel"), ("qwen4exp", "Qwen4ExpTextModel")]:
+            getattr(importlib.import_module(f"conversion.{module}"), name)._SHARED_INPUT_MERGES *= merges
+        # The converter skips the text model, and with it the row of [IMG_BREAK] that mtmd needs.
+        llava = importlib.import_module("conversion.llava").LlavaVisionModel
+        llava.filter_tensors = lambda item, skip=llava.filter_tensors: item if "embed_tokens" in item[0] else skip(item)
+        main.main()
+
+    run()
     return output
 
 

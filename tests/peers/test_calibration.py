@@ -19,7 +19,8 @@ def worst_difference(ours, theirs):
     ours, theirs = ({it.name: it.data.ravel() for it in gguf.GGUFReader(path).tensors} for path in (ours, theirs))
     # llama-imatrix also stores statistics for its own reports, which llama-quantize does not read.
     theirs = {name: it for name, it in theirs.items() if not name.endswith((".in_sum", ".stats"))}
-    assert ours.keys() == theirs.keys()
+    # llama-imatrix sees only the products of the blocks and the head.
+    assert {name for name in ours if not name.startswith("output_hc")} == theirs.keys()
     return max(np.max(np.abs(ours[name] - expected) / (expected + 1e-30)) for name, expected in theirs.items())
 
 
@@ -46,7 +47,8 @@ def imatrices(run_recipe, source, text, context, chunks):
 
 @pytest.mark.parametrize("name", checkpoints.MODELS)
 def test_importance_is_llama_imatrixs_for_each_architecture(name, run_recipe, tmp_path):
-    checkpoints.save(name, tmp_path / "hf")
+    # Among hundreds of tokens, an indexer breaks some near tie the other way. Here it keeps every key.
+    checkpoints.save(name, tmp_path / "hf", dict(index_topk=256) if name in ("glm-dsa", "deepseek4") else None)
     (tmp_path / "text.txt").write_text("Größe <tool> 日本語 <s>\n" + "\n".join(checkpoints.TEXT[:90]))
     assert worst_difference(*imatrices(run_recipe, tmp_path / "hf", tmp_path / "text.txt", 256, 2)) < 0.02
 

@@ -5,10 +5,12 @@ import re
 import subprocess
 from dataclasses import dataclass
 
+import checkpoints
 import gguf
 import numpy as np
 import peers
 import pytest
+from test_architectures import recipe
 
 QUANTIZE = peers.LLAMA / "llama-quantize"
 
@@ -164,3 +166,15 @@ def test_types_agree(pipe, presets, tmp_path, name, weighted):
     for preset in (preset for preset, (_, demands) in theirs.items() if demands):
         with pytest.raises(RuntimeError, match="needs an importance matrix"):
             plan(pipe, tmp_path, [preset], weighted)
+
+
+@pytest.mark.parametrize("name", checkpoints.MODELS)
+def test_types_agree_for_each_architecture(pipe, run_recipe, tmp_path, name):
+    model_type, _, settings = checkpoints.MODELS[name]
+    wide = {"hidden_size": 256} if "hidden_size" in settings and model_type not in ("phi3", "qwen4_exp_text") else {}
+    checkpoints.save(name, tmp_path / "hf", wide)
+    (run_recipe(recipe("hf")) / "out.gguf").rename(tmp_path / "model.gguf")
+    theirs = {preset: their_types(tmp_path, preset, False)[0] for preset in ["Q3_K_M", "Q4_K_M", "IQ4_XS", "Q8_0"]}
+    for preset, ours in plan(pipe, tmp_path, [preset for preset in theirs if theirs[preset]], False).items():
+        # pipe keeps DeepSeek-V4's position biases in F32.
+        assert {it: ours[it] for it in ours if ours[it] != theirs[preset][it] and "compressor_ape" not in it} == {}

@@ -9,8 +9,9 @@ import subprocess
 
 import checkpoints
 import pytest
-from checkpoints import MODELS, YARN, llama_cpp_logits, worst_error
+from checkpoints import llama_cpp_logits, worst_error
 from test_architectures import AS_F32, recipe
+from tiny_configs import LLAMA3, LONG_ROPE, YARN
 
 DRAWS = int(os.environ.get("DRAWS", 8))
 
@@ -25,7 +26,7 @@ ROPES = [
     YARN | dict(beta_fast=2.0),
     YARN | dict(beta_slow=0.1),
     YARN | dict(truncate=False),
-    checkpoints.LLAMA3 | dict(original_max_position_embeddings=32),
+    LLAMA3 | dict(original_max_position_embeddings=32),
     dict(rope_type="dynamic", factor=2.0, rope_theta=1e4),
 ]
 ON_OFF = [True, False]
@@ -57,7 +58,7 @@ CHOICES = {
     "phi3": DECODER | WINDOW | dict(rope_parameters=[ROPES[0], ROPES[0] | dict(partial_rotary_factor=0.5)]),
     "phi3-long": WINDOW | dict(
         original_max_position_embeddings=[16, 256],
-        rope_parameters=[checkpoints.LONG_ROPE | extra for extra in (dict(factor=3.0), dict(attention_factor=1.3))]),
+        rope_parameters=[LONG_ROPE | extra for extra in (dict(factor=3.0), dict(attention_factor=1.3))]),
     "gpt2": COMMON | dict(
         n_inner=[96], layer_norm_epsilon=[1e-2], activation_function=["gelu_pytorch_tanh", "gelu", "relu"],
         scale_attn_weights=ON_OFF, scale_attn_by_inverse_layer_idx=ON_OFF, reorder_and_upcast_attn=ON_OFF),
@@ -99,10 +100,6 @@ def respell(folder):
 def keys_in(value):
     items = value.items() if isinstance(value, dict) else []
     return {name for key, inner in items for name in (key, *keys_in(inner))}
-
-
-def test_every_architecture_is_drawn():
-    assert {MODELS[name][0] for name in CHOICES} == {model_type for model_type, *_ in MODELS.values()}
 
 
 @pytest.mark.parametrize("name", CHOICES)

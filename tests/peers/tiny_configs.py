@@ -20,6 +20,7 @@ DEEPSEEK |= dict(n_routed_experts=12, n_group=3, topk_group=2, num_experts_per_t
 DEEPSEEK_YARN = YARN | dict(mscale=0.7, mscale_all_dim=0.7, beta_fast=32.0, beta_slow=1.0)
 LINEAR, FULL, SLIDING = "linear_attention", "full_attention", "sliding_attention"
 M_ROPE = dict(rope_type="default", rope_theta=1e3, mrope_section=[6, 5, 5], mrope_interleaved=True)
+QWEN2_VL = dict(rope_parameters=dict(rope_type="default", rope_theta=1e3, mrope_section=[2, 3, 3]), rms_norm_eps=1e-6)
 HALF_M_ROPE = M_ROPE | dict(mrope_section=[3, 3, 2], partial_rotary_factor=0.5)
 DELTA = dict(linear_key_head_dim=16, linear_value_head_dim=16, linear_num_key_heads=2, linear_num_value_heads=6)
 DELTA |= dict(head_dim=32, layer_types=[LINEAR, FULL])
@@ -48,21 +49,22 @@ DEEPSEEK4 |= dict(n_routed_experts=6, num_experts_per_tok=2, moe_intermediate_si
 DEEPSEEK4 |= dict(index_topk=4, index_head_dim=64, index_n_heads=12, sliding_window=16, swiglu_limit=1.5)
 DEEPSEEK4 |= dict(num_hidden_layers=3, compress_ratios=[0, 4, 128], num_hash_layers=1, hc_sinkhorn_iters=3)
 DEEPSEEK4 |= dict(rope_parameters=YARN, rope_theta=1e3, compress_rope_theta=4e3)
-NEMOTRON = dict(head_dim=32, mamba_num_heads=8, mamba_head_dim=12, ssm_state_size=16, n_groups=2)
+NEMOTRON = dict(head_dim=32, mamba_num_heads=8, mamba_head_dim=24, ssm_state_size=16, n_groups=2)
 NEMOTRON_EXPERTS = dict(n_routed_experts=6, num_experts_per_tok=2, moe_intermediate_size=32, moe_latent_size=32)
 NEMOTRON_EXPERTS |= dict(moe_shared_expert_intermediate_size=96, routed_scaling_factor=1.5)
 LFM2 = dict(layer_types=["conv", FULL])
 MAMBA = dict(mamba_n_heads=8, mamba_d_state=16, layer_types=[LINEAR, FULL], position_embedding_type="nope")
+NO_EXPERTS = dict(num_local_experts=0, num_experts_per_tok=0, shared_intermediate_size=96)
 MINISTRAL = YARN | dict(original_max_position_embeddings=16, mscale=1.0, mscale_all_dim=1.0, llama_4_scaling_beta=0.3)
 PIXTRAL = dict(hidden_size=32, intermediate_size=48, num_hidden_layers=3, num_attention_heads=2, head_dim=16)
 PIXTRAL |= dict(model_type="pixtral", image_size=32, patch_size=4, hidden_act="silu")
 MUSE = dict(head_dim=32, sliding_window=16, final_logit_softcapping=3.0, qk_scale_factor=1.5, output_multiplier=0.8)
 LLAMA4 = dict(head_dim=16, num_local_experts=4, intermediate_size=32, intermediate_size_mlp=96, num_hidden_layers=4)
-LLAMA4 |= dict(interleave_moe_layer_step=2, rope_parameters=LLAMA3)
+LLAMA4 |= dict(interleave_moe_layer_step=2, rope_parameters=LLAMA3, max_position_embeddings=131072)
 
 
 def with_vision(text, vision):
-    return dict(text_config=text, vision_config=vision, image_token_id=3, video_token_id=4)
+    return dict(text_config=text, vision_config=vision, image_token_id=1, video_token_id=2)
 
 
 # A name, then transformers' `model_type`, the kind of tokenizer and the config.
@@ -112,9 +114,8 @@ MODELS = {
     "lfm2moe": ("lfm2_moe", "bpe", SIZES | LFM2 | QWEN_EXPERTS | dict(num_dense_layers=1)),
     "granitehybrid": ("granitemoehybrid", "bpe", SIZES | GRANITE | MAMBA | dict(
         num_local_experts=4, intermediate_size=32, shared_intermediate_size=96)),
-    "granitehybrid-dense": ("granitemoehybrid", "bpe", SIZES | GRANITE | MAMBA | dict(
-        num_local_experts=0, num_experts_per_tok=0, shared_intermediate_size=96)),
-    "mistral3": ("mistral3", "bpe", dict(image_token_index=3, vision_config=PIXTRAL, text_config=SIZES | dict(
+    "granitehybrid-dense": ("granitemoehybrid", "bpe", SIZES | GRANITE | MAMBA | NO_EXPERTS),
+    "mistral3": ("mistral3", "bpe", dict(image_token_index=1, vision_config=PIXTRAL, text_config=SIZES | dict(
         model_type="ministral3", head_dim=32, rope_parameters=MINISTRAL, max_position_embeddings=64))),
     "minimax-m2": ("minimax_m2", "bpe", SIZES | dict(
         head_dim=32, rotary_dim=16, num_local_experts=4, num_experts_per_tok=2)),
@@ -123,7 +124,7 @@ MODELS = {
         | dict(projector_hidden_size=32, out_hidden_size=128)),
     "llama4": ("llama4_text", "bpe", SIZES | LLAMA4),
     "qwen2vl": ("qwen2_5_vl", "bpe", with_vision(
-        SIZES | dict(rope_parameters=dict(rope_type="default", rope_theta=1e3, mrope_section=[2, 3, 3])),
+        SIZES | QWEN2_VL,
         dict(depth=1, hidden_size=32, intermediate_size=32, num_heads=2, out_hidden_size=64, patch_size=4))),
     "qwen2moe": ("qwen2_moe", "bpe", SIZES | QWEN_SHARED),
     "olmo3": ("olmo3", "bpe", SIZES | dict(sliding_window=16, layer_types=[SLIDING, FULL], rope_parameters=dict(
@@ -132,5 +133,21 @@ MODELS = {
     "command-r": ("cohere", "bpe", SIZES | dict(logit_scale=0.5)),
     "cohere2": ("cohere2", "bpe", SIZES | dict(logit_scale=0.5, sliding_window=16, layer_types=[SLIDING, FULL])),
     "glm4": ("glm4", "bpe", SIZES | dict(head_dim=32)),
+    "qwen2vl-2": ("qwen2_vl", "bpe", with_vision(
+        SIZES | QWEN2_VL, dict(depth=1, embed_dim=32, hidden_size=64, num_heads=2))),
+    "granitemoe": ("granitemoe", "bpe", SIZES | GRANITE | dict(num_local_experts=4, tie_word_embeddings=True)),
+    "granite-micro": ("granitemoehybrid", "bpe", SIZES | GRANITE | NO_EXPERTS | dict(
+        layer_types=[FULL, FULL], position_embedding_type="rope")),
+    "mistral-small": ("mistral3", "bpe", dict(
+        image_token_index=1, tie_word_embeddings=False, vision_config=PIXTRAL,
+        text_config=SIZES | dict(model_type="mistral", head_dim=32, sliding_window=None))),
     "seed-oss": ("seed_oss", "bpe", SIZES | dict(head_dim=32)),
 }  # fmt: skip
+
+ENCODER = dict(hidden_size=64, intermediate_size=96, num_hidden_layers=2, num_attention_heads=4, hidden_act="gelu_new")
+
+# Rerankers, which have all that an embedding model has.
+ENCODERS = {
+    "bert": ("bert", ENCODER | dict(max_position_embeddings=160, num_labels=8)),
+    "xlm-roberta": ("xlm-roberta", ENCODER | dict(max_position_embeddings=162, num_labels=8, type_vocab_size=1)),
+}

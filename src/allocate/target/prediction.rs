@@ -87,7 +87,8 @@ impl Subject {
             .map(|(_, cached, measured)| Probe::new(&self.tensor, measured, cached, &exact))
             .transpose()?;
 
-        let lookup = sensitivities.zip(self.index).and_then(|(it, index)| it.value.lookups.get(&index));
+        let lookup =
+            sensitivities.zip(self.index).and_then(|(it, index)| it.value.lookups.get(&index));
         let signal = square(&exact.values).max(f64::MIN_POSITIVE);
         let cost = |&kind: &Encoding| {
             let (errors, loss) = self.errors(kind, &sample, &exact)?;
@@ -95,7 +96,9 @@ impl Subject {
             let in_product = probe.as_ref().map_or(weighted, |probe| probe.error(kind, &errors));
             let in_product = product.map(|(product, ..)| product * in_product);
             Ok(match (lookup, &probe) {
-                (Some(lookup), Some(probe)) => lookup * probe.plain_error(errors)? + in_product.unwrap_or(0.0),
+                (Some(lookup), Some(probe)) => {
+                    lookup * probe.plain_error(errors)? + in_product.unwrap_or(0.0)
+                }
                 (Some(lookup), None) => lookup * weighted + in_product.unwrap_or(0.0),
                 _ => in_product.unwrap_or(self.usual * weighted),
             })

@@ -23,13 +23,26 @@ fn describe(towers: &mut Towers<'_>) -> Result<()> {
     towers.keys.set("projector_type", "gemma3".into());
     towers.keys.set("use_gelu", Value::Bool(true));
     towers.keys.assume_activation("hidden_act", Activation::Gelu);
-    let pool = side / towers.outer.config.count_if_stated("mm_tokens_per_image")?.unwrap_or(256).isqrt();
+    let pool =
+        side / towers.outer.config.count_if_stated("mm_tokens_per_image")?.unwrap_or(256).isqrt();
     if pool != USUAL_POOL {
         towers.keys.set_count("vision.projector.scale_factor", pool);
     }
     let source = |name: &str| format!("vision_tower.vision_model.{name}|vision_tower.{name}");
-    towers.module("v.patch_embd", &source("embeddings.patch_embedding"), &[n_embd, 3, patch, patch], true);
-    towers.module("v.position_embd", &source("embeddings.position_embedding"), &[side * side, n_embd], false).widen();
+    towers.module(
+        "v.patch_embd",
+        &source("embeddings.patch_embedding"),
+        &[n_embd, 3, patch, patch],
+        true,
+    );
+    towers
+        .module(
+            "v.position_embd",
+            &source("embeddings.position_embedding"),
+            &[side * side, n_embd],
+            false,
+        )
+        .widen();
     for layer in 0..sizes.layers {
         for (stem, name, shape) in [
             ("ln1", "layer_norm1", &[n_embd][..]),
@@ -41,11 +54,18 @@ fn describe(towers: &mut Towers<'_>) -> Result<()> {
             ("ffn_up", "mlp.fc1", &[n_ff, n_embd]),
             ("ffn_down", "mlp.fc2", &[n_embd, n_ff]),
         ] {
-            towers.module(&format!("v.blk.{layer}.{stem}"), &source(&format!("encoder.layers.{layer}.{name}")), shape, true);
+            towers.module(
+                &format!("v.blk.{layer}.{stem}"),
+                &source(&format!("encoder.layers.{layer}.{name}")),
+                shape,
+                true,
+            );
         }
     }
     towers.module("v.post_ln", &source("post_layernorm"), &[n_embd], true);
-    towers.module("mm.soft_emb_norm", "multi_modal_projector.mm_soft_emb_norm", &[n_embd], false).edit = Edit::PlusOne;
+    towers
+        .module("mm.soft_emb_norm", "multi_modal_projector.mm_soft_emb_norm", &[n_embd], false)
+        .edit = Edit::PlusOne;
     let source = "multi_modal_projector.mm_input_projection_weight";
     towers.add("mm.input_projection.weight", source, &[n_embd, sizes.n_out]).widen();
     Ok(())

@@ -18,8 +18,15 @@ use crate::nn::{Edit, Kind, Layout, OUTSIDE, Param, Presence};
 
 /// Words in the names of towers' tensors, in any architecture.
 const MODULES: &[&str] = &[
-    "visual", "vision_tower", "vision_model", "audio_tower", "multi_modal_projector", "embed_vision",
-    "embed_audio", "vision_adapter", "vision_projection",
+    "visual",
+    "vision_tower",
+    "vision_model",
+    "audio_tower",
+    "multi_modal_projector",
+    "embed_vision",
+    "embed_audio",
+    "vision_adapter",
+    "vision_projection",
 ];
 
 /// A config with more layers is damaged.
@@ -54,7 +61,10 @@ impl Projector {
     /// The vision config with its defaults, if the model has one.
     pub fn config(&self, outer: &Config) -> Option<Config> {
         let mut config = outer.table("vision_config")?;
-        config.fill_in(&[("num_attention_heads", "num_heads"), ("num_hidden_layers", "depth")], self.defaults);
+        config.fill_in(
+            &[("num_attention_heads", "num_heads"), ("num_hidden_layers", "depth")],
+            self.defaults,
+        );
         Some(config)
     }
 
@@ -93,7 +103,9 @@ impl Towers<'_> {
             n_out: self.outer.config.count("hidden_size")?,
         };
         if sizes.layers > MAX_LAYERS || !sizes.n_embd.is_multiple_of(sizes.n_heads) {
-            return Err(fault!("config.json: the {tower} tower's layers, width and heads make no model"));
+            return Err(fault!(
+                "config.json: the {tower} tower's layers, width and heads make no model"
+            ));
         }
         self.keys.set(&format!("has_{tower}_encoder"), Value::Bool(true));
         for (key, count) in [
@@ -111,7 +123,10 @@ impl Towers<'_> {
     /// States what every vision tower has. Returns its sizes, and the side of a patch.
     fn vision(&mut self, image_size: usize, epsilon: f64) -> Result<(Sizes, usize)> {
         let (config, processor) = (self.keys.config, self.outer.processor);
-        let (sizes, patch) = (self.sizes("vision", config, config.count("intermediate_size")?)?, config.count("patch_size")?);
+        let (sizes, patch) = (
+            self.sizes("vision", config, config.count("intermediate_size")?)?,
+            config.count("patch_size")?,
+        );
         self.keys.require("patch_size", patch < 1 << 12, "no image has such patches")?;
         self.keys.set_count("vision.image_size", image_size);
         self.keys.set_count("vision.patch_size", patch);
@@ -123,7 +138,10 @@ impl Towers<'_> {
                 fault!("neither preprocessor_config.json nor processor_config.json has three numbers as `{key}`")
                     .hint("copy those files from the model that this one was made from")
             })?;
-            self.keys.set(&format!("vision.{key}"), Array::F32(values.iter().map(|&it| it as f32).collect()).into());
+            self.keys.set(
+                &format!("vision.{key}"),
+                Array::F32(values.iter().map(|&it| it as f32).collect()).into(),
+            );
         }
         Ok((sizes, patch))
     }

@@ -21,14 +21,26 @@ fn describe(towers: &mut Towers<'_>) -> Result<()> {
     let merged = outer.count_if_stated("spatial_merge_size")?.unwrap_or(2).min(1 << 8);
     let (keys, activation) = (&mut towers.keys, config.text("hidden_act").unwrap_or_default());
     keys.require("hidden_act", ["silu", "gelu"].contains(&activation), "mtmd has silu and gelu")?;
-    keys.require("num_attention_heads", (n_embd / n_heads) % 4 == 0, "rope needs heads of a multiple of 4 channels")?;
+    keys.require(
+        "num_attention_heads",
+        (n_embd / n_heads) % 4 == 0,
+        "rope needs heads of a multiple of 4 channels",
+    )?;
     keys.set("projector_type", "pixtral".into());
     keys.set(&format!("use_{activation}"), Value::Bool(true));
     keys.set_count("vision.spatial_merge_size", merged);
     for (key, holds, what) in [
         ("rope_theta", config.rope().rope_theta()? == 1e4, "10000"),
-        ("projector_hidden_act", outer.get("projector_hidden_act").is_none_or(|it| it == "gelu"), "gelu"),
-        ("vision_feature_layer", outer.get("vision_feature_layer").is_none_or(|it| *it == -1), "-1"),
+        (
+            "projector_hidden_act",
+            outer.get("projector_hidden_act").is_none_or(|it| it == "gelu"),
+            "gelu",
+        ),
+        (
+            "vision_feature_layer",
+            outer.get("vision_feature_layer").is_none_or(|it| *it == -1),
+            "-1",
+        ),
     ] {
         if !holds {
             keys.differ(key, format!("is not {what}, which mtmd takes for this tower"));
@@ -55,15 +67,26 @@ fn describe(towers: &mut Towers<'_>) -> Result<()> {
             }
         }
     }
-    let (source, has_bias) = (|name| format!("multi_modal_projector.{name}"), outer.flag("multimodal_projector_bias")?);
+    let (source, has_bias) =
+        (|name| format!("multi_modal_projector.{name}"), outer.flag("multimodal_projector_bias")?);
     towers.module("mm.input_norm", &source("norm"), &[n_embd], false);
-    towers.module("mm.patch_merger", &source("patch_merger.merging_layer"), &[n_embd, merged * merged * n_embd], false).widen();
+    towers
+        .module(
+            "mm.patch_merger",
+            &source("patch_merger.merging_layer"),
+            &[n_embd, merged * merged * n_embd],
+            false,
+        )
+        .widen();
     towers.module("mm.1", &source("linear_1"), &[n_out, n_embd], has_bias);
     towers.module("mm.2", &source("linear_2"), &[n_out, n_out], has_bias);
     // mtmd ends each row of patches with this token's embedding.
     let token = towers.outer.tokens.iter().position(|token| token == BREAK.as_bytes());
-    let (token, rows) = (token.ok_or_else(|| fault!("the tokenizer lacks `{BREAK}`"))?, outer.count("vocab_size")?);
+    let (token, rows) =
+        (token.ok_or_else(|| fault!("the tokenizer lacks `{BREAK}`"))?, outer.count("vocab_size")?);
     let source = "language_model.model.embed_tokens.weight|language_model.embed_tokens.weight";
-    towers.add("v.token_embd.img_break", source, &[n_out]).lay_out(|it| it.rows(rows, [(token..token + 1).into()]));
+    towers
+        .add("v.token_embd.img_break", source, &[n_out])
+        .lay_out(|it| it.rows(rows, [(token..token + 1).into()]));
     Ok(())
 }

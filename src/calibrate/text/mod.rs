@@ -1,7 +1,9 @@
 //! The texts that `calibrate` and `evaluate` run a model on, as chunks of tokens.
 
+mod framing;
 mod records;
 
+pub(crate) use framing::Purpose;
 use records::Record;
 
 use crate::error::{Result, fault};
@@ -24,6 +26,7 @@ pub(crate) struct Chunking {
     pub context: usize,
     /// The number of chunks from all texts together. By default, all complete chunks.
     pub count: Option<usize>,
+    pub purpose: Purpose,
 }
 
 /// Reads texts for one model.
@@ -78,7 +81,7 @@ impl<'a> Reader<'a> {
 
     /// A file's first complete chunks, as many as could be used. The rest is not tokenized.
     pub fn chunks(&self, file: &InputFile) -> Result<Vec<Vec<u32>>> {
-        let Chunking { context, count } = self.chunking;
+        let Chunking { context, count, purpose } = self.chunking;
         // One chunk past the limit shows that a text is too long.
         let count = count.unwrap_or(MAX_TOKENS / context + 1);
         let (text, name) = (decode(file)?, file.path().display());
@@ -93,10 +96,8 @@ impl<'a> Reader<'a> {
                 fault!("{name} is too short: it has {found} tokens, and a chunk has {context}");
             return Err(fault.hint("use a longer text"));
         }
-        // As in llama-imatrix and llama-perplexity, the BOS replaces each chunk's first token.
-        let with_bos =
-            |chunk: &[u32]| [&[self.tokenizer.bos.unwrap_or(chunk[0])], &chunk[1..]].concat();
-        Ok(tokens.chunks_exact(context).take(count).map(with_bos).collect())
+        let framed = |chunk| purpose.frame(self.model, &self.tokenizer, chunk);
+        tokens.chunks_exact(context).take(count).map(framed).collect()
     }
 
     /// Tokenizes the records one after another, until there are `wanted` tokens.

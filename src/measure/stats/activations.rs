@@ -30,7 +30,8 @@ pub(crate) fn task(tensors: &[&Tensor], big: Big) -> Option<Activations> {
         .task_spec(format!("activations-{}-{rule}", calibration.name), &calibration.batch);
     Some(spec.task(move |context| {
         let mut hook = ActivationHook { big, tallies: BTreeMap::new(), found: BTreeMap::new() };
-        calibration.network.run(&calibration.batch, &mut hook, context.progress)?;
+        let states = calibration.network.run(&calibration.batch, &mut hook, context.progress)?;
+        calibration.network.hook_head(&states, &mut hook)?;
         Ok(hook.found)
     }))
 }

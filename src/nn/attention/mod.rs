@@ -3,8 +3,7 @@
 mod options;
 
 use super::{
-    Joined, Kind, Layer, Module, Norm, Param, Pass, Rope, ScaleGroup,
-    Selector, Slot, Space, Wiring,
+    Joined, Kind, Layer, Module, Norm, Param, Pass, Rope, ScaleGroup, Selector, Slot, Space, Wiring,
 };
 use crate::autograd::{AttentionOp, Mask, Var};
 use crate::numeric::matrix::Matrix;
@@ -122,7 +121,11 @@ impl Module for Attention {
     fn params(&self) -> Vec<&Param> {
         let norms = self.norms.iter().flatten().flat_map(Norm::params);
         let rope = self.rope.iter().flat_map(Rope::params);
-        let rest = self.sinks.iter().chain(&self.idle).chain(self.selector.iter().flat_map(Selector::params));
+        let rest = self
+            .sinks
+            .iter()
+            .chain(&self.idle)
+            .chain(self.selector.iter().flat_map(Selector::params));
         let own = self.qkv.params.iter().chain(self.separate_gate()).chain([&self.output]);
         own.chain(norms).chain(rope).chain(rest).collect()
     }
@@ -142,11 +145,13 @@ impl Module for Attention {
         let mut q = self.normed(pass, 0, &q);
         if let Some(Temperature { scale, offset, period }) = self.temperature {
             let factor = |at: usize| 1.0 + scale * libm::log1pf(((at + offset) / period) as f32);
-            let factors = pass.constant(Matrix { width: 1, values: (0..q.rows()).map(factor).collect() });
+            let factors =
+                pass.constant(Matrix { width: 1, values: (0..q.rows()).map(factor).collect() });
             q = pass.scale_heads(&q, &factors);
         }
         let [k, v] = self.keys_and_values(pass, &qkv[1..]);
-        let (mask, sinks) = (self.mask(pass, input), self.sinks.as_ref().map(|it| pass.required(it)));
+        let (mask, sinks) =
+            (self.mask(pass, input), self.sinks.as_ref().map(|it| pass.required(it)));
         let mut attended = pass.attention(self.op, [&q, &k, &v], mask, sinks);
         if let Some(gate) = gate {
             let gate = pass.sigmoid(&gate);
@@ -157,9 +162,11 @@ impl Module for Attention {
 
     fn wiring(&self) -> Wiring<'_> {
         let (last, others) = self.qkv.params.split_last().expect("it has queries");
-        let mut readers: Vec<_> = [last].into_iter().chain(others).chain(self.separate_gate()).collect();
+        let mut readers: Vec<_> =
+            [last].into_iter().chain(others).chain(self.separate_gate()).collect();
         readers.extend(self.selector.iter().flat_map(Selector::readers));
-        let mut values = ScaleGroup::values(last, &self.output, self.op.n_heads, self.op.n_kv_heads);
+        let mut values =
+            ScaleGroup::values(last, &self.output, self.op.n_heads, self.op.n_kv_heads);
         if !matches!(self.gate, Gate::None) {
             values.space = Space::Hidden;
         }

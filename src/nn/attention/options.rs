@@ -28,7 +28,7 @@ impl Attention {
             .map(|(part, rows)| layer.attention_input(part, rows).with_bias(Presence::Optional));
         let qkv = Joined::apart(parts.into());
         Self {
-            qkv: if fused { qkv.as_one(layer, "attn_qkv", "self_attn.qkv_proj") } else { qkv },
+            qkv: if fused { qkv.merged(layer, "attn_qkv", "self_attn.qkv_proj") } else { qkv },
             output: layer.attention_output(queries),
             gate,
             norms: Default::default(),
@@ -65,13 +65,19 @@ impl Attention {
 
     pub fn qk_norm(mut self, layer: Layer<'_>, span: QkNorm) -> Self {
         let size = self.head_dim;
-        for (at, (part, heads)) in [("q", self.op.n_heads), ("k", self.op.n_kv_heads)].into_iter().enumerate() {
+        for (at, (part, heads)) in
+            [("q", self.op.n_heads), ("k", self.op.n_kv_heads)].into_iter().enumerate()
+        {
             let (stem, source) = (format!("attn_{part}_norm"), format!("self_attn.{part}_norm"));
             self.norms[at] = Some(match span {
                 QkNorm::PerHead => Norm::new(layer, &stem, &source, size),
                 QkNorm::AllHeads => Norm::new(layer, &stem, &source, heads * size),
-                QkNorm::EachHead => Norm::plain(layer, size)
-                    .with_gains(layer.param(Kind::Vector, &stem, &source, &[heads, size])),
+                QkNorm::EachHead => Norm::plain(layer, size).with_gains(layer.param(
+                    Kind::Vector,
+                    &stem,
+                    &source,
+                    &[heads, size],
+                )),
                 QkNorm::Plain => Norm::plain(layer, size),
             });
         }

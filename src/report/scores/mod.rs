@@ -1,6 +1,7 @@
 //! An evaluation's scores as a line of the summary, as JSON and as a page.
 
 mod ladder;
+pub(crate) mod pooled;
 
 pub(crate) use ladder::{Ladders, Rung};
 
@@ -29,16 +30,19 @@ pub(crate) fn verdict(label: &str, scores: Measurement<Scores>, max_kld: Option<
     })
 }
 
-pub(crate) fn json(path: &str, scores: Measurement<Scores>) -> Output {
+pub(crate) fn json<T>(path: &str, scores: Measurement<T>) -> Output
+where
+    T: serde::Serialize + serde::de::DeserializeOwned + Send + Sync + 'static,
+{
     #[derive(serde::Serialize)]
-    struct Document {
+    struct Document<'a, T> {
         version: u32,
         #[serde(flatten)]
-        scores: Scores,
+        scores: &'a T,
     }
     Output::report(Some(path.into()), scores.needs(), move || {
         let json =
-            serde_json::to_string_pretty(&Document { version: 1, scores: scores.get().value });
+            serde_json::to_string_pretty(&Document { version: 1, scores: &scores.get().value });
         Ok((json.expect("it is plain data") + "\n").into())
     })
 }

@@ -45,21 +45,26 @@ fn sampling(generation: &serde_json::Value) -> Vec<(&'static str, Value)> {
     stated.into_iter().filter_map(|(key, value)| Some((key, value?))).collect()
 }
 
-/// llama.cpp's id for the float type that most values have.
+/// llama.cpp's id for MXFP4 experts, or else for the float type that most values have.
 fn file_type(tensors: &[Tensor]) -> u32 {
     let values = |kind| -> usize {
         let tensors =
             tensors.iter().filter(|tensor| tensor.node.encoding() == Encoding::Ggml(kind));
         tensors.map(|tensor| tensor.shape().elements()).sum()
     };
+    if values(GgmlType::MXFP4) > 0 {
+        return 38;
+    }
     let ids = [(GgmlType::F32, 0), (GgmlType::F16, 1), (GgmlType::BF16, 32)];
     ids.into_iter().max_by_key(|&(kind, _)| values(kind)).map_or(0, |(_, id)| id)
 }
 
 /// Such as `1.7B`, or `8x7.2B` for experts, counting one of them.
 fn size_label(tensors: &[Tensor]) -> String {
-    let count = |tensor: &Tensor| if is_experts(&tensor.name) { tensor.shape().matrices() } else { 1 };
-    let values = tensors.iter().map(|it| it.shape().elements() / count(it).max(1)).sum::<usize>() as f64;
+    let count =
+        |tensor: &Tensor| if is_experts(&tensor.name) { tensor.shape().matrices() } else { 1 };
+    let values =
+        tensors.iter().map(|it| it.shape().elements() / count(it).max(1)).sum::<usize>() as f64;
     let units = [(1e12, 'T'), (1e9, 'B'), (1e6, 'M')];
     let (unit, letter) = units.into_iter().find(|&(unit, _)| values > unit).unwrap_or((1e3, 'K'));
     let decimals = usize::from(values / unit < 9.5);

@@ -28,7 +28,8 @@ pub(super) fn convert(
     let outer = Surroundings { config, processor: &processor(folder)?, tokens: text.tokens() };
     let towers = projector.describe(architecture, &vision, &outer, checkpoint);
     let towers = towers.map_err(|fault| fault.about("the towers"))?;
-    let mut converter = Converter::new(architecture, config, checkpoint.tensors.clone(), towers.keys)?;
+    let mut converter =
+        Converter::new(architecture, config, checkpoint.tensors.clone(), towers.keys)?;
     converter.convert_all(&towers.params)?;
     converter.account_for_towers()?;
     let (mut model, _) = converter.finish();

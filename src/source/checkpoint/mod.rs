@@ -43,7 +43,8 @@ pub(super) fn open(folder: &mut Folder) -> Result<Model> {
     let is_reranker = reranker::detect(folder, &config, architecture)?;
     let is_pooled = pooling::read(folder, &mut keys)? || is_reranker;
     let rows = config.count("vocab_size")?;
-    let (tower, drafts) = architecture.for_checkpoint(&keys, rows).map_err(|it| it.about(CONFIG))?;
+    let (tower, drafts) =
+        architecture.for_checkpoint(&keys, rows).map_err(|it| it.about(CONFIG))?;
     let mut converter = Converter::new(architecture, &config, tensors.clone(), keys)?;
     converter.find_tied_embedding(&tower)?;
     let is_draft = folder.part == ReleasePart::Mtp;
@@ -57,7 +58,8 @@ pub(super) fn open(folder: &mut Folder) -> Result<Model> {
     let (mut model, mut warnings) = converter.finish();
     model.tensors.extend(copied_head);
     let is_pooled = is_pooled || tower.pooling.is_some();
-    let embedding = tokenizer::Embedding { rows, spare_tokens: architecture.spare_tokens, is_pooled };
+    let embedding =
+        tokenizer::Embedding { rows, spare_tokens: architecture.spare_tokens, is_pooled };
     if folder.part == ReleasePart::Mmproj {
         let known = folder.warnings.len();
         tokenizer::read(folder, &config, &mut model, embedding)?;

@@ -19,14 +19,21 @@ const PROMPT: &str = "<|im_start|>system\nJudge whether the Document meets the r
     query\n<Query>: {query}\n<Document>: {document}<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n";
 
 /// The weights do not tell: only its name, its card's title, or sentence-transformers' module does.
-pub(super) fn detect(folder: &mut Folder, config: &Config, architecture: &Architecture) -> Result<bool> {
+pub(super) fn detect(
+    folder: &mut Folder,
+    config: &Config,
+    architecture: &Architecture,
+) -> Result<bool> {
     if !["qwen3", "qwen3vl"].contains(&architecture.name) {
         return Ok(false);
     }
     let is_named = |text: &str| {
-        ["qwen3-reranker", "qwen3-vl-reranker"].iter().any(|name| text.to_lowercase().contains(name))
+        ["qwen3-reranker", "qwen3-vl-reranker"]
+            .iter()
+            .any(|name| text.to_lowercase().contains(name))
     };
-    let (card, modules) = (folder.text_if_present("README.md")?, folder.text_if_present("modules.json")?);
+    let (card, modules) =
+        (folder.text_if_present("README.md")?, folder.text_if_present("modules.json")?);
     Ok(config.text("_name_or_path").is_some_and(is_named)
         || card.lines().find(|line| line.starts_with("# ")).is_some_and(is_named)
         || modules.contains("LogitScore"))
@@ -39,7 +46,8 @@ pub(super) fn add_classifier(model: &mut Model) -> Result<()> {
     let (width, mut rows) = (head.shape().width(), Vec::new());
     for label in LABELS {
         let id = model.tokens().iter().position(|token| token == label.as_bytes());
-        let id = id.ok_or_else(|| fault!("it is a reranker, and its tokenizer has no token `{label}`"))?;
+        let id =
+            id.ok_or_else(|| fault!("it is a reranker, and its tokenizer has no token `{label}`"))?;
         rows.push((0, (id * width..(id + 1) * width).into()));
     }
     let parts = vec![Part { name: String::new(), node: head }];
@@ -47,10 +55,11 @@ pub(super) fn add_classifier(model: &mut Model) -> Result<()> {
     model.tensors.retain(|tensor| tensor.name != HEAD_NAMES[0]);
     model.tensors.push(Tensor::new(CLASSIFIER, rows.loaded));
     let name = model.architecture_name().unwrap_or_default().to_owned();
-    let mut templates = match model.metadata.get("tokenizer.chat_templates").and_then(Value::as_array) {
-        Some(Array::String(names)) => names.clone(),
-        _ => Vec::new(),
-    };
+    let mut templates =
+        match model.metadata.get("tokenizer.chat_templates").and_then(Value::as_array) {
+            Some(Array::String(names)) => names.clone(),
+            _ => Vec::new(),
+        };
     templates.retain(|name| name != b"rerank");
     templates.push(b"rerank".into());
     model.metadata.extend([

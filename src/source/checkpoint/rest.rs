@@ -32,7 +32,9 @@ impl Converter<'_> {
     fn rest(&self) -> impl Iterator<Item = &String> {
         let is_buffer = |name: &str| BUFFERS.iter().any(|end| name.ends_with(end));
         let is_unread = |name: &str| UNREAD.iter().any(|part| name.contains(part));
-        self.parts.keys().filter(move |it| !self.used.contains(*it) && !is_buffer(it) && !is_unread(it))
+        self.parts
+            .keys()
+            .filter(move |it| !self.used.contains(*it) && !is_buffer(it) && !is_unread(it))
     }
 
     /// Skips the tensors outside the language model, as transformers does: a value head, towers,
@@ -45,12 +47,16 @@ impl Converter<'_> {
                 let number = rest.split('.').next().and_then(|number| number.parse().ok());
                 number.is_some_and(|number| drafts.contains(&number))
             }
-            None => self.prefix.is_empty() || !name.starts_with(self.prefix) || name.contains("mtp."),
+            None => {
+                self.prefix.is_empty() || !name.starts_with(self.prefix) || name.contains("mtp.")
+            }
         };
         let (in_towers, rest): (Vec<_>, Vec<_>) = self.rest().partition(|name| towers::holds(name));
         // When weights are missing, the unused tensors may be those weights under other names.
-        let (extra, unknown) = rest.into_iter().partition(|name| self.absent.is_empty() && is_extra(name));
-        let in_towers: Vec<_> = in_towers.into_iter().map(|name| Tensor::new(name, self.parts[name].clone())).collect();
+        let (extra, unknown) =
+            rest.into_iter().partition(|name| self.absent.is_empty() && is_extra(name));
+        let in_towers: Vec<_> =
+            in_towers.into_iter().map(|name| Tensor::new(name, self.parts[name].clone())).collect();
         let [extra, unknown] = [extra, unknown].map(quoted);
         self.check(&unknown)?;
         if !extra.is_empty() {

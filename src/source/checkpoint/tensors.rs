@@ -44,10 +44,15 @@ impl<'a> Converter<'a> {
             let layers = format!("{prefix}{}.", architecture.naming.layers);
             parts.keys().any(|name| name.starts_with(&layers))
         };
-        let prefix = architecture.prefixes.iter().find(has_layers).unwrap_or(&architecture.prefixes[0]);
-        let (warnings, consumed) = (std::mem::take(&mut keys.warnings), std::mem::take(&mut keys.consumed));
-        let (mut model, (made, absent, unfit, odd_biases)) = (super::model_of(keys)?, Default::default());
-        model.unconverted.extend(consumed.iter().map(|name| Tensor::new(name, parts[name].clone())));
+        let prefix =
+            architecture.prefixes.iter().find(has_layers).unwrap_or(&architecture.prefixes[0]);
+        let (warnings, consumed) =
+            (std::mem::take(&mut keys.warnings), std::mem::take(&mut keys.consumed));
+        let (mut model, (made, absent, unfit, odd_biases)) =
+            (super::model_of(keys)?, Default::default());
+        model
+            .unconverted
+            .extend(consumed.iter().map(|name| Tensor::new(name, parts[name].clone())));
         let used = consumed.into_iter().collect();
         #[rustfmt::skip]
         let converter = Self {
@@ -73,10 +78,14 @@ impl<'a> Converter<'a> {
     fn spellings(&self, param: &Param) -> Vec<Source> {
         let spell = |source: &Source| {
             let is_outside = source.name.starts_with(OUTSIDE);
-            let prefixes = if is_outside { &OUTER_PREFIXES[..] } else { std::slice::from_ref(&self.prefix) };
+            let prefixes =
+                if is_outside { &OUTER_PREFIXES[..] } else { std::slice::from_ref(&self.prefix) };
             let with = |prefix: &&str| {
                 let whole = |name: &str| format!("{prefix}{}", name.trim_start_matches(OUTSIDE));
-                Source { name: Vec::from_iter(source.name.split('|').map(whole)).join("|"), ..source.clone() }
+                Source {
+                    name: Vec::from_iter(source.name.split('|').map(whole)).join("|"),
+                    ..source.clone()
+                }
             };
             prefixes.iter().map(with).collect::<Vec<_>>()
         };
@@ -87,7 +96,8 @@ impl<'a> Converter<'a> {
     pub fn find(&self, param: &Param) -> Option<Source> {
         let first = |it: &Source| self.parts.get(&it.name.split('|').next()?.replace('#', "0"));
         let spellings = self.spellings(param).into_iter().filter(|it| first(it).is_some());
-        spellings.min_by_key(|it| first(it).is_some_and(|node| !node.shape().is_like(&it.layout.stored)))
+        spellings
+            .min_by_key(|it| first(it).is_some_and(|node| !node.shape().is_like(&it.layout.stored)))
     }
 
     pub fn convert_all<'p>(&mut self, params: impl IntoIterator<Item = &'p Param>) -> Result<()> {
@@ -119,7 +129,8 @@ impl<'a> Converter<'a> {
         } else if name.contains('#') && shape.len() == 3 {
             (numbered.take(shape[0]).map(|name| (name, layout.of_one_matrix())).collect(), 1)
         } else if name.contains('#') {
-            let shards = numbered.map_while(|name| Some((self.parts.get(&name)?.shape().rows(), name)));
+            let shards =
+                numbered.map_while(|name| Some((self.parts.get(&name)?.shape().rows(), name)));
             let shards: Vec<_> = shards.collect();
             let rows = shards.iter().map(|shard| shard.0).sum();
             if rows < shape[0] {
@@ -127,11 +138,18 @@ impl<'a> Converter<'a> {
                 return Ok(None);
             }
             shape[0] = rows;
-            (shards.into_iter().map(|(rows, name)| (name, Layout::same(&[rows, shape[1]]))).collect(), 1)
+            (
+                shards
+                    .into_iter()
+                    .map(|(rows, name)| (name, Layout::same(&[rows, shape[1]])))
+                    .collect(),
+                1,
+            )
         } else {
             (vec![(name.clone(), layout.clone())], layout.matrices)
         };
-        let parts: Vec<_> = layouts.iter().map(|(name, layout)| self.take(name, &layout.stored, edit)).collect();
+        let parts: Vec<_> =
+            layouts.iter().map(|(name, layout)| self.take(name, &layout.stored, edit)).collect();
         let Some(parts) = parts.into_iter().collect() else { return Ok(None) };
         let views = layouts.iter().enumerate().flat_map(|(part, (_, layout))| {
             layout.views().into_iter().map(move |view| (part, view))
@@ -148,29 +166,44 @@ impl<'a> Converter<'a> {
         let beside = format!("{}_bias", source.name.trim_end_matches(".weight"));
         let is_beside = weight.shape.len() == 3 && self.parts.contains_key(&beside);
         let Some(name) = is_beside.then_some(beside).or(bias_of(&source.name)) else {
-            self.absent.extend((weight.bias == Presence::Required).then(|| format!("`{}_bias`", source.name)));
+            self.absent.extend(
+                (weight.bias == Presence::Required).then(|| format!("`{}_bias`", source.name)),
+            );
             return Ok(());
         };
         // In a tower each bias is a param, and DeepSeek-V4 names the selection bias like the router's.
         let is_spoken_for = self.used.contains(&name) && weight.bias == Presence::Never;
-        if is_spoken_for || !self.parts.contains_key(&name.replace('#', "0")) && weight.bias != Presence::Required {
+        if is_spoken_for
+            || !self.parts.contains_key(&name.replace('#', "0"))
+                && weight.bias != Presence::Required
+        {
             return Ok(());
         }
         let shape = weight.bias_shape();
-        let layout = if weight.shape.len() == 1 { Layout::same(shape) } else { source.layout.of_bias() };
+        let layout =
+            if weight.shape.len() == 1 { Layout::same(shape) } else { source.layout.of_bias() };
         let stacked = [shape, &[1]].concat();
         let as_stored = if name.contains('#') { &stacked } else { shape };
-        let Some(origin) = self.origin(&Source { name: name.clone(), layout }, as_stored, Edit::None)? else {
+        let Some(origin) =
+            self.origin(&Source { name: name.clone(), layout }, as_stored, Edit::None)?
+        else {
             return Ok(());
         };
-        let origin = Origin::new(Shape::new(shape.into())?, origin.parts, Pieces::clone(&origin.pieces), Edit::Widen);
+        let origin = Origin::new(
+            Shape::new(shape.into())?,
+            origin.parts,
+            Pieces::clone(&origin.pieces),
+            Edit::Widen,
+        );
         let rule = self.architecture.biases.iter().find(|(part, _)| name.contains(part));
         let is_loaded = match rule {
             Some((_, flag)) => flag.map_or(Ok(true), |flag| self.config.flag(flag))?,
             None => false,
         };
         let (gguf, rows) = (weight.bias_name(), 0..origin.loaded.shape().rows());
-        if is_loaded != gguf.is_some() && origin.loaded.rows(rows)?.values.iter().any(|&it| it != 0.0) {
+        if is_loaded != gguf.is_some()
+            && origin.loaded.rows(rows)?.values.iter().any(|&it| it != 0.0)
+        {
             let problem = match is_loaded {
                 true => "llama.cpp has no place in this architecture for",
                 false => "with this config.json, transformers ignores",

@@ -101,14 +101,12 @@ impl<'a> Tokenizer<'a> {
     }
 
     /// One input with its special tokens, as `llama_tokenize` gives it with `add_special`.
-    #[allow(dead_code)]
     pub fn framed(&self, tokens: &[u32]) -> Vec<u32> {
         let [first, last] = self.frame.single;
         [first.as_slice(), tokens, last.as_slice()].concat()
     }
 
     /// What llama.cpp's server reranks, for a model without a `rerank` template.
-    #[allow(dead_code)]
     pub fn framed_pair(&self, query: &[u32], document: &[u32]) -> Vec<u32> {
         let [first, closing, between] = self.frame.pair.each_ref().map(Option::as_slice);
         [first, query, closing, between, document, closing].concat()
