@@ -2,31 +2,34 @@
 
 Text is cut into chunks of 512 tokens and the second half of each is scored, as llama-perplexity does.
 The runtime is llama-cpp-python's, which applies Hadamard transforms. The ratio's standard error is paired by chunk.
-The reference's predictions, llama-quantize's files and their divergences stay in the model's fixture.
+The reference's predictions, llama-quantize's files and all divergences stay in the model's fixture.
 """
 
 import argparse
 import hashlib
 import os
-import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import llama_cpp
 import numpy as np
 import peers
+from numpy.typing import ArrayLike
 from recipes import Job
+from speed import measure
+from texts import Text
 
 CHUNK = 512
 SCORED = range(CHUNK // 2, CHUNK - 1)
 
 
-def predictions(path: Path, text: bytes, chunks: int, threads: int = 1) -> Iterator[np.ndarray]:
+def predictions(path: Path, text: Text, chunks: int, threads: int = 1) -> Iterator[np.ndarray]:
     """For each chunk, the log-probabilities of every token at each scored position."""
     model = llama_cpp.Llama(str(path), n_ctx=CHUNK, n_batch=CHUNK, n_threads_batch=threads, verbose=False)
-    bos, tokens = model.tokenize(b"", add_bos=True), model.tokenize(text, add_bos=False)
+    bos, tokens = model.tokenize(b"", add_bos=True), text.tokens(model)
     if len(tokens) < chunks * CHUNK:
-        raise SystemExit(f"the text has {len(tokens)} tokens, and {chunks} chunks need {chunks * CHUNK}")
+        raise SystemExit(f"{text.name} has {len(tokens)} tokens, and {chunks} chunks need {chunks * CHUNK}")
     # `Llama.eval` gives the logits of the last position or of all, and the head is much of a small model's work.
     batch = llama_cpp.llama_batch_init(CHUNK, 0, 1)
     batch.n_tokens = CHUNK
@@ -49,7 +52,7 @@ def by_chunk(expected: Iterable[np.ndarray], found: Iterable[np.ndarray]) -> np.
     return np.array([(np.exp(p) * (p - q)).sum(axis=1).mean(dtype=np.float64) for p, q in pairs])
 
 
-def divergence(expected: list[np.ndarray], path: Path, text: bytes) -> float:
+def divergence(expected: list[np.ndarray], path: Path, text: Text) -> float:
     return float(by_chunk(expected, predictions(path, text, len(expected))).mean())
 
 
@@ -59,42 +62,76 @@ def paired_ratio(ours: np.ndarray, theirs: np.ndarray) -> tuple[float, float]:
     return ratio, (ours - ratio * theirs).std(ddof=1) / np.sqrt(len(ours)) / theirs.mean()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, epilog=Job.__doc__)
-    parser.add_argument("text", type=Path, help="text that calibration never saw")
-    parser.add_argument("jobs", nargs="*", type=Job, default=[Job("Q4_K_M")])
+@dataclass
+class Judge:
+    """Measures files of one model on some texts, and remembers the figures by each file's hash."""
+
+    fixture: Path
+    texts: list[Text]
+    chunks: int
+    threads: int
+
+    def remembered(self, name: str, text: Text, compute: Callable[[Text], ArrayLike]) -> np.ndarray:
+        path = self.fixture / f"{name}-{hashlib.sha256(text.content).hexdigest()[:12]}-{self.chunks}.npy"
+        if not path.exists():
+            with peers.partial(path) as partial:
+                np.save(partial, compute(text))
+        return np.load(path, mmap_mode="r")
+
+    def by_text(self, path: Path) -> list[np.ndarray]:
+        def reference(text: Text) -> ArrayLike:
+            return list(predictions(self.fixture / "bf16.gguf", text, self.chunks, self.threads))
+
+        def measure(text: Text) -> ArrayLike:
+            expected = self.remembered("predictions", text, reference)
+            return by_chunk(expected, predictions(path, text, self.chunks, self.threads))
+
+        with path.open("rb") as file:
+            name = hashlib.file_digest(file, "sha256").hexdigest()[:12]
+        return [self.remembered(name, text, measure) for text in self.texts]
+
+    def compare(self, label: str, ours: Path, theirs: Path) -> None:
+        """Prints, for each text, the peer's divergence and the ratio. The last figure is the mean of the ratios."""
+        baselines = self.by_text(theirs)
+        ratios = [paired_ratio(*pair) for pair in zip(self.by_text(ours), baselines, strict=True)]
+        cells = (f"{text.name} {baseline.mean():.5f}; {ratio:.3f} ± {error:.3f}"
+                 for text, baseline, (ratio, error) in zip(self.texts, baselines, ratios, strict=True))
+        print(label, *cells, f"mean {np.mean([it[0] for it in ratios]):.3f}", sep=" | ", flush=True)
+
+
+def judged(parser: argparse.ArgumentParser) -> tuple[Judge, argparse.Namespace]:
+    """Adds the options that choose the model and the texts, and parses the command line."""
+    parser.add_argument("--text", action="append", type=Text.named, required=True,
+                        help="a file that calibration never saw, or `code`; may be repeated")
     parser.add_argument("--model", default=peers.LARGE)
-    parser.add_argument("--calibration", type=Path, help="text for `sized` jobs, and for the imatrix the first time")
-    parser.add_argument("--chunks", type=int, default=32)
+    parser.add_argument("--calibration", type=Path, help="text for the model's imatrix, the first time")
+    parser.add_argument("--chunks", type=int, default=16, help="of each text")
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     args = parser.parse_args()
+    return Judge(peers.fixture(args.model, args.calibration), args.text, args.chunks, args.threads), args
 
-    pipe, fixture, text = peers.build_pipe(), peers.fixture(args.model, args.calibration), args.text.read_bytes()
-    source, key = fixture / "bf16.gguf", f"{hashlib.sha256(text).hexdigest()[:12]}-{args.chunks}"
 
-    def predict(path: Path) -> Iterator[np.ndarray]:
-        return predictions(path, text, args.chunks, args.threads)
-
-    reference = fixture / f"predictions-{key}.npy"
-    if not reference.exists():
-        with peers.partial(reference) as path:
-            np.save(path, list(predict(source)))
-    expected = np.load(reference, mmap_mode="r")
-    print(f"{'job':28} llama.cpp     pipe  ratio")
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, epilog=Job.__doc__)
+    parser.add_argument("jobs", nargs="*", type=Job, default=[Job("Q4_K_M")])
+    parser.add_argument("--same-text", action="store_true",
+                        help="also compare with llama-quantize given the importance that pipe measured")
+    judge, args = judged(parser)
+    pipe, fixture = peers.build_pipe(), judge.fixture
     for job in args.jobs:
-        their_file = job.their_file(fixture)
-        their_figures = their_file.with_suffix(f".{key}.npy")
-        if not their_file.exists():
-            with peers.partial(their_file) as path:
+        if not job.their_file(fixture).exists():
+            with peers.partial(job.their_file(fixture)) as path:
                 peers.run(*job.theirs(fixture, path, args.threads))
-        if not their_figures.exists():
-            np.save(their_figures, by_chunk(expected, predict(their_file)))
-        with tempfile.TemporaryDirectory() as name:
-            peers.run(*job.ours(pipe, source, Path(name), args.threads, args.calibration))
-            ours = by_chunk(expected, predict(next(Path(name).glob("*.gguf"))))
-        theirs = np.load(their_figures)
-        ratio, error = paired_ratio(ours, theirs)
-        print(f"{job.name:28} {theirs.mean():9.5f} {ours.mean():8.5f} {ratio:6.3f} ± {error:.3f}", flush=True)
+        # One folder for all jobs, so that they share their calibration.
+        folder = fixture / "pipe"
+        for stale in folder.glob("ours*.gguf"):
+            stale.unlink()
+        seconds, _ = measure(job.ours(pipe, fixture / "bf16.gguf", folder, args.threads))
+        ours = next(folder.glob("ours*.gguf"))
+        judge.compare(f"{job.name}, {seconds:.0f} s", ours, job.their_file(fixture))
+        if args.same_text and job.calibrates:
+            peers.run(*job.theirs(fixture, folder / "theirs.gguf", args.threads, folder / "imatrix.gguf"))
+            judge.compare(f"{job.name}, same text", ours, folder / "theirs.gguf")
 
 
 if __name__ == "__main__":

@@ -54,7 +54,7 @@ def fixture(model: str, text: Path | None = None, chunks: int = 32) -> Path:
 
     Each is made only if it is missing. `text` is what the imatrix is then measured on.
     """
-    folder = PEERS / "fixtures" / model.split("/")[1]
+    folder = PEERS / "fixtures" / f"{model.split('/')[1]}-{chunks}"
     converted, imatrix = folder / "bf16.gguf", folder / "imatrix.gguf"
     if not converted.exists():
         from huggingface_hub import snapshot_download

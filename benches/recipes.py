@@ -23,7 +23,8 @@ class Job:
     """`Q4_K_M` is that preset. `any-runtime:Q4_K` is that recipe of `pipelines/` at that type, beside
     llama-quantize at the same types. A third part sets the equalizing strength, as in `any-runtime:Q2_K:0.15`,
     or the rotation's block size, as in `hadamard-runtime:Q4_K:256`.
-    `sized:Q4_K_M:any` is that stage of `pipelines/sized.toml`, in the bytes of llama-quantize's preset."""
+    `sized:Q4_K_M:any` is that stage of `pipelines/sized.toml`, in the bytes of llama-quantize's preset, and
+    `calibrated:Q4_K_M` is its stage `any` with the preset's own types. Both read pipe's built-in text."""
 
     name: str
 
@@ -32,8 +33,12 @@ class Job:
         return self.name.split(":")
 
     @property
+    def calibrates(self) -> bool:
+        return self.parts[0] in ("sized", "calibrated")
+
+    @property
     def their_arguments(self) -> tuple[str, ...]:
-        if len(self.parts) == 1 or self.parts[0] == "sized":
+        if len(self.parts) == 1 or self.calibrates:
             return (self.parts[:2][-1],)
         return ("--pure", "--token-embedding-type", "q8_0", self.parts[1])
 
@@ -41,30 +46,33 @@ class Job:
         """It stays in the fixture, since some types take llama-quantize a quarter of an hour."""
         return fixture / f"{'pure-' * (len(self.their_arguments) > 1)}{self.their_arguments[-1]}.gguf"
 
-    def theirs(self, fixture: Path, output: Path, threads: int) -> list[object]:
+    def theirs(self, fixture: Path, output: Path, threads: int, imatrix: Path | None = None) -> list[object]:
         *flags, kind = self.their_arguments
-        imatrix = ["--imatrix", fixture / "imatrix.gguf"]
-        return [peers.LLAMA / "llama-quantize", *imatrix, *flags, fixture / "bf16.gguf", output, kind, threads]
+        weighted = ["--imatrix", imatrix or fixture / "imatrix.gguf"]
+        return [peers.LLAMA / "llama-quantize", *weighted, *flags, fixture / "bf16.gguf", output, kind, threads]
 
-    def ours(
-        self, pipe: Path, source: Path, folder: Path, threads: int, calibration: Path | None = None
-    ) -> list[object]:
-        """Writes the recipe into `folder`, which also receives the one GGUF file."""
-        common = ["--out", folder, "--threads", threads, "--quiet"]
-        if self.parts[0] == "sized":
-            if calibration is None:
-                raise SystemExit(f"{self.name} needs --calibration")
-            size = self.their_file(source.parent).stat().st_size
-            flags = [f"--set={it}" for it in (f"model={source}", f"text={calibration}", "chunks=32", f"size={size}B")]
-            return [pipe, "run", peers.ROOT / "pipelines/sized.toml", *flags, "--only", self.parts[2], *common]
+    def ours(self, pipe: Path, source: Path, folder: Path, threads: int) -> list[object]:
+        """Writes the recipe into `folder`. The model goes there too, with a name that starts with `ours`."""
+        text, settings = self.calibrating(source.parent) if self.calibrates else self.weighted(source.parent)
+        folder.mkdir(exist_ok=True)
+        (folder / "recipe.toml").write_text(text)
+        flags = [f"--set={name}={value}" for name, value in {"model": source, "name": "ours", **settings}.items()]
+        if self.calibrates:
+            flags += ["--only", [*self.parts, "any"][2], "--only", "calibrated"]
+        return [pipe, "run", folder / "recipe.toml", *flags, "--out", folder, "--threads", threads, "--quiet"]
+
+    def calibrating(self, fixture: Path) -> tuple[str, dict[str, object]]:
+        text = (peers.ROOT / "pipelines/sized.toml").read_text()
+        text = text.replace('kind = "calibrate"', 'kind = "calibrate"\nsave = "imatrix.gguf"')
+        if self.parts[0] == "calibrated":
+            text = re.sub(r"(?m)^target = .*", f'preset = "{self.parts[1]}"', text)
+        return text, {"size": f"{self.their_file(fixture).stat().st_size}B"}
+
+    def weighted(self, fixture: Path) -> tuple[str, dict[str, object]]:
         text, kind = PRESET_RECIPE, self.name
         if len(self.parts) > 1:
             recipe, kind, *tuning = self.parts
             text = (peers.ROOT / f"pipelines/{recipe}.toml").read_text()
             if tuning:
                 text = re.sub(rf"(?m)^({TUNED_KEY[recipe]} = ).*", rf"\g<1>{tuning[0]}", text)
-        folder.mkdir(exist_ok=True)
-        (folder / "recipe.toml").write_text(text)
-        settings = {"model": source, "imatrix": source.parent / "imatrix.gguf", "name": "ours", "type": kind}
-        flags = [f"--set={name}={value}" for name, value in settings.items()]
-        return [pipe, "run", folder / "recipe.toml", *flags, *common]
+        return text, {"imatrix": fixture / "imatrix.gguf", "type": kind}

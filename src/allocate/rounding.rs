@@ -4,13 +4,12 @@ use std::ops::Range;
 
 use super::choice::Choice;
 use super::head;
-use crate::calibrate::CachedFactor;
+use crate::calibrate::Feedback;
 use crate::error::{Result, fault};
 use crate::flow::{Fact, Fold, Job, Map, Provenance, Tile, finite, position};
 use crate::model::{Model, Rounding, Tensor};
-use crate::quant::{
-    CholeskyFactor, Effort, Encoding, Importance, Loss, Overflow, Request, Weights,
-};
+use crate::numeric::matrix::{View, stretches};
+use crate::quant::{Effort, Encoding, Importance, Loss, Overflow, Request, Weights};
 use crate::tensor::Shape;
 use crate::transform::strength;
 
@@ -89,7 +88,7 @@ impl Fold for Rows {
 #[derive(Clone)]
 pub(crate) struct Rounder {
     rows: Rows,
-    feedback: Option<CachedFactor>,
+    feedback: Option<Feedback>,
     pub effort: Effort,
 }
 
@@ -103,9 +102,7 @@ impl Rounder {
         let importance = tensor.importance.clone().or_else(|| head::estimate(model, tensor));
         Self {
             rows: Rows { shape: tensor.shape().clone(), importance },
-            feedback: CachedFactor::of(tensor, || {
-                ancestors.fingerprint(&tensor.name.as_str().into())
-            }),
+            feedback: Feedback::of(tensor, || ancestors.fingerprint(&tensor.name.as_str().into())),
             effort,
         }
     }
@@ -119,7 +116,15 @@ impl Rounder {
     }
 
     pub fn needs(&self) -> Vec<Job> {
-        self.feedback.iter().flat_map(CachedFactor::needs).chain(self.rows.needs()).collect()
+        self.feedback.iter().flat_map(Feedback::needs).chain(self.rows.needs()).collect()
+    }
+
+    /// The same without feedback between rows, for rounding a sample of them. Also returns the share
+    /// of the loss that this feedback would leave.
+    pub fn for_sample(&self) -> (Self, f64) {
+        let mut apart = self.clone();
+        apart.feedback.iter_mut().for_each(|it| it.row_span = None);
+        (apart, self.feedback.as_ref().map_or(1.0, Feedback::share_left))
     }
 
     /// Quantizes `values`, which are `rows` of the tensor.
@@ -131,25 +136,81 @@ impl Rounder {
     ) -> Result<Tile<'static>> {
         let shape = &self.rows.shape;
         let (width, row_bytes) = (shape.width(), encoding.row_bytes(shape.width()));
-        let cholesky = self.feedback.as_ref().map(CachedFactor::open).transpose()?;
-        let factor = cholesky.as_ref().map(|floats| CholeskyFactor::new(width, floats.get()));
         let mut bytes = vec![0; rows.len() * row_bytes];
         for (part, weights) in self.rows.by_expert(rows.clone()) {
-            let weights = weights.map(|weights| Weights { factor, ..weights });
-            let request =
-                Request { values: &values[part.clone()], width, weights, effort: self.effort };
+            let own = rows.start + part.start / width..rows.start + part.end / width;
             let bytes = &mut bytes[part.start / width * row_bytes..part.end / width * row_bytes];
-            if let Err(Overflow(index)) = encoding.encode(request, bytes) {
-                finite(shape, &rows, values)?;
-                let position = position(shape, &rows, part.start + index);
-                let fault =
-                    fault!("{:e} at {position} is too large for {encoding}", request.values[index]);
-                return Err(
-                    fault.hint("give the tensor a rule with `type = \"keep\"` or `type = \"F32\"`")
-                );
-            }
+            let request = Request { values: &values[part], width, weights, effort: self.effort };
+            let Some(feedback) = &self.feedback else {
+                self.encode(encoding, request, |row| own.start + row, bytes)?;
+                continue;
+            };
+            feedback.with_columns(own.start / shape.matrix_rows(), |factor| {
+                let weights = weights.map(|weights| Weights { factor: Some(factor), ..weights });
+                let (request, span) = (Request { weights, ..request }, feedback.row_span);
+                let span = span.unwrap_or(own.len());
+                let spans = request.values.chunks(span * width).zip(stretches(own, span));
+                spans.zip(bytes.chunks_mut(span * row_bytes)).try_for_each(
+                    |((values, rows), out)| {
+                        self.round_span(
+                            feedback,
+                            encoding,
+                            Request { values, ..request },
+                            rows,
+                            out,
+                        )
+                    },
+                )
+            })?;
         }
         Ok(Tile::encoded(encoding, width, bytes))
+    }
+
+    /// Rounds rows that may pass their errors on to each other.
+    fn round_span(
+        &self,
+        feedback: &Feedback,
+        encoding: Encoding,
+        request: Request<'_>,
+        rows: Range<usize>,
+        bytes: &mut [u8],
+    ) -> Result<()> {
+        let (exact, row_bytes) =
+            (View::of(request.values, request.width), bytes.len() / rows.len());
+        finite(&self.rows.shape, &rows, request.values)?;
+        let factor = feedback.row_span.map(|_| feedback.rows(rows.clone(), exact)).transpose()?;
+        let Some(factor) = factor.flatten() else {
+            return self.encode(encoding, request, |row| rows.start + row, bytes);
+        };
+        factor.round(exact, |group, values| {
+            let (mut packed, mut rounded) = (vec![0; group.len() * row_bytes], values.to_vec());
+            let request = Request { values, ..request };
+            self.encode(encoding, request, |at| rows.start + group[at], &mut packed)?;
+            for (row, packed) in group.iter().zip(packed.chunks(row_bytes)) {
+                bytes[row * row_bytes..][..row_bytes].copy_from_slice(packed);
+            }
+            encoding.decode(&packed, request.width, &mut rounded);
+            Ok(rounded)
+        })
+    }
+
+    /// `row_of` gives the tensor's row for each row of the request.
+    fn encode(
+        &self,
+        encoding: Encoding,
+        request: Request<'_>,
+        row_of: impl Fn(usize) -> usize,
+        bytes: &mut [u8],
+    ) -> Result<()> {
+        let Err(Overflow(index)) = encoding.encode(request, bytes) else { return Ok(()) };
+        let (shape, width) = (&self.rows.shape, request.width);
+        let rows = |at: usize| row_of(at)..row_of(at) + 1;
+        for (at, values) in request.values.chunks(width).enumerate() {
+            finite(shape, &rows(at), values)?;
+        }
+        let position = position(shape, &rows(index / width), index % width);
+        let fault = fault!("{:e} at {position} is too large for {encoding}", request.values[index]);
+        Err(fault.hint("give the tensor a rule with `type = \"keep\"` or `type = \"F32\"`"))
     }
 
     pub fn loss(&self, rows: Range<usize>, exact: &[f32], rounded: &[f32]) -> Result<Loss> {
@@ -162,8 +223,8 @@ impl Rounder {
         if !encoding.is_quantized() {
             return searching;
         }
-        let feeding =
-            if self.feedback.is_some() { 0.02 * self.rows.shape.width() as f32 } else { 0.0 };
+        let spans = |it: &Feedback| it.column_span() + it.row_span.unwrap_or(0);
+        let feeding = 0.02 * self.feedback.as_ref().map_or(0, spans) as f32;
         feeding
             + match self.effort {
                 Effort::Fast => searching * 0.6,
@@ -189,7 +250,7 @@ impl Map for Round {
 
     /// Each tile reads the whole Cholesky factor, so many rows should share that cost.
     fn row_multiple(&self) -> usize {
-        if self.rounder.feedback.is_some() { 128 } else { 1 }
+        self.rounder.feedback.as_ref().map_or(1, |it| it.row_span.unwrap_or(256))
     }
 
     fn cost(&self) -> f32 {

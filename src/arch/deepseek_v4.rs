@@ -86,6 +86,8 @@ fn keys(keys: &mut Keys<'_>) -> Result<()> {
         ("rope.dimension_count", "qk_rope_head_dim"),
     ])?;
     glm_dsa::indexer_sizes(keys)?;
+    let differs = config.head_dim()? != config.count("index_head_dim")?;
+    keys.require("head_dim", differs, "llama.cpp tells it from `index_head_dim` by its size")?;
     let mut ratios = config.indices("compress_ratios")?;
     let are_known =
         ratios.len() >= layers && ratios.iter().all(|ratio| [0, 4, 128].contains(ratio));

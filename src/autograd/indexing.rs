@@ -66,6 +66,29 @@ impl Tape<'_> {
         })
     }
 
+    /// Returns `weights`, and makes the choice of each row's last one pass a gradient to `logits`.
+    /// A row's `ties` entry has the last chosen column, the runner-up, and the width of a ramp over
+    /// which one replaces the other. Both are taken to matter alike, and independently.
+    pub fn soften_choice(
+        &mut self,
+        weights: Var,
+        logits: &Var,
+        ties: Vec<Option<(usize, usize, f32)>>,
+    ) -> Var {
+        let (values, width) = (weights.value.clone(), logits.width);
+        self.step([&weights, logits], values.clone(), move |gradient| {
+            let (mut of_logits, last) = (Matrix::zeros(gradient.rows(), width), gradient.width - 1);
+            for (row, tie) in ties.into_iter().enumerate() {
+                let Some((chosen, next, ramp)) = tie else { continue };
+                let jump =
+                    std::f32::consts::SQRT_2 * gradient.row(row)[last] * values.row(row)[last];
+                (of_logits.row_mut(row)[chosen], of_logits.row_mut(row)[next]) =
+                    (jump / ramp, -jump / ramp);
+            }
+            [gradient, of_logits]
+        })
+    }
+
     /// For the i-th place `(row, slot)`: `total[row] += weights[row, slot] · part[i]`.
     pub fn scatter_add(
         &mut self,

@@ -36,9 +36,16 @@ pub(crate) struct Matmul {
     pub matrix: usize,
     /// `[tokens, columns]`, after any online rotation.
     pub input: Arc<Matrix>,
-    /// Set by the backward pass. For each token, Σ g[row]²·‖W[row]‖² of the output's gradient g:
-    /// the diagonal Fisher information, weighted by the rows' squared norms.
-    pub fisher: Arc<OnceLock<Vec<f32>>>,
+    pub backward: Arc<OnceLock<Backward>>,
+}
+
+/// What the backward pass found at a product's output.
+pub(crate) struct Backward {
+    /// For each token, Σ g[row]²·‖W[row]‖² of the gradient g: the diagonal Fisher information,
+    /// weighted by the rows' squared norms.
+    pub fisher: Vec<f32>,
+    /// `[tokens, rows]`, if the matrix keeps it.
+    pub gradient: Option<Matrix>,
 }
 
 /// An orthogonal map of rows, which a runtime applies to a matrix's input.
@@ -56,6 +63,7 @@ pub(crate) struct LinearOptions<'a> {
     pub activation_block: Option<usize>,
     /// Whether to keep the transpose too, for a backward pass.
     pub backward: bool,
+    pub keeps_gradient: bool,
     /// Whether to compute the first token at twice the precision. It has huge outliers, and an
     /// idle head attends to it alone, so its error would not average out of that head's importance.
     pub refine_first_token: bool,
@@ -173,7 +181,7 @@ impl Matmul {
     pub fn new(tensor: usize, matrix: usize, x: &Var, rotation: Option<&dyn Orthogonal>) -> Self {
         let mut input = x.value.clone();
         rotation.inspect(|rotation| rotation.apply(Arc::make_mut(&mut input)));
-        Self { tensor, matrix, input, fisher: Arc::default() }
+        Self { tensor, matrix, input, backward: Arc::default() }
     }
 }
 
@@ -182,10 +190,9 @@ impl<'a> Tape<'a> {
     pub fn linear(&mut self, x: &Var, weight: &'a Linear<'_>) -> Var {
         let LinearOptions { tensor, matrix, rotation, ref bias, .. } = weight.options;
         let matmul = Matmul::new(tensor, matrix, x, rotation);
-        let (input, fisher) = (matmul.input.clone(), matmul.fisher.clone());
+        let (input, backward) = (matmul.input.clone(), matmul.backward.clone());
         self.matmuls.push(matmul);
         self.weighted_step([x.step], weight.forward(&input), move |gradient, found| {
-            let _ = fisher.set(gradient.each_row().map(|row| weight.fisher(row)).collect());
             found.add(tensor, matrix, || {
                 let mut sum = Matrix::zeros(gradient.width, input.width);
                 let transposed = gradient.view().transposed();
@@ -195,7 +202,11 @@ impl<'a> Tape<'a> {
             if let Some(bias) = bias {
                 found.add(bias.tensor, matrix, || column_sums(&gradient.values, gradient.width));
             }
-            [weight.input_gradient(&gradient, input.width)]
+            let passed = weight.input_gradient(&gradient, input.width);
+            let fisher = gradient.each_row().map(|row| weight.fisher(row)).collect();
+            let gradient = weight.options.keeps_gradient.then_some(gradient);
+            let _ = backward.set(Backward { fisher, gradient });
+            [passed]
         })
     }
 }

@@ -99,6 +99,11 @@ impl<'a> Tape<'a> {
         Var { step: self.steps.len(), value: value.into() }
     }
 
+    /// Whether its gradients serve to estimate what an error costs, and not to move weights.
+    pub fn estimates_costs(&self) -> bool {
+        self.record == Record::Activations
+    }
+
     /// A value that no gradient flows out of.
     pub fn constant(&mut self, value: Matrix) -> Var {
         self.step([], value, |_| [])

@@ -1,107 +1,57 @@
-//! The Cholesky factor for GPTQ's error feedback. The measured Hessian is damped, moved to the
-//! tensor's current basis, and factored.
+//! Factors each Hessian once. Scaling a matrix's columns only scales the factor, so all matrices with
+//! one input share it, at any strength of `equalize`.
 
-use rayon::prelude::*;
+use std::sync::Arc;
 
-use super::hessian::Hessian;
-use super::{Measured, transform_inputs};
-use crate::error::Result;
-use crate::flow::{Floats, Job, Measurement, TaskSpec};
-use crate::model::{Change, Tensor};
-use crate::numeric::matrix::Matrix;
+use super::Statistics;
+use super::damping::Dampings;
+use super::hessian::damped;
+use crate::flow::{Carry, Measurement, TaskSpec};
+use crate::numeric::cholesky::Factor;
 use crate::quant::CholeskyFactor;
 
-const FILE: &str = "factor";
-
-/// A Hessian overfits its calibration text, so each diagonal entry h grows by these multiples of
-/// the median entry and of h. With much less damping, the gain is lost on other text.
-const DAMPING: (f32, f32) = (2.0, 0.6);
-
-/// After a rotation, this share of the mean diagonal entry is added to the diagonal, to keep the
-/// factorization stable in f32.
-const RIDGE: f32 = 0.005;
-
-/// A tensor's Cholesky factor, on disk.
-#[derive(Clone)]
-pub(crate) struct CachedFactor {
-    task: Measurement<()>,
-    width: usize,
+/// The file with what an error in each column costs on the held-out samples, after feedback.
+pub(super) fn held_out_file(owner: usize) -> String {
+    format!("held-out-{owner}")
 }
 
-impl CachedFactor {
-    /// `None` unless the tensor's Hessian is measured. `name` gives the cache key, which must cover
-    /// the tensor and its changes of basis.
-    pub fn of(tensor: &Tensor, name: impl FnOnce() -> String) -> Option<Self> {
-        let measured = Measured::of(tensor).cloned().filter(|_| tensor.has_covariance())?;
-        let (tensor, width) = (tensor.clone(), tensor.shape().width());
-        let spec = TaskSpec {
-            name: format!("factor-{}", name()),
-            needs: [measured.calibration.moments.needs(), tensor.node.needs()].concat(),
-            cost: (width * width) as f64 * (15.0 + 0.012 * width as f64),
-            memory: 11 * width * width,
-        };
-        let task = spec.task(move |context| {
-            context
-                .write_floats(FILE, [&CholeskyFactor::numbers(damped(&measured, &tensor)?)[..]])?;
-            (context.progress)(1.0)
-        });
-        Some(Self { task, width })
-    }
-
-    pub fn needs(&self) -> Vec<Job> {
-        self.task.needs()
-    }
-
-    /// Maps the stored factor, for [`CholeskyFactor::new`].
-    pub fn open(&self) -> Result<Floats> {
-        self.task.get().floats(FILE, CholeskyFactor::length(self.width))
-    }
+/// The estimated nanoseconds.
+pub(super) fn cost(width: usize) -> f64 {
+    (width * width) as f64 * (15.0 + 0.012 * width as f64)
 }
 
-/// The damped Hessian in the tensor's current basis. Damping comes before any rotation, while each
-/// channel still has its own importance.
-fn damped(measured: &Measured, tensor: &Tensor) -> Result<Matrix> {
-    let (moments, width) = (measured.calibration.moments.get(), tensor.shape().width());
-    let file = moments.value[&measured.index].hessian.as_deref().unwrap_or_default();
-    let hessian = Hessian::unpack(moments.floats(file, Hessian::length(width))?.get(), width);
-    let changes = measured.changes(tensor);
-    let (scalings, rest) =
-        changes.split_at(changes.iter().take_while(|it| !it.mixes_columns()).count());
-
-    let mut covariance = in_basis(hessian, scalings)?;
-    let mut diagonal: Vec<_> =
-        (0..width).map(|at| covariance.row(at)[at]).filter(|&it| it > 0.0).collect();
-    diagonal.sort_by(f32::total_cmp);
-    let median = diagonal.get(diagonal.len() / 2).copied().unwrap_or(1.0);
-    covariance.values.iter_mut().for_each(|value| *value /= median);
-
-    (0..width).for_each(|at| {
-        covariance.row_mut(at)[at] = DAMPING.0 + (1.0 + DAMPING.1) * covariance.row(at)[at]
-    });
-
-    let mut covariance = in_basis(covariance, rest)?;
-    if !rest.is_empty() {
-        let mean = (0..width).map(|at| covariance.row(at)[at]).sum::<f32>() / width as f32;
-        (0..width).for_each(|at| covariance.row_mut(at)[at] += RIDGE * mean);
-    }
-    Ok(covariance)
-}
-
-/// The covariance of the inputs after these changes of basis.
-fn in_basis(covariance: Matrix, changes: &[&dyn Change]) -> Result<Matrix> {
-    if changes.is_empty() {
-        return Ok(covariance);
-    }
-    let along_rows = |mut matrix: Matrix| {
-        let width = matrix.width;
-        matrix.values.par_chunks_mut(16 * width).try_for_each(|rows| -> Result<()> {
-            rows.copy_from_slice(
-                &transform_inputs(changes, Matrix { width, values: rows.to_vec() })?.values,
-            );
-            Ok(())
-        })?;
-        Result::<_>::Ok(matrix)
+/// Writes a factor for each tensor that owns a Hessian, under its index. Experts are too many to
+/// store, and are factored as they are rounded.
+pub(super) fn task(
+    statistics: Arc<Statistics>,
+    dampings: Measurement<Dampings>,
+    name: &str,
+) -> Measurement<()> {
+    let network = statistics.network.clone();
+    let shapes = network.matrices().map(|index| network.model.tensors[index].shape());
+    let spec = TaskSpec {
+        name: format!("factors-{name}"),
+        needs: dampings.needs(),
+        cost: shapes.filter(|it| it.matrices() == 1).map(|it| 0.7 * cost(it.width())).sum(),
+        memory: 11 * network.widest_input().pow(2),
     };
-    let transposed = along_rows(covariance)?.view().transposed();
-    along_rows(transposed)
+    spec.task(move |context| {
+        let shape = |index: usize| statistics.network.model.tensors[index].shape();
+        let owners = dampings.get().value.inputs.iter();
+        let owners: Vec<_> = owners.filter(|(owner, _)| shape(**owner).matrices() == 1).collect();
+        let start = || Ok(Carry { value: (), matrices: Vec::new() });
+        let factored = context.in_parts(owners.len(), start, |part, _, _| {
+            let (&owner, &damping) = owners[part];
+            let hessian = statistics.hessian(owner, 0, &(0..shape(owner).width()))?;
+            let factor = Factor::of(damped(hessian, damping));
+            if let Some(samples) = statistics.samples(owner)? {
+                let count = samples.inputs.rows() as f32;
+                let squares = factor.innovations(samples.inputs).column_squares();
+                let means: Vec<_> = squares.into_iter().map(|sum| sum / count).collect();
+                context.write_floats(&held_out_file(owner), [&means[..]])?;
+            }
+            context.write_floats(&owner.to_string(), [&CholeskyFactor::numbers_of(&factor)[..]])
+        });
+        factored.map(drop)
+    })
 }

@@ -1,58 +1,119 @@
-//! GPTQ's Hessian, Σ x·xᵀ over a matrix's inputs, stored as the square blocks on and below the diagonal.
+//! Sums of x·xᵀ: GPTQ's Hessian over a matrix's inputs, and the Fisher information over the gradients
+//! at its outputs. Only spans of neighbouring channels are kept, each as the square tiles on and below
+//! its diagonal.
+
+use std::ops::Range;
 
 use rayon::prelude::*;
 
 use crate::numeric::matrix::{Matrix, View, stretches};
 use crate::numeric::vectors::Vectors;
+use crate::quant::CholeskyFactor;
+use crate::tensor::Shape;
 
 const SIDE: usize = 256;
 
-pub(super) struct Hessian(Vec<f32>);
+/// The longest span of a matrix's outputs, and of an expert's inputs.
+const LONGEST_SPAN: usize = 1024;
 
-/// Each block's row and column, in the order in which they are stored.
-fn blocks(width: usize) -> Vec<(usize, usize)> {
-    (0..width.div_ceil(SIDE)).flat_map(|row| (0..=row).map(move |column| (row, column))).collect()
+/// The spans of experts shrink until a tensor has about this many numbers.
+const STACK_NUMBERS: usize = 1 << 26;
+
+/// A taller matrix is a head, whose rows are tokens.
+const MOST_OUTPUTS: usize = 1 << 16;
+
+#[derive(Clone, Copy)]
+pub(super) struct Spans {
+    pub width: usize,
+    pub span: usize,
 }
 
-impl Hessian {
-    pub fn new(width: usize) -> Self {
-        Self(vec![0.0; Self::length(width)])
+impl Spans {
+    pub fn of_inputs(shape: &Shape) -> Self {
+        let (width, step) = (shape.width(), CholeskyFactor::NEAR);
+        let span = match shape.matrices() {
+            1 => width,
+            experts => (STACK_NUMBERS / (experts * width) / step * step).clamp(step, LONGEST_SPAN),
+        };
+        Self { width, span: span.min(width) }
     }
 
-    pub fn length(width: usize) -> usize {
-        blocks(width).len() * SIDE * SIDE
+    /// The spans are alike, so that tiles hold whole ones. `None` if they would be too short to gain.
+    pub fn of_outputs(shape: &Shape) -> Option<Self> {
+        let width = Some(shape.matrix_rows()).filter(|&rows| rows <= MOST_OUTPUTS)?;
+        let mut spans = (2..=LONGEST_SPAN / 16).rev().map(|groups| 16 * groups);
+        spans.find(|span| width.is_multiple_of(*span)).map(|span| Self { width, span })
     }
 
-    pub fn values(&self) -> &[f32] {
-        &self.0
+    pub fn parts(self) -> impl Iterator<Item = Range<usize>> {
+        stretches(0..self.width, self.span)
     }
 
-    pub fn add(&mut self, inputs: &Matrix) {
-        let bands: Vec<_> = stretches(0..inputs.width, SIDE).collect();
-        let bands: Vec<_> = bands
-            .into_par_iter()
-            .map(|band| Vectors::of(inputs.view().columns(band).transposed().view()))
-            .collect();
-        let blocks = self.0.par_chunks_mut(SIDE * SIDE).zip(blocks(inputs.width));
-        blocks.for_each(|(block, (row, column))| bands[row].add_dots(&bands[column], block, SIDE));
+    fn side(self) -> usize {
+        self.span.min(SIDE)
     }
 
-    /// The whole symmetric matrix, from stored values.
-    pub fn unpack(values: &[f32], width: usize) -> Matrix {
+    /// Each tile's row and column within a span, in the order in which they are stored.
+    fn tiles(self) -> Vec<(usize, usize)> {
+        let rows = 0..self.span.div_ceil(self.side());
+        rows.flat_map(|row| (0..=row).map(move |column| (row, column))).collect()
+    }
+
+    fn part_length(self) -> usize {
+        self.tiles().len() * self.side() * self.side()
+    }
+
+    /// The count of stored numbers.
+    pub fn length(self) -> usize {
+        self.parts().count() * self.part_length()
+    }
+
+    /// Adds the rows of `vectors` to the stored numbers.
+    pub fn add(self, sums: &mut [f32], vectors: &Matrix) {
+        let (side, parts) = (self.side(), Vec::from_iter(self.parts()));
+        sums.par_chunks_mut(self.part_length()).zip(parts).for_each(|(sums, part)| {
+            let bands: Vec<_> = Vec::from_iter(stretches(part, side))
+                .into_par_iter()
+                .map(|band| Vectors::of(vectors.view().columns(band).transposed().view()))
+                .collect();
+            sums.par_chunks_mut(side * side).zip(self.tiles()).for_each(|(tile, (row, column))| {
+                bands.get(row).inspect(|band| band.add_dots(&bands[column], tile, side));
+            });
+        });
+    }
+
+    /// The whole symmetric matrix of one of the parts.
+    pub fn unpack(self, sums: &[f32], part: &Range<usize>) -> Matrix {
+        let (side, size) = (self.side(), part.len());
         let (mut whole, bands) =
-            (Matrix::zeros(width, width), Vec::from_iter(stretches(0..width, SIDE)));
-        let mut put = |block: View<'_>, row: usize, column: usize| {
+            (Matrix::zeros(size, size), Vec::from_iter(stretches(0..size, side)));
+        let mut put = |tile: View<'_>, row: usize, column: usize| {
             for (at, row) in bands[row].clone().enumerate() {
                 whole.row_mut(row)[bands[column].clone()]
-                    .copy_from_slice(&block.row(at)[..bands[column].len()]);
+                    .copy_from_slice(&tile.row(at)[..bands[column].len()]);
             }
         };
-        for (block, (row, column)) in values.chunks(SIDE * SIDE).zip(blocks(width)) {
-            put(View::of(block, SIDE).transposed().view(), column, row);
-            put(View::of(block, SIDE), row, column);
+        let tiles = sums[part.start / self.span * self.part_length()..].chunks(side * side);
+        for (tile, (row, column)) in tiles.zip(self.tiles()).filter(|it| it.1.0 < bands.len()) {
+            put(View::of(tile, side).transposed().view(), column, row);
+            put(View::of(tile, side), row, column);
         }
         whole
     }
+}
+
+/// A covariance overfits its text. So each diagonal entry h grows by `damping` times the sum of the
+/// median entry and 0.3·h. The result is in units of that median.
+pub(super) fn damped(mut covariance: Matrix, damping: f32) -> Matrix {
+    let entries = (0..covariance.width).map(|at| covariance.row(at)[at]);
+    let mut diagonal: Vec<_> = entries.filter(|it| it.is_normal()).collect();
+    diagonal.sort_by(f32::total_cmp);
+    let median = diagonal.get(diagonal.len() / 2).copied().unwrap_or(1.0);
+    for (at, row) in covariance.each_row_mut().enumerate() {
+        row.iter_mut().for_each(|value| *value /= median);
+        row[at] += damping * (1.0 + 0.3 * row[at]);
+    }
+    covariance
 }
 
 #[cfg(test)]
@@ -61,15 +122,21 @@ mod tests {
     use crate::numeric::random::Random;
 
     #[test]
-    fn sums_follow_the_definition_across_blocks() {
-        let (tokens, width) = (7, 300);
-        let inputs = Matrix { width, values: Random::new(1).normals(tokens * width) };
-        let mut hessian = Hessian::new(width);
-        hessian.add(&inputs.gather(0..3));
-        hessian.add(&inputs.gather(3..tokens));
-        for (at, found) in Hessian::unpack(hessian.values(), width).values.into_iter().enumerate() {
-            let expected: f32 = inputs.each_row().map(|x| x[at / width] * x[at % width]).sum();
-            assert!((found - expected).abs() < 2e-3, "{at}");
+    fn sums_follow_the_definition_across_tiles_and_spans() {
+        for (width, span) in [(300, 300), (600, 512), (96, 48)] {
+            let inputs = Matrix { width, values: Random::new(1).normals(7 * width) };
+            let spans = Spans { width, span };
+            let mut sums = vec![0.0; spans.length()];
+            spans.add(&mut sums, &inputs.gather(0..3));
+            spans.add(&mut sums, &inputs.gather(3..7));
+            for part in spans.parts() {
+                for (at, found) in spans.unpack(&sums, &part).values.into_iter().enumerate() {
+                    let (row, column) = (at / part.len(), at % part.len());
+                    let rows = inputs.each_row().map(|x| &x[part.clone()]);
+                    let expected: f32 = rows.map(|x| x[row] * x[column]).sum();
+                    assert!((found - expected).abs() < 2e-3, "{at}");
+                }
+            }
         }
     }
 }

@@ -1,35 +1,41 @@
 //! Calibration: statistics of each matrix's inputs and gradients on a text. Each measurement is made
 //! only if something needs it.
 
+mod basis;
+mod damping;
 mod factor;
+mod feedback;
 mod hessian;
 pub(crate) mod imatrix;
 mod moments;
 mod sensitivity;
+mod split;
+mod statistics;
+mod tally;
 pub(crate) mod text;
 
 use std::any::Any;
 use std::sync::Arc;
 
-pub(crate) use factor::CachedFactor;
+pub(crate) use basis::Changes;
+use damping::Dampings;
+pub(crate) use feedback::Feedback;
 use moments::Moments;
 pub(crate) use sensitivity::Sensitivities;
+pub(crate) use statistics::Samples;
+use statistics::Statistics;
 
-use crate::error::Result;
-use crate::flow::{Measurement, Node};
-use crate::model::{Calibrated, Change, Tensor};
-use crate::numeric::matrix::Matrix;
+use crate::flow::Measurement;
+use crate::model::{Calibrated, Model, Tensor};
 use crate::runner::{Batch, Network};
-use crate::tensor::Shape;
 
 pub(crate) struct Calibration {
-    pub network: Arc<Network>,
+    pub statistics: Arc<Statistics>,
     pub batch: Batch,
     /// A fingerprint of the model and the tokens.
     pub name: String,
-    pub has_covariance: bool,
-    pub moments: Measurement<Moments>,
-    pub sensitivities: Measurement<Sensitivities>,
+    pub dampings: Measurement<Dampings>,
+    factors: Measurement<()>,
 }
 
 /// A calibration, and which of its tensors this is.
@@ -42,16 +48,34 @@ pub(crate) struct Measured {
 
 impl Calibration {
     pub fn new(network: Network, batch: Batch, name: String, has_covariance: bool) -> Self {
-        let network = Arc::new(network);
-        let moments = moments::task(network.clone(), batch.clone(), &name, has_covariance);
-        let sensitivities = sensitivity::task(network.clone(), &batch, &name);
-        Self { network, batch, name, has_covariance, moments, sensitivities }
+        let key = format!("{name}-{has_covariance}");
+        let statistics = Arc::new(Statistics::new(network, &batch, &key, has_covariance));
+        let dampings = damping::task(statistics.clone(), &name);
+        let factors = factor::task(statistics.clone(), dampings.clone(), &name);
+        Self { statistics, batch, name, dampings, factors }
+    }
+
+    /// The one that gave the model its importance.
+    pub fn of(model: &Model) -> Option<&Arc<Self>> {
+        model.tensors.iter().find_map(Measured::of).map(|it| &it.calibration)
+    }
+
+    pub fn network(&self) -> &Network {
+        &self.statistics.network
+    }
+
+    pub fn moments(&self) -> &Measurement<Moments> {
+        &self.statistics.moments
+    }
+
+    pub fn sensitivities(&self) -> &Measurement<Sensitivities> {
+        &self.statistics.sensitivities
     }
 }
 
 impl Calibrated for Measured {
     fn has_covariance(&self) -> bool {
-        self.calibration.has_covariance
+        self.calibration.statistics.has_covariance
     }
 }
 
@@ -62,31 +86,17 @@ impl Measured {
     }
 
     /// The changes of basis on the tensor's columns since it was measured.
-    pub fn changes<'a>(&self, tensor: &'a Tensor) -> Vec<&'a dyn Change> {
-        let before = self.calibration.network.model.tensors[self.index].changes.len();
-        tensor.changes[before..]
-            .iter()
-            .map(|change| &**change)
-            .filter(|change| change.is_on_inputs())
-            .collect()
+    pub fn input_changes<'a>(&self, tensor: &'a Tensor, expert: usize) -> Changes<'a> {
+        self.changes(tensor, expert, true)
     }
-}
 
-/// Maps a matrix's input activations into its changed basis: they are rotated like its columns, and
-/// divided by the columns' scale factors.
-pub(crate) fn transform_inputs(changes: &[&dyn Change], inputs: Matrix) -> Result<Matrix> {
-    let change = |node: Node, change: &&dyn Change| {
-        if change.mixes_columns() { change.apply(&node) } else { change.undo(&node) }
-    };
-    through(inputs, |node| changes.iter().fold(node, change))
-}
+    fn output_changes<'a>(&self, tensor: &'a Tensor, expert: usize) -> Changes<'a> {
+        self.changes(tensor, expert, false)
+    }
 
-/// Maps weight rows back to the basis that they had before the changes.
-pub(crate) fn undo(changes: &[&dyn Change], rows: Matrix) -> Result<Matrix> {
-    through(rows, |node| changes.iter().rev().fold(node, |node, change| change.undo(&node)))
-}
-
-fn through(rows: Matrix, maps: impl FnOnce(Node) -> Node) -> Result<Matrix> {
-    let count = rows.rows();
-    maps(Node::constant(Shape::new(vec![count, rows.width])?, rows.values)).rows(0..count)
+    fn changes<'a>(&self, tensor: &'a Tensor, expert: usize, on_inputs: bool) -> Changes<'a> {
+        let before = self.calibration.network().model.tensors[self.index].changes.len();
+        let since = tensor.changes[before..].iter().map(|change| &**change);
+        Changes { list: since.filter(|it| it.is_on_inputs() == on_inputs).collect(), expert }
+    }
 }

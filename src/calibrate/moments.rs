@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use rayon::prelude::*;
 
-use super::hessian::Hessian;
+use super::hessian::Spans;
+use super::split::Uses;
 use crate::autograd::Matmul;
 use crate::error::{Result, some_of};
 use crate::flow::{Carry, Measurement, TaskContext};
-use crate::numeric::matrix::Matrix;
-use crate::numeric::simd::dispatch;
+use crate::numeric::matrix::add_multiple;
 use crate::quant::Importance;
 use crate::runner::{Batch, Hook, Network};
 
@@ -23,44 +23,53 @@ pub(crate) struct Sums {
     pub counts: Vec<u32>,
     /// Σx² for each channel of each expert.
     pub squares: Vec<f32>,
-    /// The name of its [`Hessian`]'s file, shared by matrices with one input. Experts have none.
-    pub(super) hessian: Option<String>,
+    /// The tensor under whose index its Hessian is stored: the first one with the same input.
+    pub hessian: Option<usize>,
 }
+
+/// An expert counts as having seen this many more tokens, with its layer's mean squares.
+const PRIOR_TOKENS: f64 = 8.0;
 
 impl Sums {
     pub fn importance(&self) -> Importance {
         let width = self.squares.len() / self.counts.len();
-        let mean =
-            |(at, sum): (usize, &f32)| f64::from(*sum) / f64::from(self.counts[at / width].max(1));
-        Importance::from_moments(
-            &self.squares.iter().enumerate().map(mean).collect::<Vec<_>>(),
-            width,
-        )
+        let tokens = self.counts.iter().copied().map(f64::from).sum::<f64>().max(1.0);
+        let mut layer = vec![0.0; width];
+        for (at, sum) in self.squares.iter().enumerate() {
+            layer[at % width] += f64::from(*sum) / tokens;
+        }
+        let mean = |(at, sum): (usize, &f32)| {
+            let count = f64::from(self.counts[at / width]);
+            (f64::from(*sum) + PRIOR_TOKENS * layer[at % width]) / (count + PRIOR_TOKENS)
+        };
+        let means: Vec<_> = self.squares.iter().enumerate().map(mean).collect();
+        Importance::from_moments(&means, width)
     }
 }
 
 pub(super) fn task(
     network: Arc<Network>,
     batch: Batch,
+    uses: Vec<Uses>,
     name: &str,
-    covariance: bool,
 ) -> Measurement<Moments> {
+    let covariance = uses.iter().any(|it| it.hessian);
     let mut spec = network.task_spec(
         format!("{}-{name}", if covariance { "covariance" } else { "importance" }),
         &batch,
     );
     if covariance {
-        let widest =
-            network.model.tensors.iter().map(|tensor| tensor.shape().width()).max().unwrap_or(0);
-        (spec.cost, spec.memory) = (1.6 * spec.cost, spec.memory + 3 * widest * widest);
+        let shapes = network.matrices().map(|index| network.model.tensors[index].shape());
+        let most = shapes.map(|it| it.matrices() * Spans::of_inputs(it).length()).max();
+        (spec.cost, spec.memory) = (1.6 * spec.cost, spec.memory + 6 * most.unwrap_or(0));
     }
     spec.task(move |context| {
         let start = || Ok(Carry { value: Moments::new(), matrices: network.embed(&batch)? });
         // The parts are the blocks, and then the head.
         let carry = context.in_parts(network.layers() + 1, start, |part, carry, progress| {
             let Carry { value: moments, matrices: states } = carry;
-            let hessians = covariance.then(BTreeMap::new);
-            let mut summing = Summing { network: &network, context, moments, hessians };
+            let (uses, hessians) = (uses.iter(), BTreeMap::new());
+            let mut summing = Summing { network: &network, context, uses, moments, hessians };
             match part < network.layers() {
                 true => network.advance(part, states, &mut summing, progress),
                 false => network.hook_head(states, &mut summing),
@@ -78,7 +87,7 @@ pub(super) fn task(
         }
         if !unseen.is_empty() {
             (context.note)(&format!(
-                "experts that calibration never reached get uniform importance: {}",
+                "experts that calibration never reached get their layer's importance: {}",
                 some_of(&unseen)
             ));
         }
@@ -90,17 +99,20 @@ struct Summing<'a> {
     network: &'a Network,
     context: &'a TaskContext<'a>,
     moments: &'a mut Moments,
-    /// The current block's Hessians, by file name. `None` unless `covariance` is set.
-    hessians: Option<BTreeMap<String, Hessian>>,
+    /// Those of the sequences that are still to come.
+    uses: std::slice::Iter<'a, Uses>,
+    /// The current block's Hessians, expert after expert, by the tensor that owns them.
+    hessians: BTreeMap<usize, Vec<f32>>,
 }
 
 impl Hook for Summing<'_> {
     fn on_matmuls(&mut self, matmuls: &[Matmul]) {
         let squares: Vec<_> =
-            matmuls.par_iter().map(|matmul| column_squares(&matmul.input)).collect();
+            matmuls.par_iter().map(|matmul| matmul.input.column_squares()).collect();
+        let has_hessian = self.uses.next().is_some_and(|it| it.hessian);
+        let shape = |matmul: &Matmul| self.network.model.tensors[matmul.tensor].shape();
         for (matmul, squares) in matmuls.iter().zip(squares) {
-            let (experts, width) =
-                (self.network.model.tensors[matmul.tensor].shape().matrices(), matmul.input.width);
+            let (experts, width) = (shape(matmul).matrices(), matmul.input.width);
             let empty = || Sums {
                 counts: vec![0; experts],
                 squares: vec![0.0; experts * width],
@@ -115,35 +127,29 @@ impl Hook for Summing<'_> {
                 .zip(squares)
                 .for_each(|(sum, square)| *sum += square);
 
-            let Some(hessians) = self.hessians.as_mut().filter(|_| experts == 1) else { continue };
-            let first = matmuls
-                .iter()
-                .find(|other| Arc::ptr_eq(&other.input, &matmul.input))
-                .unwrap_or(matmul);
-            let file = sums.hessian.insert(first.tensor.to_string());
-            if first.tensor == matmul.tensor {
-                hessians
-                    .entry(file.clone())
-                    .or_insert_with(|| Hessian::new(width))
-                    .add(&matmul.input);
+            if !has_hessian {
+                continue;
+            }
+            let shares_input = |other: &&Matmul| {
+                Arc::ptr_eq(&other.input, &matmul.input) && shape(other).matrices() == experts
+            };
+            let first = matmuls.iter().find(shares_input).unwrap_or(matmul).tensor;
+            if *sums.hessian.get_or_insert(first) == matmul.tensor {
+                let spans = Spans::of_inputs(shape(matmul));
+                let all = self.hessians.entry(first);
+                let all = all.or_insert_with(|| vec![0.0; experts * spans.length()]);
+                spans.add(&mut all[expert * spans.length()..][..spans.length()], &matmul.input);
             }
         }
     }
 
     fn on_block_end(&mut self) -> Result<()> {
-        let finished = self.hessians.as_mut().map(std::mem::take).unwrap_or_default();
-        finished
-            .iter()
-            .try_for_each(|(file, hessian)| self.context.write_floats(file, [hessian.values()]))
-    }
-}
-
-fn column_squares(input: &Matrix) -> Vec<f32> {
-    let mut sums = vec![0.0; input.width];
-    dispatch!(simd => for row in input.each_row() {
-        for (sum, value) in sums.iter_mut().zip(row) {
-            *sum += value * value;
+        for (owner, all) in std::mem::take(&mut self.hessians) {
+            let experts = self.network.model.tensors[owner].shape().matrices();
+            let mut layer = vec![0.0; if experts > 1 { all.len() / experts } else { 0 }];
+            all.chunks(all.len() / experts).for_each(|it| add_multiple(&mut layer, it, 1.0));
+            self.context.write_floats(&owner.to_string(), [&all[..], &layer])?;
         }
-    });
-    sums
+        Ok(())
+    }
 }

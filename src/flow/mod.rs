@@ -24,7 +24,7 @@ pub(crate) use node::{Map, Node, Read, Tiles};
 pub(crate) use open_files::OpenFiles;
 pub(crate) use output::{Content, Listed, Output, Size};
 pub(crate) use provenance::Provenance;
-pub(crate) use task::{Carry, Floats, Measurement, Task, TaskContext, TaskResult, TaskSpec};
+pub(crate) use task::{Carry, Measurement, Task, TaskContext, TaskSpec};
 pub(crate) use tile::Tile;
 
 pub(crate) use crate::format::Extent;

@@ -21,10 +21,28 @@ const BAND: usize = 64;
 pub(crate) struct Scores {
     pub kld: f64,
     pub kld_stderr: f64,
+    pub kld_p99: f64,
+    pub kld_max: f64,
     pub top1_agreement: f64,
     pub perplexity: f64,
     pub reference_perplexity: f64,
     pub tokens: usize,
+    pub chunks: usize,
+}
+
+#[derive(serde::Serialize, serde::Deserialize)]
+pub(crate) struct Evaluation {
+    #[serde(flatten)]
+    pub all: Scores,
+    pub context: usize,
+    pub texts: Vec<OfText>,
+}
+
+#[derive(serde::Serialize, serde::Deserialize)]
+pub(crate) struct OfText {
+    pub name: String,
+    #[serde(flatten)]
+    pub scores: Scores,
 }
 
 pub(crate) struct Contender {
@@ -43,7 +61,13 @@ struct Outcome {
     nll: [f64; 2],
 }
 
-pub(crate) fn task(model: Contender, reference: Contender, batch: Batch) -> Measurement<Scores> {
+/// `texts` has the name of each text and its count of chunks, which are all of one length.
+pub(crate) fn task(
+    model: Contender,
+    reference: Contender,
+    batch: Batch,
+    texts: Vec<(String, usize)>,
+) -> Measurement<Evaluation> {
     let name = format!("scores-{}-{}", model.name, reference.name);
     let networks = [model.network, reference.network].map(Arc::new);
     let [ours, theirs] = [(&networks[0], &model.name), (&networks[1], &reference.name)]
@@ -81,7 +105,14 @@ pub(crate) fn task(model: Contender, reference: Contender, batch: Batch) -> Meas
             outcomes.par_extend(bands.par_iter().flat_map_iter(band));
             (context.progress)(outcomes.len() as f64 / scored as f64)?;
         }
-        Ok(Scores::of(&outcomes))
+        let (each, mut rest) = (scored / batch.sequences().len(), &outcomes[..]);
+        let of_text = |(name, chunks): &(String, usize)| {
+            let own;
+            (own, rest) = rest.split_at(chunks * each);
+            OfText { name: name.clone(), scores: Scores::of(own, each) }
+        };
+        let texts = texts.iter().map(of_text).collect();
+        Ok(Evaluation { all: Scores::of(&outcomes, each), context: batch.longest(), texts })
     })
 }
 
@@ -125,13 +156,25 @@ impl Outcome {
 }
 
 impl Scores {
-    fn of(outcomes: &[Outcome]) -> Self {
+    /// Each chunk has `each` outcomes.
+    fn of(outcomes: &[Outcome], each: usize) -> Self {
         let count = outcomes.len() as f64;
         let mean = |of: &dyn Fn(&Outcome) -> f64| outcomes.iter().map(of).sum::<f64>() / count;
         let kld = mean(&|it| it.divergence);
+        let mut sorted: Vec<_> = outcomes.iter().map(|it| it.divergence.abs()).collect();
+        sorted.sort_by(f64::total_cmp);
+        // The tokens of a chunk are not independent. A lone chunk offers nothing better.
+        let samples = outcomes.chunks(if outcomes.len() > each { each } else { 1 });
+        let (n, deviation) = (samples.len() as f64, |sample: &[Outcome]| {
+            sample.iter().map(|it| it.divergence).sum::<f64>() / sample.len() as f64 - kld
+        });
+        let squares: f64 = samples.map(deviation).map(|it| it * it).sum();
         Self {
             kld: kld.abs(),
-            kld_stderr: (mean(&|it| (it.divergence - kld) * (it.divergence - kld)) / count).sqrt(),
+            kld_stderr: (squares / n / (n - 1.0).max(1.0)).sqrt(),
+            kld_p99: sorted[(99 * sorted.len()).div_ceil(100) - 1],
+            kld_max: sorted[sorted.len() - 1],
+            chunks: outcomes.len() / each,
             top1_agreement: mean(&|it| f64::from(it.agrees)),
             perplexity: libm::exp(mean(&|it| it.nll[0])),
             reference_perplexity: libm::exp(mean(&|it| it.nll[1])),
@@ -145,11 +188,19 @@ mod tests {
     use super::*;
 
     #[test]
+    fn the_standard_error_is_over_chunks_and_the_percentile_over_tokens() {
+        let outcome = |at: u8| Outcome { divergence: at.into(), agrees: true, nll: [0.0; 2] };
+        let scores = Scores::of(&Vec::from_iter((1..=200).map(outcome)), 100);
+        assert_eq!((scores.kld, scores.kld_stderr, scores.chunks), (100.5, 50.0, 2));
+        assert_eq!((scores.kld_p99, scores.kld_max), (198.0, 200.0));
+    }
+
+    #[test]
     fn scores_follow_their_definitions() {
         let logits = |probs: [f32; 3]| probs.map(|prob| libm::logf(prob) + 7.0);
         let (ours, theirs) = (logits([0.25, 0.25, 0.5]), logits([0.5, 0.375, 0.125]));
         let scores =
-            Scores::of(&[Outcome::of([&ours, &theirs], 2), Outcome::of([&theirs, &theirs], 0)]);
+            Scores::of(&[Outcome::of([&ours, &theirs], 2), Outcome::of([&theirs, &theirs], 0)], 1);
         let first = 0.5 * libm::log(2.0) + 0.375 * libm::log(1.5) + 0.125 * libm::log(0.25);
         let found = [
             scores.kld,
@@ -158,9 +209,7 @@ mod tests {
             scores.perplexity,
             scores.reference_perplexity,
         ];
-        for (found, expected) in
-            found.into_iter().zip([first / 2.0, first / 8f64.sqrt(), 0.5, 2.0, 4.0])
-        {
+        for (found, expected) in found.into_iter().zip([first / 2.0, first / 2.0, 0.5, 2.0, 4.0]) {
             assert!((found - expected).abs() < 1e-5, "{found} for {expected}");
         }
     }

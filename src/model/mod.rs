@@ -74,6 +74,12 @@ impl Model {
         self.tensors.iter().find(|tensor| tensor.name == name)
     }
 
+    /// For reports: `general.name`, or else the architecture.
+    pub fn name(&self) -> &str {
+        let stated = self.metadata.get("general.name").and_then(Value::as_str);
+        stated.or(self.architecture_name()).unwrap_or("model")
+    }
+
     pub fn architecture_name(&self) -> Option<&str> {
         self.metadata.get("general.architecture")?.as_str()
     }

@@ -45,9 +45,8 @@ pub(crate) trait Change: Send + Sync {
 
     fn is_on_inputs(&self) -> bool;
 
-    fn mixes_columns(&self) -> bool {
-        false
-    }
+    /// Otherwise it scales.
+    fn is_rotation(&self) -> bool;
 }
 
 /// What `quantize` did to a tensor.
@@ -83,14 +82,16 @@ impl Tensor {
         self.node.rows(rows).map_err(|fault| fault.about(format_args!("tensor `{}`", self.name)))
     }
 
-    /// Whether the covariance of its inputs is measured.
+    /// Whether the covariance of its inputs is measured. Experts have theirs in spans, which a
+    /// rotation would mix.
     pub fn has_covariance(&self) -> bool {
-        self.shape().matrices() == 1 && self.measured.as_ref().is_some_and(|it| it.has_covariance())
+        (self.shape().matrices() == 1 || self.rotations() == 0)
+            && self.measured.as_ref().is_some_and(|it| it.has_covariance())
     }
 
     /// How often its columns have been rotated since `load`.
     pub fn rotations(&self) -> usize {
-        self.changes.iter().filter(|change| change.mixes_columns()).count()
+        self.changes.iter().filter(|change| change.is_on_inputs() && change.is_rotation()).count()
     }
 
     /// The names that a `match` is tried on.

@@ -4,6 +4,11 @@ use super::{Edit, Kind, Layer, Lookup, Param, Pass, Presence};
 use crate::autograd::{Var, softplus};
 use crate::error::{Result, fault};
 
+/// Noise of deviation σ in the margin between two experts swaps them for a share of tokens that grows
+/// with σ. A ramp of width σ·√(π/2) costs the same in squares. This is that width, in deviations of a
+/// token's logits, for errors of 5% in each logit.
+const RAMP: f32 = 0.09;
+
 pub(crate) struct Router {
     pub(super) weight: Param,
     top_k: usize,
@@ -124,7 +129,7 @@ impl Router {
             && bias.is_none()
             && self.n_groups == 1;
         let scores = match self.gating {
-            _ if softmax_last => logits,
+            _ if softmax_last => logits.clone(),
             Gating::Softmax => pass.softmax(&logits),
             Gating::Sigmoid => pass.sigmoid(&logits),
             Gating::SqrtSoftplus => pass.map(&logits, |x| {
@@ -132,12 +137,13 @@ impl Router {
                 [value.sqrt(), 0.5 * slope / value.sqrt()]
             }),
         };
-        let choose = |scores: &[f32]| {
+        let biased = |scores: &[f32]| {
             let mut scores = scores.to_vec();
             let biases = bias.iter().flat_map(|bias| &bias.values);
             scores.iter_mut().zip(biases).for_each(|(score, bias)| *score += bias);
-            self.choose(scores)
+            self.within_groups(scores)
         };
+        let choose = |scores: &[f32]| top_k(&biased(scores), self.top_k);
         let listed = |row: &[f32]| {
             row.iter().map(|&expert| ((expert + 0.5) as usize).min(scores.width - 1)).collect()
         };
@@ -156,11 +162,38 @@ impl Router {
             let scales = pass.pick(&scales, &chosen);
             weights = pass.mul(&weights, &scales);
         }
+        if pass.estimates_costs() && self.table.is_none() {
+            let tie = |(logits, scores)| self.tie(logits, scores, &biased(scores), softmax_last);
+            let ties = logits.each_row().zip(scores.each_row()).map(tie).collect();
+            weights = pass.soften_choice(weights, &logits, ties);
+        }
         (chosen, pass.scale(weights, self.scale))
     }
 
-    /// A group's score is the sum of its two best experts'.
-    fn choose(&self, mut scores: Vec<f32>) -> Vec<usize> {
+    /// A token's last expert and the runner-up, if a rounding error could swap them.
+    fn tie(
+        &self,
+        logits: &[f32],
+        scores: &[f32],
+        biased: &[f32],
+        are_logits: bool,
+    ) -> Option<(usize, usize, f32)> {
+        let best = top_k(biased, self.top_k + 1);
+        let (last, next) = (best[self.top_k - 1], *best.get(self.top_k)?);
+        let mean = logits.iter().sum::<f32>() / logits.len() as f32;
+        let squares = logits.iter().map(|it| (it - mean) * (it - mean)).sum::<f32>();
+        let (ramp, score) = (RAMP * (squares / logits.len() as f32).sqrt(), scores[last]);
+        let slope = match self.gating {
+            _ if are_logits => 1.0,
+            Gating::Softmax => score,
+            Gating::Sigmoid => score * (1.0 - score),
+            Gating::SqrtSoftplus => 0.5 * softplus(logits[last].max(-30.0))[1] / score,
+        };
+        (biased[last] - biased[next] < 0.5 * ramp * slope).then_some((last, next, ramp))
+    }
+
+    /// Rules out the experts of unused groups. A group's score is the sum of its two best experts'.
+    fn within_groups(&self, mut scores: Vec<f32>) -> Vec<f32> {
         let size = scores.len() / self.n_groups;
         if self.used_groups < self.n_groups {
             let score = |group: &[f32]| top_k(group, 2).into_iter().map(|at| group[at]).sum();
@@ -170,7 +203,7 @@ impl Router {
                 group.fill(f32::NEG_INFINITY);
             }
         }
-        top_k(&scores, self.top_k)
+        scores
     }
 }
 

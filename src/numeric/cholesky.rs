@@ -12,16 +12,46 @@ const BAND: usize = 128;
 
 const FEWEST_ROWS: usize = 8;
 
-/// Factors a Hessian as Lᵀ·diag(d)·L, where L is lower triangular with ones on its diagonal.
-/// Returns d, clamped to at least `least`, and the inverse of L.
-pub(crate) fn factor(mut covariance: Matrix, least: f32) -> (Vec<f32>, Matrix) {
-    let width = covariance.width;
-    let mut pivots = vec![least; width];
-    eliminate(&mut covariance, &mut pivots, 0..width);
-    let mut inverse = Matrix::zeros(width, width);
-    (0..width).for_each(|row| inverse.row_mut(row)[row] = 1.0);
-    invert(&covariance, &mut inverse, 0..width);
-    (pivots, inverse)
+/// A covariance as Lᵀ·diag(pivots)·L.
+pub(crate) struct Factor {
+    pub pivots: Vec<f32>,
+    /// L below the diagonal. It has ones on the diagonal, and the rest of this matrix means nothing.
+    pub lower: Matrix,
+}
+
+impl Factor {
+    /// Rounding could make a pivot 0 or less, so none falls below 1e-4 of the least diagonal entry.
+    pub fn of(mut covariance: Matrix) -> Self {
+        let width = covariance.width;
+        let least = (0..width).map(|at| covariance.row(at)[at]).fold(f32::MAX, f32::min) * 1e-4;
+        let mut pivots = vec![least.max(f32::MIN_POSITIVE); width];
+        eliminate(&mut covariance, &mut pivots, 0..width);
+        Self { pivots, lower: covariance }
+    }
+
+    /// Of L.
+    pub fn inverse(&self) -> Matrix {
+        let width = self.lower.width;
+        let mut inverse = Matrix::zeros(width, width);
+        (0..width).for_each(|row| inverse.row_mut(row)[row] = 1.0);
+        invert(&self.lower, &mut inverse, 0..width);
+        inverse
+    }
+
+    /// x·L⁻¹ for each row x: what the later channels do not predict of each channel. With feedback,
+    /// a rounding error is multiplied by that, and not by x.
+    pub fn innovations(&self, mut rows: Matrix) -> Matrix {
+        let width = rows.width;
+        rows.values.par_chunks_mut(16 * width).for_each(|rows| {
+            for (last, gains) in self.lower.each_row().enumerate().rev() {
+                for row in rows.chunks_mut(width) {
+                    let own = row[last];
+                    add_multiple(&mut row[..last], gains, -own);
+                }
+            }
+        });
+        rows
+    }
 }
 
 /// Turns `rows` into those of L, from the last up. The later rows' terms are already subtracted.
@@ -108,9 +138,12 @@ mod tests {
     fn the_inverse_makes_the_covariance_diagonal() {
         for width in [1, 7, 40, 301] {
             let covariance = some_covariance(width);
-            let (pivots, inverse) = factor(covariance.clone(), 1e-6);
+            let factor = Factor::of(covariance.clone());
+            let (pivots, inverse) = (&factor.pivots, factor.inverse());
             let (mut half, mut whole) = (Matrix::zeros(width, width), Matrix::zeros(width, width));
             add_product(&mut half.values, width, covariance.view(), inverse.view(), 1.0);
+            let innovations = factor.innovations(covariance.clone()).values;
+            assert!(innovations.iter().zip(&half.values).all(|(a, b)| (a - b).abs() < 1e-3));
             add_product(
                 &mut whole.values,
                 width,

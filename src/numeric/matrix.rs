@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use fearless_simd::prelude::*;
 
+use super::functions::dot;
 use super::simd::{F32s, LANES, dispatch, has_many_registers};
 
 /// A product's inner axis is summed in blocks of this length, so that a block fits the L1 cache.
@@ -58,6 +59,20 @@ impl Matrix {
         let mut values = Vec::new();
         rows.into_iter().for_each(|row| values.extend_from_slice(self.row(row)));
         Self { width: self.width, values }
+    }
+
+    pub fn column_squares(&self) -> Vec<f32> {
+        let mut sums = vec![0.0; self.width];
+        dispatch!(simd => for row in self.each_row() {
+            for (sum, value) in sums.iter_mut().zip(row) {
+                *sum += value * value;
+            }
+        });
+        sums
+    }
+
+    pub fn row_squares(&self) -> Vec<f32> {
+        self.each_row().map(|row| dispatch!(simd => dot(simd, row, row))).collect()
     }
 
     pub fn add(&mut self, other: &Self) {

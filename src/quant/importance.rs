@@ -30,7 +30,7 @@ pub(crate) struct Weights<'a> {
     pub channels: &'a [f32],
     pub covariance: Covariance,
     /// The Hessian's Cholesky factor, if it was measured. Error feedback then uses it instead.
-    pub factor: Option<CholeskyFactor<'a>>,
+    pub factor: Option<&'a CholeskyFactor<'a>>,
 }
 
 impl Importance {

@@ -1,5 +1,6 @@
 //! Text for people to read: tables for a terminal, pages for a browser, and a starter recipe.
 
+pub(crate) mod calibration;
 pub(crate) mod inspect;
 mod mix;
 pub(crate) mod page;

@@ -17,6 +17,11 @@ use crate::quant::all_below;
 /// Each sequence at work takes memory. Further threads share the sequences' products.
 const MAX_AT_ONCE: usize = 16;
 
+/// How many sequences are at work together.
+pub(crate) fn at_once() -> usize {
+    rayon::current_num_threads().min(MAX_AT_ONCE)
+}
+
 /// Sees the input of every weight matrix, whatever the architecture.
 pub(crate) trait Hook {
     /// Called with one sequence's products in one block. The sequences come in order.
@@ -62,7 +67,7 @@ impl Network {
         progress: &dyn Fn(f64) -> Result<()>,
     ) -> Result<()> {
         let block = self.block(index, Record::Nothing)?;
-        for some in stretches(0..states.len(), rayon::current_num_threads().min(MAX_AT_ONCE)) {
+        for some in stretches(0..states.len(), at_once()) {
             let step = |state: &mut Matrix| {
                 let (tape, output) = block.forward(state.clone());
                 *state = Arc::unwrap_or_clone(output.value);

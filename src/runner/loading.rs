@@ -114,6 +114,7 @@ impl Network {
                 rotation: self.rotation(index),
                 activation_block,
                 backward,
+                keeps_gradient: !is_head,
                 refine_first_token: !backward && activation_block.is_none() && !is_head,
             };
             Linear::load(options, param.outputs(), tensor.node.row_multiple(), |rows| {

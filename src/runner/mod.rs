@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 pub(crate) use batch::{Batch, Sequence};
-pub(crate) use forward::Hook;
+pub(crate) use forward::{Hook, at_once};
 pub(crate) use loading::Loaded;
 
 use crate::arch::{self, role::Role};
@@ -106,6 +106,15 @@ impl Network {
     fn head_index(&self) -> usize {
         let Tower { head, embedding, .. } = &self.tower;
         *self.indices.get(&head.name).unwrap_or(&self.indices[&embedding.name])
+    }
+
+    pub fn is_head(&self, tensor: usize) -> bool {
+        !self.is_pooled() && tensor == self.head_index()
+    }
+
+    /// The most columns of any matrix.
+    pub fn widest_input(&self) -> usize {
+        self.matrices().map(|index| self.model.tensors[index].shape().width()).max().unwrap_or(0)
     }
 
     /// The indices of the tensors that multiply an input, the head included.

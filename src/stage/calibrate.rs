@@ -5,34 +5,42 @@ use std::sync::Arc;
 use super::imatrix_weight::{describe, refuse_transformed};
 use super::text::{self, Text};
 use super::{Binder, Edge, Paths, Stage};
+use crate::calibrate::text::CALIBRATION;
 use crate::calibrate::{Calibration, Measured};
 use crate::error::{Fault, Result, fault};
 use crate::flow::{Output, Provenance};
 use crate::format::InputFile;
 use crate::format::imatrix::{Measurements, to_gguf};
 use crate::model::Model;
+use crate::report;
 use crate::runner::Network;
+
+/// What a file's metadata calls the built-in text.
+const BUILT_IN: &str = "pipe's built-in text";
 
 /// Runs the model on text and attaches importance, the output head's included.
 #[derive(Debug, serde::Deserialize, schemars::JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Calibrate {
-    /// Plain text or JSON Lines, like what the model will read: a file or a list of files.
+    /// Plain text or JSON Lines, like what the model will read: a file or a list of files. By
+    /// default, a built-in text of conversations, prose, code, mathematics and other languages.
     #[schemars(extend("minItems" = 1))]
-    text: Paths,
-    /// How many chunks to take from the files' starts, in all. By default, all.
+    text: Option<Paths>,
+    /// How many chunks to take from the files' starts, in all. By default all, or 32,768 tokens of
+    /// the built-in text.
     #[schemars(range(min = 1))]
     chunks: Option<u32>,
     /// The tokens in a chunk.
     #[serde(default = "usual_context")]
     #[schemars(range(min = 4, max = 65536))]
     context: u32,
-    /// Whether to measure each input's whole covariance, for error feedback. It loses less, takes
-    /// longer and needs space under `--out`.
-    #[serde(default)]
-    covariance: bool,
+    /// Whether to measure the covariances of each matrix's inputs and gradients, for error feedback.
+    /// It loses less, takes longer and needs scratch space. By default, only without `text`.
+    covariance: Option<bool>,
     /// A file for the importance as a GGUF imatrix, relative to `--out`.
     save: Option<String>,
+    /// A file for each expert's count of tokens and the chosen dampings, relative to `--out`.
+    json: Option<String>,
 }
 
 fn usual_context() -> u32 {
@@ -69,14 +77,18 @@ impl Stage for Calibrate {
     fn bind(&self, input: &Model, binder: &mut Binder<'_>) -> Result<Model> {
         let network =
             Network::of(input, self.context as usize).map_err(|fault| fault.at("/input"))?;
-        let text = Text::read(binder, &self.text, &network, self.chunks)?;
+        let text = Text::read(binder, self.text.as_ref(), &CALIBRATION, &network, self.chunks)?;
         let name = binder.ancestors.fingerprint(&text.identity());
-        let calibration = Arc::new(Calibration::new(network, text.chunks, name, self.covariance));
+        let covariance = self.covariance.unwrap_or(self.text.is_none());
+        let calibration = Arc::new(Calibration::new(network, text.chunks, name, covariance));
+        let report = |path| report::calibration::json(path, calibration.clone(), &text.parts);
+        binder.outputs.extend(self.json.as_deref().map(report));
+        let datasets: &[&str] = if self.text.is_none() { &[BUILT_IN] } else { &[] };
         if let Some(path) = &self.save {
             binder.faults.extend(refuse_transformed(&input.metadata).err());
             binder.outputs.push(imatrix(path, calibration.clone(), text.files));
         }
-        if !self.covariance && input.tensors.iter().any(|tensor| tensor.rotations() > 0) {
+        if !covariance && input.tensors.iter().any(|tensor| tensor.rotations() > 0) {
             let warning = fault!(
                 "a rotation has evened out the importance, so there is little left to measure"
             );
@@ -85,38 +97,37 @@ impl Stage for Calibrate {
             );
         }
         let (mut model, mut entries) = (input.clone(), 0);
-        for index in calibration.network.matrices() {
+        for index in calibration.network().matrices() {
             let tensor = &mut model.tensors[index];
             tensor.importance =
-                Some(calibration.moments.map(move |sums| sums.value[&index].importance()));
+                Some(calibration.moments().map(move |sums| sums.value[&index].importance()));
             tensor.measured = Some(Arc::new(Measured { calibration: calibration.clone(), index }));
             entries += 1;
         }
-        describe(&mut model.metadata, &[], entries, calibration.batch.sequences().len());
+        describe(&mut model.metadata, datasets, entries, calibration.batch.sequences().len());
         Ok(model)
     }
 
     fn reads(&self) -> Vec<(String, &str)> {
-        self.text.by_key(text::KEY)
+        self.text.iter().flat_map(|paths| paths.by_key(text::KEY)).collect()
     }
 
     fn writes(&self) -> Vec<(&'static str, &str)> {
-        self.save.iter().map(|path| ("/save", path.as_str())).collect()
+        let paths = [("/save", &self.save), ("/json", &self.json)];
+        paths.into_iter().filter_map(|(key, path)| Some((key, path.as_deref()?))).collect()
     }
 }
 
 fn imatrix(path: &str, calibration: Arc<Calibration>, texts: Vec<Arc<InputFile>>) -> Output {
-    Output::report(Some(path.into()), calibration.moments.needs(), move || {
-        let Calibration { network, batch, moments, .. } = &*calibration;
-        let entries = moments.get().value.iter().map(|(&index, sums)| Measurements {
+    Output::report(Some(path.into()), calibration.moments().needs(), move || {
+        let (network, batch) = (calibration.network(), &calibration.batch);
+        let mut names: Vec<_> = texts.iter().map(|text| Provenance::name_of(text)).collect();
+        names.extend(texts.is_empty().then(|| BUILT_IN.into()));
+        let entries = calibration.moments().get().value.iter().map(|(&index, sums)| Measurements {
             name: &network.model.tensors[index].name,
             squares: &sums.squares,
             counts: sums.counts.iter().map(|&count| count as f32).collect(),
         });
-        to_gguf(
-            &texts.iter().map(|text| Provenance::name_of(text)).collect::<Vec<_>>(),
-            [batch.sequences().len(), batch.longest()],
-            &entries.collect::<Vec<_>>(),
-        )
+        to_gguf(&names, [batch.sequences().len(), batch.longest()], &entries.collect::<Vec<_>>())
     })
 }

@@ -3,6 +3,8 @@
 
 use super::text::{self, Text};
 use super::{Binder, Edge, Paths, Stage};
+use crate::calibrate::Calibration;
+use crate::calibrate::text::EVALUATION;
 use crate::error::{Fault, Result, fault};
 use crate::flow::Provenance;
 use crate::measure::pooled;
@@ -21,10 +23,15 @@ const PASSAGE: usize = 128;
 #[derive(Debug, serde::Deserialize, schemars::JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Evaluate {
-    /// Plain text or JSON Lines that calibration never saw: a file or a list of files.
+    /// Plain text or JSON Lines that calibration never saw: a file or a list of files. By default,
+    /// a built-in text of conversations, prose, code and other languages.
     #[schemars(extend("minItems" = 1))]
-    text: Paths,
-    /// How many chunks to take from the files' starts, in all. By default, all.
+    text: Option<Paths>,
+    /// Allows a text that calibration saw, which flatters the model.
+    #[serde(default)]
+    allow_calibration_text: bool,
+    /// How many chunks to take from the files' starts, in all. By default all, or 32,768 tokens of
+    /// the built-in text.
     #[schemars(range(min = 1))]
     chunks: Option<u32>,
     /// The tokens in a chunk. By default 512, or 128 for an embedding model or a reranker.
@@ -93,7 +100,10 @@ impl Stage for Evaluate {
             );
             return Err(fault.hint("name a stage that holds the same model").at("/reference"));
         }
-        let text = Text::read(binder, &self.text, &network, self.chunks)?;
+        let text = Text::read(binder, self.text.as_ref(), &EVALUATION, &network, self.chunks)?;
+        if let Some(calibration) = Calibration::of(input).filter(|_| !self.allow_calibration_text) {
+            text.require_unseen(&calibration.batch)?;
+        }
         let contender = |network, made_by: &Provenance| Contender {
             network,
             name: made_by.fingerprint(&text.identity()),
@@ -106,12 +116,16 @@ impl Stage for Evaluate {
                 agreement.clone(),
                 self.min_cosine,
             ));
-            binder.outputs.extend(self.json.as_deref().map(|path| json(path, agreement)));
+            binder
+                .outputs
+                .extend(self.json.as_deref().map(|path| json(path, input.name(), agreement)));
             return Ok(input.clone());
         }
-        let scores = scores::task(ours, theirs, text.chunks);
+        let scores = scores::task(ours, theirs, text.chunks, text.parts);
         binder.outputs.push(verdict(binder.label, scores.clone(), self.max_kld));
-        binder.outputs.extend(self.json.as_deref().map(|path| json(path, scores.clone())));
+        binder
+            .outputs
+            .extend(self.json.as_deref().map(|path| json(path, input.name(), scores.clone())));
         if let Some(path) = &self.html {
             let rung = Rung::new(binder.label, input, scores, self.max_kld);
             binder.outputs.push(binder.ladders.add(path, input, rung));
@@ -120,7 +134,7 @@ impl Stage for Evaluate {
     }
 
     fn reads(&self) -> Vec<(String, &str)> {
-        self.text.by_key(text::KEY)
+        self.text.iter().flat_map(|paths| paths.by_key(text::KEY)).collect()
     }
 
     fn writes(&self) -> Vec<(&'static str, &str)> {

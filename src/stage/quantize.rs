@@ -21,7 +21,7 @@ pub(super) struct Quantize {
     preset: Option<PresetName>,
     /// A budget, within which each tensor gets the type with the least predicted KL divergence.
     target: Option<Target>,
-    /// The types that `target` chooses from. By default, the IQ and K types from IQ2_XXS up, Q5_0, Q5_1 and Q8_0.
+    /// The types that `target` chooses from. By default, the IQ and K types, Q4_0, Q4_1, Q5_0, Q5_1 and Q8_0.
     #[schemars(length(min = 1, max = 32))]
     types: Option<Vec<TypeName<false>>>,
     /// Exceptions to `type`, `preset` or `target`. The first rule that matches a tensor decides it.

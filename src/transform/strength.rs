@@ -10,8 +10,9 @@ use rayon::prelude::*;
 
 use super::equalize::{column_factors, rescale};
 use crate::autograd::activation_block;
+use crate::calibrate::Feedback;
 use crate::error::Result;
-use crate::flow::{Fact, TaskSpec};
+use crate::flow::{Fact, Job, TaskSpec};
 use crate::model::{Group, Model, OpenGroup, Tensor};
 use crate::numeric::functions::median;
 use crate::quant::{Covariance, Effort, Encoding, Loss, Request, Weights};
@@ -33,7 +34,7 @@ pub(crate) fn choose(input: &Model, types: &[Encoding], fingerprint: &str) -> Mo
         std::mem::take(&mut model.open_groups).into_iter().filter_map(trial).collect();
     let spec = TaskSpec {
         name: format!("strengths-{fingerprint}"),
-        needs: trials.iter().flat_map(|trial| trial.factors.needs()).collect(),
+        needs: trials.iter().flat_map(Trial::needs).collect(),
         cost: trials.iter().map(Trial::cost).sum(),
         memory: 0,
     };
@@ -56,6 +57,36 @@ fn raised(factors: &[f32], power: f32) -> Vec<f32> {
     factors.iter().map(|&factor| libm::powf(factor, power)).collect()
 }
 
+/// No consumer of an open group is rotated, so none needs a cache key.
+fn feedback(tensor: &Tensor) -> Option<Feedback> {
+    Feedback::of(tensor, String::new)
+}
+
+/// Each column's weights in the search and in judging it.
+struct Costs {
+    searched: Vec<f32>,
+    judged: Vec<f32>,
+}
+
+impl Costs {
+    /// With error feedback an error costs only what the later columns cannot make up for, and the
+    /// held-out chunks say how much that is.
+    fn with_feedback(tensor: &Tensor) -> Result<Option<Self>> {
+        let Some(feedback) = feedback(tensor) else { return Ok(None) };
+        let Some(judged) = feedback.held_out_costs()? else { return Ok(None) };
+        feedback.with_columns(0, |it| Ok(Some(Self { searched: it.costs().into(), judged })))
+    }
+
+    /// Importance overrates its largest channels, so its median is added for judging.
+    fn of(importance: &[f32]) -> Self {
+        let damping = median(importance);
+        Self {
+            searched: importance.into(),
+            judged: importance.iter().map(|h| h + damping).collect(),
+        }
+    }
+}
+
 #[derive(Clone)]
 struct Trial {
     group: Group,
@@ -65,17 +96,20 @@ struct Trial {
 }
 
 impl Trial {
-    /// `None` if the group keeps its strength, as it does with error feedback: either a rotation
-    /// has since mixed its channels, or every `quantize` downstream shares one Cholesky factor.
+    /// `None` if the group keeps its strength, as it does once a rotation has mixed its channels.
     fn new(open: OpenGroup, model: &Model, types: &[Encoding]) -> Option<Self> {
         let OpenGroup { group, factors, consumers } = open;
-        let mut now = group.consumers.iter().map(|&index| &model.tensors[index]);
-        let has_feedback = now.any(|tensor| tensor.rotations() > 0 || tensor.has_covariance());
+        let is_rotated = group.consumers.iter().any(|&index| model.tensors[index].rotations() > 0);
         let matrices: Vec<_> = (consumers.into_iter())
             .zip(group.consumers.iter().map(|&index| types[index]))
             .filter(|(tensor, kind)| kind.is_quantized() && tensor.importance.is_some())
             .collect();
-        (!has_feedback && !matrices.is_empty()).then_some(Self { group, factors, matrices })
+        (!is_rotated && !matrices.is_empty()).then_some(Self { group, factors, matrices })
+    }
+
+    fn needs(&self) -> Vec<Job> {
+        let feedbacks = self.matrices.iter().filter_map(|(tensor, _)| feedback(tensor));
+        feedbacks.flat_map(|it| it.needs()).chain(self.factors.needs()).collect()
     }
 
     /// The estimated nanoseconds.
@@ -91,10 +125,11 @@ impl Trial {
         let mut totals = [0.0; SHARES.len()];
         for (tensor, kind) in &self.matrices {
             let mut losses = [Loss::default(); SHARES.len()];
+            let costs = Costs::with_feedback(tensor)?;
             for rows in tensor.shape().sample_rows() {
                 losses
                     .iter_mut()
-                    .zip(self.losses(tensor, *kind, rows)?)
+                    .zip(self.losses(tensor, *kind, rows, costs.as_ref())?)
                     .for_each(|(sum, it)| *sum += it);
             }
             totals.iter_mut().zip(losses).for_each(|(total, loss)| *total += loss.relative());
@@ -105,7 +140,13 @@ impl Trial {
     }
 
     /// The loss in these rows of one expert, for each of [`SHARES`].
-    fn losses(&self, tensor: &Tensor, kind: Encoding, rows: Range<usize>) -> Result<[Loss; 3]> {
+    fn losses(
+        &self,
+        tensor: &Tensor,
+        kind: Encoding,
+        rows: Range<usize>,
+        costs: Option<&Costs>,
+    ) -> Result<[Loss; 3]> {
         let (width, expert) = (tensor.shape().width(), rows.start / tensor.shape().matrix_rows());
         let importance =
             tensor.importance.as_ref().expect("only matrices with importance are tried");
@@ -113,20 +154,19 @@ impl Trial {
         let mut sets = self.factors.get().chunks(self.group.channels.count).cycle();
         let factors = column_factors(&self.group, sets.nth(expert).unwrap_or_default(), width);
         let exact = tensor.rows(rows)?.values;
-        Ok(SHARES.map(|share| loss(&exact, kind, importance, &raised(&factors, share))))
+        let plain = Costs::of(importance);
+        let costs = costs.unwrap_or(&plain);
+        Ok(SHARES.map(|share| loss(&exact, kind, importance, costs, &raised(&factors, share))))
     }
 }
 
 /// The quantization error of these rows after their columns are multiplied by `factors`.
-fn loss(exact: &[f32], kind: Encoding, importance: &[f32], factors: &[f32]) -> Loss {
+fn loss(exact: &[f32], kind: Encoding, importance: &[f32], costs: &Costs, factors: &[f32]) -> Loss {
     let width = factors.len();
     let values: Vec<_> = exact.iter().zip(factors.iter().cycle()).map(|(x, s)| x * s).collect();
-    let scaled = |damping: f32| -> Vec<_> {
-        importance.iter().zip(factors).map(|(h, s)| (h + damping) / (s * s)).collect()
-    };
-    // Importance overrates its largest channels, so the error is weighted by importance plus its
-    // median.
-    let (channels, damped) = (scaled(0.0), scaled(median(importance)));
+    let scaled =
+        |costs: &[f32]| Vec::from_iter(costs.iter().zip(factors).map(|(h, s)| h / (s * s)));
+    let (channels, damped) = (scaled(&costs.searched), scaled(&costs.judged));
     let weights =
         |channels| Some(Weights { channels, covariance: Covariance::Diagonal, factor: None });
     let request =
@@ -138,8 +178,8 @@ fn loss(exact: &[f32], kind: Encoding, importance: &[f32], factors: &[f32]) -> L
         kind.decode(&bytes, width, &mut rounded);
     }
     let mut loss = Loss::of(&values, &rounded, width, weights(&damped));
-    loss.error +=
-        activation_block(kind).map_or(0.0, |block| input_noise(&values, &channels, block));
+    loss.error += activation_block(kind)
+        .map_or(0.0, |block| input_noise(&values, &scaled(importance), block));
     loss
 }
 

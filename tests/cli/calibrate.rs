@@ -129,28 +129,6 @@ fn a_nan_is_named_and_an_unreached_expert_is_reported() {
 }
 
 #[test]
-fn a_measured_covariance_loses_less_on_its_text_in_any_basis() {
-    let online = "{ application = 'before_matmul', match = 'blk.*.{attn_q,attn_output,ffn_down}.weight', signs = { seed = 1 } }";
-    let rotate = format!("hadamard = [{{ application = {{ fused = 'residual' }} }}, {online}]");
-    let project = reader();
-    for transforms in [&[][..], &[("equalize", "strength = 0.8"), ("rotate", &rotate)]] {
-        let [diagonal, measured] = [false, true].map(|covariance| {
-            let keys = format!("text = 'text.txt'\ncovariance = {covariance}");
-            let rest = [
-                ("quantize", "type = 'Q4_K'"),
-                ("evaluate", "text = 'text.txt'\njson = 'scores.json'"),
-            ];
-            project
-                .recipe(chain(&[&[LOAD, ("calibrate", &keys)], transforms, &rest].concat()))
-                .run(&[])
-                .succeeds();
-            project.json("dist/scores.json")["kld"].as_f64().unwrap()
-        });
-        assert!(measured < 0.6 * diagonal, "{measured} against {diagonal}");
-    }
-}
-
-#[test]
 fn an_unchanged_calibration_is_not_made_again() {
     let project = reader();
     let passes = |kind: &str, arguments: &[&str]| {
@@ -191,7 +169,8 @@ fn stats_finds_the_outlier_channel_of_an_input() {
 #[test]
 fn every_measurement_has_its_stored_hash_for_any_threads_and_instructions() {
     for (threads, simd) in threads_and_instruction_sets() {
-        let project = Project::with_text(&Llama { layers: 1, tied: true, ..Llama::READER }.build());
+        let project =
+            Project::with_model(&Llama { layers: 1, tied: true, ..Llama::READER }.build());
         project.write(
             "experts.gguf",
             Llama { layers: 1, experts: 3, ..Llama::READER }.build().to_bytes(),

@@ -76,7 +76,7 @@ fn transforms_are_applied_also_when_a_file_records_them() {
         { application = 'before_matmul', match = 'blk.*.{attn_q,ffn_down}.weight', signs = { seed = 2 } },
         { application = 'after_embedding_lookup', match = 'token_embd.weight', signs = { seed = 2 } }]";
     let encode = ("encode", "format = 'gguf'\npath = 'out.gguf'\nruntime = 'hadamard'");
-    let evaluate = ("evaluate", "text = 'text.txt'\nmax_kld = 1e-6");
+    let evaluate = ("evaluate", "text = 'text.txt'\nallow_calibration_text = true\nmax_kld = 1e-6");
     project.recipe(chain(&[
         LOAD,
         ("calibrate", "text = 'text.txt'"),

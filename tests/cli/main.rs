@@ -1,8 +1,10 @@
 //! End-to-end tests: each runs the binary in a temporary folder. One file per behaviour.
 
+mod built_in_texts;
 mod calibrate;
 mod damage;
 mod evaluate;
+mod feedback;
 mod gguf_output;
 mod importance;
 mod init;

@@ -94,7 +94,8 @@ fn bits_go_where_an_error_matters_and_the_lock_says_why() {
 fn the_prediction_is_near_the_measured_divergence() {
     let keys = "target = { bpw = 13 }\nrules = [{ match = ['token_embd.*', 'blk.0.*', '*.attn_*'], type = 'keep' }]";
     let project = reader();
-    let evaluate = ("evaluate", "text = 'text.txt'\njson = 'scores.json'");
+    let evaluate =
+        ("evaluate", "text = 'text.txt'\nallow_calibration_text = true\njson = 'scores.json'");
     project.recipe(chain(&[LOAD, CALIBRATE, ("quantize", keys), evaluate]));
     let printed = project.run(&[]).succeeds().stdout;
     let predicted: f64 = printed

@@ -214,7 +214,8 @@ def convert(folder, output, outtype="bf16", options=(), has_tokenizer=True, merg
             getattr(importlib.import_module(f"conversion.{module}"), name)._SHARED_INPUT_MERGES *= merges
         # The converter skips the text model, and with it the row of [IMG_BREAK] that mtmd needs.
         llava = importlib.import_module("conversion.llava").LlavaVisionModel
-        llava.filter_tensors = lambda item, skip=llava.filter_tensors: item if "embed_tokens" in item[0] else skip(item)
+        skip = llava.filter_tensors
+        llava.filter_tensors = staticmethod(lambda item: item if "embed_tokens" in item[0] else skip(item))
         main.main()
 
     run()

@@ -5,7 +5,7 @@ import peers
 import pytest
 from huggingface_hub.errors import HfHubHTTPError
 
-CALIBRATION = peers.ROOT / "pipelines/text/calibration.txt"
+CALIBRATION = peers.ROOT / "tests/peers/text/calibration.txt"
 
 
 @pytest.fixture(scope="session")

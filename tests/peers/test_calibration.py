@@ -9,8 +9,9 @@ import numpy as np
 import peers
 import pytest
 from divergence import divergence, predictions
+from texts import Text
 
-CALIBRATION, EVALUATION = (peers.ROOT / f"pipelines/text/{name}.txt" for name in ("calibration", "evaluation"))
+CALIBRATION, EVALUATION = (peers.ROOT / f"tests/peers/text/{name}.txt" for name in ("calibration", "evaluation"))
 
 
 def worst_difference(ours, theirs):
@@ -92,7 +93,7 @@ def test_a_sized_model_beats_the_preset_and_evaluate_agrees_with_llama_cpp(run_r
     release = {{ kind = "encode", input = "sized", format = "gguf", path = "ours.gguf" }}
     checked = {{ kind = "evaluate", input = "sized", text = '{EVALUATION}', chunks = 4, json = "ours.json" }}
     """)
-    text = EVALUATION.read_bytes()
+    text = Text.named(str(EVALUATION))
     expected = list(predictions(source, text, 4))
     ours = divergence(expected, out / "ours.gguf", text)
     assert ours < 0.8 * divergence(expected, theirs, text)

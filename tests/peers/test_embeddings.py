@@ -13,7 +13,7 @@ import transformers
 from huggingface_hub import snapshot_download
 from test_architectures import AS_F32, recipe
 
-TEXT = peers.ROOT / "pipelines/text"
+TEXT = peers.ROOT / "tests/peers/text"
 LINES = [line[:400] for line in (TEXT / "evaluation.txt").read_text().splitlines() if len(line) > 150][:24]
 QUERY = " ".join(LINES[3].split()[:8])
 FILES = [

@@ -11,8 +11,10 @@ import peers
 import pytest
 from divergence import divergence, predictions
 from recipes import Job
+from texts import Text
 
-TEXT = peers.ROOT / "pipelines/text/evaluation.txt"
+PATH = peers.ROOT / "tests/peers/text/evaluation.txt"
+TEXT = Text.named(str(PATH))
 PROJECTIONS = """{ match = ["blk.*.attn_{q,k,v,output}.weight", "blk.*.ffn_{gate,up,down}.weight"], \
 application = "before_matmul", signs = { seed = 1 } }"""
 EMBEDDING = '{ match = "token_embd.weight", application = "after_embedding_lookup", signs = { seed = 1 } }'
@@ -26,7 +28,7 @@ def generate(name, folder, tied):
     sizes = dict(hidden_size=192, intermediate_size=320, head_dim=48, tie_word_embeddings=tied)
     checkpoints.save(name, folder / "hf", sizes | MORE_SIZES.get(name, {}))
     checkpoints.convert(folder / "hf", folder / "bf16.gguf")
-    peers.run(peers.LLAMA / "llama-imatrix", "-m", "bf16.gguf", "-f", TEXT, "-c", 256, "--chunks", 4, "--no-ppl",
+    peers.run(peers.LLAMA / "llama-imatrix", "-m", "bf16.gguf", "-f", PATH, "-c", 256, "--chunks", 4, "--no-ppl",
               "-o", "imatrix.gguf", cwd=folder)
     return folder
 
@@ -60,20 +62,20 @@ def recipe(model, specs, runtime, kind="F32"):
 def test_equalized_and_fused_files_compute_the_same_in_llama_cpp(run_recipe, llama, specs):
     out = run_recipe(recipe(llama, specs, "any"))
     common = [peers.LLAMA / "llama-perplexity", "-c", 256, "--chunks", 1, "--kl-divergence-base", out / "base"]
-    peers.run(*common, "-m", out / "plain.gguf", "-f", TEXT)
+    peers.run(*common, "-m", out / "plain.gguf", "-f", PATH)
     printed = peers.run(*common, "-m", out / "changed.gguf", "--kl-divergence")
     assert abs(float(re.search(r"Mean\s+KLD:\s+(\S+)", printed)[1])) < 1e-4
 
 
 @pytest.mark.parametrize("specs", [[PROJECTIONS], [PROJECTIONS, EMBEDDING]], ids=["version 1", "tied"])
 def test_online_files_compute_the_same_in_a_hadamard_runtime(run_recipe, llama, specs):
-    out, text = run_recipe(recipe(llama, specs, "hadamard")), TEXT.read_bytes()
+    out, text = run_recipe(recipe(llama, specs, "hadamard")), TEXT
     assert divergence(list(predictions(out / "plain.gguf", text, 1)), out / "changed.gguf", text) < 1e-4
 
 
 def loss_ratios(pipe, model, folder, names, chunks):
     """Each job's KL divergence divided by llama-quantize's. The jobs are of one type."""
-    text, jobs = TEXT.read_bytes(), [Job(name) for name in names]
+    text, jobs = TEXT, [Job(name) for name in names]
     expected = list(predictions(model / "bf16.gguf", text, chunks))
     peers.run(*jobs[0].theirs(model, folder / "theirs.gguf", 2))
     theirs = divergence(expected, folder / "theirs.gguf", text)
@@ -90,7 +92,7 @@ def test_the_shipped_recipes_lose_less_than_llama_quantize(pipe, smollm2, tmp_pa
 
 @pytest.mark.parametrize(("name", "tied"), [("llama", False), ("qwen3", True), ("qwen3moe", False)])
 def test_each_architecture_computes_the_same_after_the_equalized_hadamard_recipe(run_recipe, tmp_path, name, tied):
-    model, text = generate(name, tmp_path, tied), TEXT.read_bytes()
+    model, text = generate(name, tmp_path, tied), TEXT
     peers.run(peers.LLAMA / "llama-quantize", model / "bf16.gguf", model / "f32.gguf", "F32")
     # On random weights, even Q8_0's rounding would hide a small fault in the transforms.
     unquantized = (peers.ROOT / "pipelines/hadamard-equalized.toml").read_text().replace('"Q8_0"', '"F32"')

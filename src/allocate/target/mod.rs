@@ -20,13 +20,13 @@ use crate::flow::Provenance;
 use crate::model::{Model, Tensor};
 use crate::quant::{Encoding, GgmlType};
 
-/// IQ4_NL, Q5_0 and Q5_1 are larger than similar types, but llama.cpp quantizes their input
-/// activations in smaller blocks.
-const DEFAULT_TYPES: [GgmlType; 15] = {
+/// Those that every runtime of GGUF has. The types with blocks of 32 are larger than similar ones,
+/// but llama.cpp quantizes their input activations in smaller blocks.
+const DEFAULT_TYPES: [GgmlType; 19] = {
     use GgmlType::*;
     [
-        IQ2_XXS, IQ2_XS, IQ2_S, Q2_K, IQ3_XXS, IQ3_S, Q3_K, IQ4_XS, IQ4_NL, Q4_K, Q5_0, Q5_K, Q5_1,
-        Q6_K, Q8_0,
+        IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, Q2_K, IQ3_XXS, IQ3_S, Q3_K, IQ4_XS, IQ4_NL, Q4_0,
+        Q4_K, Q4_1, Q5_0, Q5_K, Q5_1, Q6_K, Q8_0,
     ]
 };
 

@@ -1,21 +1,20 @@
 //! Predicts the KL divergence that each type would cause in each tensor, from a sample of rows.
 
-use std::ops::Range;
-
 use rayon::prelude::*;
 
 use crate::allocate::rounding::Rounder;
 use crate::arch::role::{EMBEDDING, Role};
 use crate::autograd::activation_block;
-use crate::calibrate::{Measured, Sensitivities, transform_inputs, undo};
+use crate::calibrate::{Calibration, Changes, Measured, Samples, Sensitivities};
 use crate::error::Result;
-use crate::flow::{Measurement, Provenance, TaskResult, TaskSpec};
-use crate::model::{Change, Model, Tensor};
+use crate::flow::{Measurement, Provenance, TaskSpec};
+use crate::model::{Model, Tensor};
 use crate::numeric::functions::{dot, peak};
 use crate::numeric::matrix::{Matrix, add_multiple};
 use crate::numeric::simd::dispatch;
 use crate::numeric::vectors::Vectors;
 use crate::quant::{Encoding, Loss};
+use crate::tensor::Shape;
 
 /// A tensor and its candidate types.
 #[derive(Clone)]
@@ -66,35 +65,29 @@ impl Subject {
     }
 
     /// The predicted KL divergence for each candidate type.
-    fn costs(&self, sensitivities: Option<&TaskResult<Sensitivities>>) -> Result<Vec<f64>> {
+    fn costs(&self, sensitivities: Option<&Sensitivities>) -> Result<Vec<f64>> {
         let shape = self.tensor.shape();
-        let mut sample: Vec<_> = shape.sample_rows().collect();
-        let mut exact = Matrix::zeros(0, shape.width());
-        for rows in &sample {
-            exact.values.extend(self.tensor.rows(rows.clone())?.values);
-        }
-        if shape.matrices() == 1 {
-            // Row numbers matter only for experts. One joined range reads the Cholesky factor once.
-            sample.truncate(1);
-            sample[0] = 0..exact.rows();
-        }
         let measured = Measured::of(&self.tensor).filter(|_| self.is_multiplied);
-        let product = sensitivities.zip(measured).and_then(|(cached, measured)| {
-            Some((*cached.value.products.get(&measured.index)?, cached, measured))
-        });
-        let probe = product
-            .filter(|_| shape.matrices() == 1)
-            .map(|(_, cached, measured)| Probe::new(&self.tensor, measured, cached, &exact))
-            .transpose()?;
+        let product = sensitivities.zip(measured).and_then(|(it, at)| it.products.get(&at.index));
+        // The sampled inputs are one expert's, so the rows are too.
+        let first = product.map_or(0, |it| it.expert * shape.matrix_rows());
+        let mut exact = Matrix::zeros(0, shape.width());
+        for rows in Shape::new(vec![shape.matrix_rows(), shape.width()])?.sample_rows() {
+            exact.values.extend(self.tensor.rows(first + rows.start..first + rows.end)?.values);
+        }
+        let samples = measured.map(|it| it.calibration.statistics.samples(it.index)).transpose()?;
+        let probe = measured.zip(samples.flatten());
+        let probe = probe.map(|(it, samples)| Probe::new(&self.tensor, it, samples, &exact));
+        let (probe, (rounder, share_left)) = (probe.transpose()?, self.rounder.for_sample());
 
-        let lookup =
-            sensitivities.zip(self.index).and_then(|(it, index)| it.value.lookups.get(&index));
+        let lookup = sensitivities.zip(self.index).and_then(|(it, index)| it.lookups.get(&index));
         let signal = square(&exact.values).max(f64::MIN_POSITIVE);
         let cost = |&kind: &Encoding| {
-            let (errors, loss) = self.errors(kind, &sample, &exact)?;
+            let (errors, loss) = self.errors(&rounder, kind, first, &exact)?;
             let weighted = loss.error / signal;
-            let in_product = probe.as_ref().map_or(weighted, |probe| probe.error(kind, &errors));
-            let in_product = product.map(|(product, ..)| product * in_product);
+            let in_product = (product.zip(probe.as_ref())).map(|(product, probe)| {
+                product.sensitivity * probe.error(kind, &errors, share_left)
+            });
             Ok(match (lookup, &probe) {
                 (Some(lookup), Some(probe)) => {
                     lookup * probe.plain_error(errors)? + in_product.unwrap_or(0.0)
@@ -108,27 +101,24 @@ impl Subject {
         costs.into_iter().map(|cost| Ok(cost?.min(1e30))).collect()
     }
 
-    /// Quantizes the sampled rows, and returns their errors (quantized − exact) and their loss.
+    /// Quantizes the sampled rows as if they were those from `first` on, and returns their errors
+    /// (quantized − exact) and their loss.
     fn errors(
         &self,
+        rounder: &Rounder,
         kind: Encoding,
-        sample: &[Range<usize>],
+        first: usize,
         exact: &Matrix,
     ) -> Result<(Matrix, Loss)> {
-        let (mut errors, mut loss) = (Matrix::zeros(0, exact.width), Loss::default());
-        for rows in sample {
-            let values = &exact.values[errors.values.len()..][..rows.len() * exact.width];
-            let mut rounded = values.to_vec();
-            if kind != self.tensor.node.encoding() {
-                let tile = self.rounder.round(kind, rows.clone(), values);
-                let about = format!("trying {kind} on some rows of `{}`", self.tensor.name);
-                rounded.copy_from_slice(tile.map_err(|fault| fault.about(about))?.values());
-            }
-            loss += self.rounder.loss(rows.clone(), values, &rounded)?;
-            add_multiple(&mut rounded, values, -1.0);
-            errors.values.extend(rounded);
+        let (rows, mut rounded) = (first..first + exact.rows(), exact.clone());
+        if kind != self.tensor.node.encoding() {
+            let tile = rounder.round(kind, rows.clone(), &exact.values);
+            let about = format!("trying {kind} on some rows of `{}`", self.tensor.name);
+            rounded.values.copy_from_slice(tile.map_err(|fault| fault.about(about))?.values());
         }
-        Ok((errors, loss))
+        let loss = rounder.loss(rows, &exact.values, &rounded.values)?;
+        add_multiple(&mut rounded.values, &exact.values, -1.0);
+        Ok((rounded, loss))
     }
 }
 
@@ -151,7 +141,7 @@ fn default_sensitivity(role: Role) -> f64 {
 /// Sampled input activations of a matrix, in its current basis. Errors are relative to the rows'
 /// norms in the basis of calibration, as sensitivities are.
 struct Probe<'a> {
-    changes: Vec<&'a dyn Change>,
+    changes: Changes<'a>,
     inputs: Matrix,
     vectors: Vectors,
     /// Each sampled row's weight in the mean of relative squared errors: 1 / (rows · ‖row‖²).
@@ -164,12 +154,12 @@ impl<'a> Probe<'a> {
     fn new(
         tensor: &'a Tensor,
         measured: &Measured,
-        cached: &TaskResult<Sensitivities>,
+        samples: Samples,
         exact: &Matrix,
     ) -> Result<Self> {
-        let changes = measured.changes(tensor);
-        let inputs = transform_inputs(&changes, cached.samples(measured.index, exact.width)?)?;
-        let squares: Vec<_> = undo(&changes, exact.clone())?.each_row().map(square).collect();
+        let changes = measured.input_changes(tensor, samples.expert);
+        let inputs = changes.inputs(samples.inputs)?;
+        let squares: Vec<_> = changes.undo(exact.clone())?.each_row().map(square).collect();
         let is_live = |square: f64| square > 1e-30;
         let live = squares.iter().filter(|&&square| is_live(square)).count() as f64;
         let share = |square| if is_live(square) { 1.0 / (live * square) } else { 0.0 };
@@ -183,18 +173,18 @@ impl<'a> Probe<'a> {
     }
 
     /// The relative squared error of the matmul's output, including the noise from the runtime's
-    /// 8-bit quantization of activations.
-    fn error(&self, kind: Encoding, errors: &Matrix) -> f64 {
+    /// 8-bit quantization of activations. Feedback between rows leaves `share_left` of the rest.
+    fn error(&self, kind: Encoding, errors: &Matrix, share_left: f64) -> f64 {
         let count = self.inputs.rows();
         let mut products = Matrix::zeros(errors.rows(), count);
         Vectors::of(errors.view()).add_dots(&self.vectors, &mut products.values, count);
         let noise = activation_block(kind).map_or(0.0, |block| self.noise(block));
-        (self.mean_square(&products) + noise) / count as f64
+        (share_left * self.mean_square(&products) + noise) / count as f64
     }
 
     /// The relative squared error of the rows themselves, as in an embedding lookup.
     fn plain_error(&self, errors: Matrix) -> Result<f64> {
-        Ok(self.mean_square(&undo(&self.changes, errors)?))
+        Ok(self.mean_square(&self.changes.undo(errors)?))
     }
 
     fn mean_square(&self, rows: &Matrix) -> f64 {
@@ -227,8 +217,7 @@ pub(super) fn task(
     subjects: Vec<Subject>,
     ancestors: &Provenance,
 ) -> Measurement<Vec<Vec<f64>>> {
-    let measured = model.tensors.iter().find_map(Measured::of);
-    let sensitivities = measured.map(|measured| measured.calibration.sensitivities.clone());
+    let sensitivities = Calibration::of(model).map(|it| it.sensitivities().clone());
     let asked = subjects
         .iter()
         .map(|it| format!("{} {:?} {:?}", it.tensor.name, it.types, it.rounder.effort));
@@ -248,7 +237,7 @@ pub(super) fn task(
         memory: widest * (4096 + if has_factors { 2 * widest } else { 0 }),
     };
     spec.task(move |context| {
-        let sensitivities = sensitivities.as_ref().map(|it| &**it.get());
+        let sensitivities = sensitivities.as_ref().map(|it| &it.get().value);
         let costs = |(done, subject): (usize, &Subject)| {
             (context.progress)(done as f64 / subjects.len() as f64)?;
             subject.costs(sensitivities)

@@ -1,8 +1,10 @@
 //! The texts that `calibrate` and `evaluate` run a model on, as chunks of tokens.
 
+mod built_in;
 mod framing;
 mod records;
 
+pub(crate) use built_in::{BuiltIn, CALIBRATION, EVALUATION};
 pub(crate) use framing::Purpose;
 use records::Record;
 
@@ -18,6 +20,9 @@ const MAX_TOKENS: usize = 1 << 20;
 
 /// Truncating a text changes its last few tokens, so this many extra are tokenized.
 const MARGIN: usize = 1024;
+
+/// The chunks of one text.
+pub(crate) type Chunks = Vec<Vec<u32>>;
 
 /// How to chunk a text.
 #[derive(Clone, Copy)]
@@ -47,9 +52,8 @@ impl Chunking {
         }
     }
 
-    /// Takes a chunk from each text in turn, so that all count equally. The result is in text
-    /// order.
-    pub fn select(self, texts: Vec<Vec<Vec<u32>>>) -> Result<Vec<Vec<u32>>> {
+    /// Takes a chunk from each text in turn, so that all count equally.
+    pub fn select(self, mut texts: Vec<Chunks>) -> Result<Vec<Chunks>> {
         let (whole, context) = (texts.iter().map(Vec::len).sum::<usize>(), self.context);
         let count = self.count.unwrap_or(whole);
         if count > whole {
@@ -64,13 +68,12 @@ impl Chunking {
             return Err(fault!("the text has more tokens than the limit of {MAX_TOKENS}")
                 .hint("take fewer with `chunks`"));
         }
-        let mut chunks: Vec<_> = (texts.into_iter().enumerate())
-            .flat_map(|(text, chunks)| (0..).zip(chunks).map(move |(turn, it)| (turn, text, it)))
-            .collect();
-        chunks.sort_by_key(|&(turn, text, _): &(usize, _, _)| (turn, text));
-        chunks.truncate(count);
-        chunks.sort_by_key(|&(turn, text, _)| (text, turn));
-        Ok(chunks.into_iter().map(|(.., chunk)| chunk).collect())
+        let turns = texts.iter().enumerate();
+        let mut turns: Vec<_> =
+            turns.flat_map(|(text, chunks)| (0..chunks.len()).map(move |it| (it, text))).collect();
+        turns.sort();
+        turns[count..].iter().for_each(|&(turn, text)| texts[text].truncate(turn));
+        Ok(texts)
     }
 }
 
@@ -80,13 +83,15 @@ impl<'a> Reader<'a> {
     }
 
     /// A file's first complete chunks, as many as could be used. The rest is not tokenized.
-    pub fn chunks(&self, file: &InputFile) -> Result<Vec<Vec<u32>>> {
-        let Chunking { context, count, purpose } = self.chunking;
+    pub fn chunks(&self, file: &InputFile) -> Result<Chunks> {
+        let Chunking { context, count, .. } = self.chunking;
         // One chunk past the limit shows that a text is too long.
         let count = count.unwrap_or(MAX_TOKENS / context + 1);
         let (text, name) = (decode(file)?, file.path().display());
         let tokens = match records::are_in(file.path(), &text) {
-            true => self.of_records(&text, count * context).map_err(|fault| fault.about(&name))?,
+            true => self
+                .of_records(&text, count * context, false)
+                .map_err(|fault| fault.about(&name))?,
             false => self.tokenize(&text, false, count * context)?,
         };
         file.release(0..file.bytes().len());
@@ -96,12 +101,34 @@ impl<'a> Reader<'a> {
                 fault!("{name} is too short: it has {found} tokens, and a chunk has {context}");
             return Err(fault.hint("use a longer text"));
         }
-        let framed = |chunk| purpose.frame(self.model, &self.tokenizer, chunk);
-        tokens.chunks_exact(context).take(count).map(framed).collect()
+        self.cut(&tokens)
     }
 
-    /// Tokenizes the records one after another, until there are `wanted` tokens.
-    fn of_records(&self, text: &str, wanted: usize) -> Result<Vec<u32>> {
+    /// The chunks of each built-in text. Without a count, it takes as many as suit the purpose.
+    pub fn built_in(&self, built_in: &BuiltIn) -> Result<Vec<Chunks>> {
+        let Chunking { context, count, .. } = self.chunking;
+        let wanted = count.unwrap_or(built_in.tokens.div_ceil(context));
+        let read = |&(name, text): &(&str, &str)| match records::are_in(name.as_ref(), text) {
+            true => self.cut(&self.of_records(text, wanted * context, true)?),
+            false => self.cut(&self.tokenize(text, false, wanted * context)?),
+        };
+        let texts = built_in.texts.iter().map(read).collect::<Result<Vec<_>>>()?;
+        let whole: usize = texts.iter().map(Vec::len).sum();
+        if whole < count.unwrap_or(1) {
+            let fault = fault!("the built-in text has only {whole} chunks of {context} tokens");
+            return Err(fault.hint("take fewer or shorter chunks, or name a `text`"));
+        }
+        Chunking { count: Some(wanted.min(whole)), ..self.chunking }.select(texts)
+    }
+
+    fn cut(&self, tokens: &[u32]) -> Result<Chunks> {
+        let framed = |chunk| self.chunking.purpose.frame(self.model, &self.tokenizer, chunk);
+        tokens.chunks_exact(self.chunking.context).map(framed).collect()
+    }
+
+    /// Tokenizes the records one after another, until there are `wanted` tokens. The built-in
+    /// conversations must suit any model, so those that its template cannot render become plain text.
+    fn of_records(&self, text: &str, wanted: usize, is_built_in: bool) -> Result<Vec<u32>> {
         let (mut tokens, mut template) = (Vec::new(), None);
         for (number, line) in (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty()) {
             let Some(lacking @ 1..) = wanted.checked_sub(tokens.len()) else { break };
@@ -115,9 +142,17 @@ impl<'a> Reader<'a> {
                 }
                 Record::Conversation { messages, tools } => {
                     let template = template.get_or_insert_with(|| ChatTemplate::of(self.model));
-                    let text = template.as_ref().map_err(Clone::clone)?.render(&messages, tools)?;
-                    records::check_rendered(&messages, &text)?;
-                    self.tokenize(&text, true, lacking)
+                    let template = template.as_ref().map_err(Clone::clone);
+                    match template.and_then(|it| it.render(&messages, tools)) {
+                        Err(_) if is_built_in => {
+                            self.tokenize(&records::transcript(&messages), false, lacking)
+                        }
+                        text => {
+                            let text = text?;
+                            records::check_rendered(&messages, &text)?;
+                            self.tokenize(&text, true, lacking)
+                        }
+                    }
                 }
             };
             let more: Vec<_> =

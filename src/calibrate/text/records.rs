@@ -122,6 +122,16 @@ pub fn check_rendered(messages: &[Value], text: &str) -> Result<()> {
     })
 }
 
+/// A conversation as plain text, for a model without a chat template.
+pub fn transcript(messages: &[Value]) -> String {
+    let turn = |message: &Value| {
+        let [role, content] = ["role", "content"].map(|key| message[key].as_str().unwrap_or(""));
+        let calls = message.get("tool_calls").map(Value::to_string).unwrap_or_default();
+        format!("{role}: {content}{calls}\n\n")
+    };
+    messages.iter().map(turn).collect()
+}
+
 /// Parses JSON that was stored as a string.
 fn unquoted(value: Value) -> Value {
     value.as_str().and_then(|text| serde_json::from_str(text).ok()).unwrap_or(value)

@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 
 pub(crate) use context::TaskContext;
 pub(crate) use parts::Carry;
-pub(crate) use result::{Floats, TaskResult};
+use result::TaskResult;
 
 use super::{Fact, Job};
 use crate::error::Result;

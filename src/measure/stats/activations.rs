@@ -26,12 +26,12 @@ pub(crate) fn task(tensors: &[&Tensor], big: Big) -> Option<Activations> {
         Big::Relative { sigma } => format!("{:x}s", sigma.to_bits()),
     };
     let spec = calibration
-        .network
+        .network()
         .task_spec(format!("activations-{}-{rule}", calibration.name), &calibration.batch);
     Some(spec.task(move |context| {
         let mut hook = ActivationHook { big, tallies: BTreeMap::new(), found: BTreeMap::new() };
-        let states = calibration.network.run(&calibration.batch, &mut hook, context.progress)?;
-        calibration.network.hook_head(&states, &mut hook)?;
+        let states = calibration.network().run(&calibration.batch, &mut hook, context.progress)?;
+        calibration.network().hook_head(&states, &mut hook)?;
         Ok(hook.found)
     }))
 }

@@ -10,20 +10,22 @@ use crate::quant::CholeskyFactor;
 const TOGETHER: usize = 8;
 
 pub(super) struct Dense<'a, S: Simd> {
-    factor: CholeskyFactor<'a>,
-    /// Each rounded column's error, measured from the value that feedback had moved it to.
+    factor: &'a CholeskyFactor<'a>,
+    /// Each rounded column's error, measured from the value that feedback had moved it to, and
+    /// divided by the column's scale.
     errors: Vec<F32s<S>>,
 }
 
 impl<'a, S: Simd> Dense<'a, S> {
-    pub fn new(simd: S, factor: CholeskyFactor<'a>) -> Self {
+    pub fn new(simd: S, factor: &'a CholeskyFactor<'a>) -> Self {
         Self { factor, errors: vec![splat(simd, 0.0); factor.costs().len()] }
     }
 
-    /// Updates the columns from `first` on to compensate for the errors of all before them.
+    /// Updates the columns from `first` on to compensate for the errors of all before them in
+    /// their span.
     #[inline(never)]
     pub fn catch_up(&self, simd: S, first: usize, values: &mut [F32s<S>]) {
-        let errors = &self.errors[..first];
+        let errors = &self.errors[first - self.factor.gains_into(first).len()..first];
         vectorize!(simd, {
             for (values, column) in values.chunks_mut(TOGETHER).zip((first..).step_by(TOGETHER)) {
                 let mut rows = [&[][..]; TOGETHER];
@@ -37,8 +39,8 @@ impl<'a, S: Simd> Dense<'a, S> {
                         shifts[at] += *error * rows[at][earlier];
                     }
                 }
-                for (value, shift) in values.iter_mut().zip(shifts) {
-                    *value += shift;
+                for (at, (value, shift)) in values.iter_mut().zip(shifts).enumerate() {
+                    *value += shift * self.factor.scale(column + at);
                 }
             }
         })
@@ -55,7 +57,7 @@ impl<'a, S: Simd> Dense<'a, S> {
     ) {
         for at in 0..COUNT {
             let (error, gains) = (errors[at], self.factor.gains_from(column + at));
-            self.errors[column + at] = error;
+            self.errors[column + at] = error * (1.0 / self.factor.scale(column + at));
             // Columns that were rounded together could not compensate for each other, so their
             // errors are updated instead.
             let (within, beyond) = gains.split_at(COUNT - 1 - at);

@@ -150,7 +150,14 @@ fn feedback_lowers_the_error_of_rotated_rows() {
 fn feedback_lowers_the_error_under_a_measured_covariance() {
     let (values, channels) = (Random::new(8).normals(20 * WIDTH), [1.0; WIDTH]);
     let covariance = some_covariance(WIDTH);
-    let numbers = CholeskyFactor::numbers(covariance.clone());
+    // The factor is that of the inputs before the columns were scaled.
+    let scales: Vec<_> = (0..WIDTH).map(|at| (1 << (at % 3)) as f32).collect();
+    let mut unscaled = covariance.clone();
+    (0..)
+        .zip(&mut unscaled.values)
+        .for_each(|(at, it)| *it *= scales[at / WIDTH] * scales[at % WIDTH]);
+    let numbers = CholeskyFactor::numbers(unscaled);
+    let factor = CholeskyFactor::new(&numbers, WIDTH, scales);
     for kind in block_types() {
         let error = |factor| {
             let weights =
@@ -162,7 +169,7 @@ fn feedback_lowers_the_error_under_a_measured_covariance() {
             add_product(&mut weighted, WIDTH, View::of(&errors, WIDTH), covariance.view(), 1.0);
             errors.iter().zip(weighted).map(|(error, weighted)| error * weighted).sum::<f32>()
         };
-        let (with, without) = (error(Some(CholeskyFactor::new(WIDTH, &numbers))), error(None));
+        let (with, without) = (error(Some(&factor)), error(None));
         assert!(with < 0.7 * without, "{kind}: {with} and {without}");
     }
 }

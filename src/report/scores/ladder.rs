@@ -7,7 +7,7 @@ use minijinja::{Value, context};
 use plotters::prelude::*;
 
 use crate::flow::{Measurement, Output};
-use crate::measure::scores::Scores;
+use crate::measure::scores::Evaluation;
 use crate::model::Model;
 use crate::report::page;
 use crate::report::page::plot::{Axis, DATA, PARTS, chart, extent, svg};
@@ -26,7 +26,7 @@ pub(crate) struct Rung {
     /// The size of its tensors, without any header.
     bytes: usize,
     bits_per_weight: f64,
-    scores: Measurement<Scores>,
+    scores: Measurement<Evaluation>,
     max_kld: Option<f64>,
 }
 
@@ -36,8 +36,7 @@ impl Ladders {
         let rungs = self.0.entry(path.into()).or_default();
         rungs.push(rung);
         rungs.sort_by_key(|rung| rung.bytes);
-        let name = model.metadata.get("general.name").and_then(|name| name.as_str());
-        let (name, rungs) = (name.unwrap_or("Model").to_owned(), rungs.clone());
+        let (name, rungs) = (model.name().to_owned(), rungs.clone());
         let jobs = rungs.iter().flat_map(|rung| rung.scores.needs()).collect();
         Output::report(Some(path.into()), jobs, move || Ok(render(&name, &rungs).into()))
     }
@@ -47,7 +46,7 @@ impl Rung {
     pub fn new(
         label: &str,
         model: &Model,
-        scores: Measurement<Scores>,
+        scores: Measurement<Evaluation>,
         max_kld: Option<f64>,
     ) -> Self {
         let bytes = model.tensors.iter().map(|tensor| tensor.node.bytes()).sum();
@@ -62,9 +61,20 @@ impl Rung {
     }
 
     fn row(&self) -> Value {
-        let scores = self.scores.get().value;
+        let (scores, texts) = (self.scores.get().value.all, &self.scores.get().value.texts);
+        let texts = texts.iter().map(|text| {
+            context! {
+                name => &*text.name,
+                kld => format!("{:.5} ± {:.5}", text.scores.kld, text.scores.kld_stderr),
+                p99 => format!("{:.4}", text.scores.kld_p99),
+                max => format!("{:.3}", text.scores.kld_max),
+                agreement => format!("{:.1}%", 100.0 * text.scores.top1_agreement),
+                tokens => HumanCount(text.scores.tokens as u64).to_string(),
+            }
+        });
         context! {
             label => &*self.label,
+            texts => Vec::from_iter(texts),
             size => DecimalBytes(self.bytes as u64).to_string(),
             bits => format!("{:.2}", self.bits_per_weight),
             kld => format!("{:.5} ± {:.5}", scores.kld, scores.kld_stderr),
@@ -89,7 +99,9 @@ fn plot(rungs: &[Rung]) -> String {
     let height = |kld: f64| (libm::log10(kld.max(FLOOR)) * f64::from(PARTS)) as i32;
     let points: Vec<_> = rungs
         .iter()
-        .map(|rung| ((rung.bytes / 1000).min(1 << 30) as i32, height(rung.scores.get().value.kld)))
+        .map(|rung| {
+            ((rung.bytes / 1000).min(1 << 30) as i32, height(rung.scores.get().value.all.kld))
+        })
         .collect();
     let (x, y) = extent(&points);
     let margin = x.end / 20 + 1;

@@ -59,8 +59,8 @@ impl Change for Hadamard {
         self.node(node, true)
     }
 
-    fn mixes_columns(&self) -> bool {
-        self.side == Side::Inputs
+    fn is_rotation(&self) -> bool {
+        true
     }
 }
 

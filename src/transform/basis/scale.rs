@@ -62,6 +62,10 @@ impl Change for Scale {
         self.side == Side::Inputs
     }
 
+    fn is_rotation(&self) -> bool {
+        false
+    }
+
     fn undo(&self, node: &Node) -> Node {
         Self { factors: Self::inverse(&self.factors), ..*self }.apply(node)
     }

@@ -1,0 +1,120 @@
+//! Reads back what the forward and the backward pass measured.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::hessian::Spans;
+use super::moments::{self, Moments};
+use super::sensitivity::{self, Sensitivities};
+use super::split::{has_held_out, split};
+use super::tally::{self, SAMPLES};
+use crate::error::Result;
+use crate::flow::Measurement;
+use crate::numeric::matrix::{Matrix, add_multiple};
+use crate::runner::{Batch, Network};
+
+pub(crate) struct Statistics {
+    pub network: Arc<Network>,
+    pub moments: Measurement<Moments>,
+    pub sensitivities: Measurement<Sensitivities>,
+    pub has_covariance: bool,
+    pub has_held_out: bool,
+}
+
+/// Tokens of one expert, drawn in proportion to what an error costs at them.
+pub(crate) struct Samples {
+    pub expert: usize,
+    /// Each row has a mean square of 1.
+    pub inputs: Matrix,
+    /// Likewise, at the matrix's output, if its Fisher information is measured.
+    pub gradients: Option<Matrix>,
+}
+
+impl Statistics {
+    pub(super) fn new(network: Network, batch: &Batch, name: &str, has_covariance: bool) -> Self {
+        let (network, uses) = (Arc::new(network), split(batch, has_covariance));
+        Self {
+            moments: moments::task(network.clone(), batch.clone(), uses.clone(), name),
+            sensitivities: sensitivity::task(network.clone(), batch, &uses, name),
+            network,
+            has_covariance,
+            has_held_out: has_held_out(&uses),
+        }
+    }
+
+    pub(super) fn input_spans(&self, index: usize) -> Spans {
+        Spans::of_inputs(self.network.model.tensors[index].shape())
+    }
+
+    pub(super) fn output_spans(&self, index: usize) -> Option<Spans> {
+        tally::output_spans(&self.network, index)
+    }
+
+    /// The tensor under which the Hessian of this one's input is kept.
+    pub(super) fn owner(&self, index: usize) -> usize {
+        self.moments.get().value[&index].hessian.unwrap_or(index)
+    }
+
+    /// An expert counts as having seen this many more tokens, with its layer's covariance.
+    fn prior_tokens(&self, index: usize) -> f32 {
+        self.input_spans(index).span as f32 / 2.0
+    }
+
+    /// The Hessian of one span of an expert's inputs.
+    pub(super) fn hessian(
+        &self,
+        index: usize,
+        expert: usize,
+        part: &Range<usize>,
+    ) -> Result<Matrix> {
+        let (moments, spans) = (self.moments.get(), self.input_spans(index));
+        let (counts, file) = (&moments.value[&index].counts, self.owner(index).to_string());
+        // After those of the experts comes their sum.
+        let stored = counts.len() + usize::from(counts.len() > 1);
+        let sums = moments.floats(&file, stored * spans.length())?;
+        let of = |expert: usize| spans.unpack(&sums.get()[expert * spans.length()..], part);
+        let mut hessian = of(expert);
+        if counts.len() > 1 {
+            let tokens = counts.iter().map(|&count| count as f32).sum::<f32>().max(1.0);
+            let share = self.prior_tokens(index) / tokens;
+            add_multiple(&mut hessian.values, &of(counts.len()).values, share);
+        }
+        Ok(hessian)
+    }
+
+    /// How many times the damping of the sampled expert this one needs. The noise in a covariance
+    /// falls with the root of its tokens.
+    pub(super) fn scarcity(&self, index: usize, expert: usize) -> f32 {
+        let (counts, products) =
+            (&self.moments.get().value[&index].counts, &self.sensitivities.get().value.products);
+        let sampled = products.get(&self.owner(index)).map_or(expert, |it| it.expert);
+        let tokens = |expert: usize| counts[expert] as f32 + self.prior_tokens(index);
+        (tokens(sampled) / tokens(expert)).sqrt()
+    }
+
+    /// The Fisher information of one span of a matrix's outputs. Experts share theirs.
+    pub(super) fn fisher(&self, index: usize, part: &Range<usize>) -> Result<Option<Matrix>> {
+        let measured = self.sensitivities.get();
+        let spans = self.output_spans(index).filter(|_| measured.value.fishers.contains(&index));
+        let unpack = |spans: Spans| {
+            Ok(spans
+                .unpack(measured.floats(&tally::fisher_file(index), spans.length())?.get(), part))
+        };
+        spans.map(unpack).transpose()
+    }
+
+    /// `None` for a matrix that no gradient reaches.
+    pub fn samples(&self, index: usize) -> Result<Option<Samples>> {
+        let measured = self.sensitivities.get();
+        let Some(product) = measured.value.products.get(&index) else { return Ok(None) };
+        let read = |file: String, width: usize| -> Result<_> {
+            Ok(Matrix { width, values: measured.floats(&file, SAMPLES * width)?.get().into() })
+        };
+        let spans = self.output_spans(index).filter(|_| measured.value.fishers.contains(&index));
+        Ok(Some(Samples {
+            expert: product.expert,
+            inputs: read(tally::inputs_file(index), self.input_spans(index).width)?,
+            gradients: spans.map(|it| read(tally::gradients_file(index), it.width)).transpose()?,
+        }))
+    }
+}
