@@ -19,6 +19,8 @@ pub(crate) struct Fault {
     pub span: Option<SourceSpan>,
     /// Whether it is a warning that `--quiet` does not hide.
     pub is_always_shown: bool,
+    /// Whether a gate gave it. The files are then sound, and the next run may use them.
+    pub is_verdict: bool,
 }
 
 /// Builds a [`Fault`] from a format string.
@@ -29,7 +31,12 @@ pub(crate) use fault;
 
 impl Fault {
     pub fn new(message: impl Into<String>) -> Self {
-        Self { message: message.into(), hint: None, key: None, span: None, is_always_shown: false }
+        let (hint, key, span, is_always_shown, is_verdict) = Default::default();
+        Self { message: message.into(), hint, key, span, is_always_shown, is_verdict }
+    }
+
+    pub fn verdict(self) -> Self {
+        Self { is_verdict: true, ..self }
     }
 
     /// A failed file operation: `Fault::io("read", path, error)`.

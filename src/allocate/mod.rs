@@ -4,6 +4,7 @@ mod choice;
 pub(crate) mod diagnostics;
 mod eligible;
 mod head;
+mod label;
 mod mix;
 mod names;
 mod presets;
@@ -14,7 +15,8 @@ mod tests;
 
 pub(crate) use choice::{Basis, Policy, Rule};
 pub(crate) use eligible::Fallback;
-pub(crate) use names::{PresetName, Type, TypeName};
-pub(crate) use presets::set_file_type;
+pub(crate) use label::{label_of, set_file_type};
+pub(crate) use names::{Aim, PresetName, Type, TypeName};
+pub(crate) use presets::Preset;
 pub(crate) use rounding::{Rounder, round_all};
 pub(crate) use target::{Budget, Planning, SizeTarget, TargetStatus};

@@ -6,6 +6,7 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 
 use super::presets::Preset;
 use crate::error::{Result, fault};
+use crate::format::parse_size;
 use crate::quant::{Encoding, GgmlType, Grid, Scales};
 
 /// A type in any of its forms. `KEEP` says whether `"keep"` is one.
@@ -81,8 +82,23 @@ pub(crate) struct PresetName(String);
 impl PresetName {
     pub fn parse(&self) -> Result<&'static Preset> {
         let name = self.0.as_str();
-        Preset::from_name(name)
-            .ok_or_else(|| fault!("unknown preset `{name}`").suggest(name, Preset::names()))
+        let unknown = || fault!("unknown preset `{name}`").hint("one is Q4_K_M");
+        Preset::from_name(name).ok_or_else(|| unknown().suggest(name, Preset::names()))
+    }
+}
+
+/// A size, in bytes or as that of a preset.
+pub(crate) enum Aim {
+    Preset(&'static Preset),
+    Bytes(u64),
+}
+
+impl Aim {
+    pub fn parse(text: &str) -> Result<Self> {
+        match text.starts_with(char::is_alphabetic) {
+            true => PresetName(text.into()).parse().map(Self::Preset),
+            false => Ok(Self::Bytes(parse_size(text)? as u64)),
+        }
     }
 }
 
@@ -102,7 +118,10 @@ impl JsonSchema for PresetName {
     }
 
     fn json_schema(_: &mut SchemaGenerator) -> Schema {
-        names_in_any_case("A preset of llama-quantize, in any letter case.", Preset::names())
+        names_in_any_case(
+            "A preset of llama-quantize, or its `_L` or `_XL` variant, in any letter case.",
+            Preset::names(),
+        )
     }
 }
 

@@ -1,14 +1,14 @@
 //! The presets of llama-quantize (`src/llama-quant.cpp` at commit f5e6915c2), as data.
 
-use super::choice::Choice;
-use super::diagnostics::bytes_by_type;
+use std::sync::LazyLock;
+
 use super::mix::When::{self, *};
 use crate::arch::role::Role::{self, *};
-use crate::format::gguf::{Metadata, Value};
 use crate::quant::Encoding;
 use crate::quant::GgmlType::{self, *};
 
 /// A mix of types: llama.cpp's `llama_ftype`.
+#[derive(Clone)]
 pub(crate) struct Preset {
     pub name: &'static str,
     /// Its `general.file_type`.
@@ -18,6 +18,8 @@ pub(crate) struct Preset {
     /// The preset's own exceptions, which apply between its family's two lists.
     own: &'static [Exception],
     pub(super) family: Family,
+    /// Whether the embedding and the head are Q8_0.
+    has_large_ends: bool,
 }
 
 /// Tensors in this role take this type when all the conditions hold. The first that applies wins.
@@ -72,7 +74,14 @@ const fn preset(
     family: Family,
     own: &'static [Exception],
 ) -> Preset {
-    Preset { name, file_type: Some(file_type), base: Some(base), own, family }
+    Preset {
+        name,
+        file_type: Some(file_type),
+        base: Some(base),
+        own,
+        family,
+        has_large_ends: false,
+    }
 }
 
 const MIXTRAL_OUTPUT: Exception = (Output, &[EightExperts, NotFalcon], Q5_K);
@@ -180,59 +189,58 @@ const PRESETS: &[Preset] = {
         preset("Q2_0", 41, Q2_0, Standard, &[(Embedding, &[], Q4_K)]),
         preset("Q1_0", 40, Q1_0, Standard, &[]),
         preset("MXFP4_MOE", 38, Q8_0, Mxfp4Moe, &[]),
-        Preset { name: "COPY", file_type: None, base: None, own: &[], family: Plain },
+        Preset { name: "COPY", file_type: None, base: None, own: &[], family: Plain, has_large_ends: false },
     ]
 };
 
 const ALIASES: &[(&str, &str)] = &[("Q3_K", "Q3_K_M"), ("Q4_K", "Q4_K_M"), ("Q5_K", "Q5_K_M")];
 
+/// Publishers make these by llama-quantize's `--output-tensor-type` and `--token-embedding-type`.
+const WITH_LARGE_ENDS: [(&str, &str); 5] = [
+    ("Q6_K_L", "Q6_K"),
+    ("Q5_K_L", "Q5_K_M"),
+    ("Q4_K_L", "Q4_K_M"),
+    ("Q3_K_XL", "Q3_K_L"),
+    ("Q2_K_L", "Q2_K"),
+];
+
+static ALL: LazyLock<Vec<Preset>> = LazyLock::new(|| {
+    let variant = |(name, base)| {
+        let base = PRESETS.iter().find(|it| it.name == base)?;
+        Some(Preset { name, has_large_ends: true, ..base.clone() })
+    };
+    PRESETS.iter().cloned().chain(WITH_LARGE_ENDS.into_iter().filter_map(variant)).collect()
+});
+
 impl Preset {
     pub fn names() -> impl Iterator<Item = &'static str> {
-        PRESETS.iter().map(|preset| preset.name).chain(ALIASES.iter().map(|(alias, _)| *alias))
+        ALL.iter().map(|preset| preset.name).chain(ALIASES.iter().map(|(alias, _)| *alias))
     }
 
     pub fn from_name(name: &str) -> Option<&'static Self> {
         let alias = ALIASES.iter().find(|(alias, _)| alias.eq_ignore_ascii_case(name));
         let name = alias.map_or(name, |(_, name)| name);
-        PRESETS.iter().find(|preset| preset.name.eq_ignore_ascii_case(name))
+        ALL.iter().find(|preset| preset.name.eq_ignore_ascii_case(name))
     }
 
     pub(super) fn exceptions(&self) -> impl Iterator<Item = &'static Exception> {
+        const ENDS: &[Exception] = &[(Head, &[], Q8_0), (Embedding, &[], Q8_0)];
         let [before, after] = self.family.exceptions();
-        [before, self.own, after].into_iter().flatten()
+        [if self.has_large_ends { ENDS } else { &[] }, before, self.own, after]
+            .into_iter()
+            .flatten()
     }
-}
 
-/// Sets `general.file_type` and `general.quantization_version`, unless COPY changed nothing.
-pub(crate) fn set_file_type(
-    metadata: &mut Metadata,
-    choices: &[Choice<'_>],
-    preset: Option<&Preset>,
-) {
-    /// The version of ggml's block layouts.
-    const QUANTIZATION_VERSION: u32 = 2;
-    let only_copies = preset.is_some_and(|preset| preset.base.is_none());
-    if only_copies && choices.iter().all(Choice::is_copy) {
-        return;
+    /// Floats gain nothing, and some types are only for models that were trained in them.
+    pub fn gains_by_transforms(&self) -> bool {
+        let is_exact =
+            matches!(self.base, None | Some(F32 | F16 | BF16 | TQ1_0 | TQ2_0 | Q1_0 | Q2_0));
+        !is_exact && self.family != Family::Mxfp4Moe
     }
-    let file_type = preset.and_then(|preset| preset.file_type).or_else(|| {
-        let (most, _) = *bytes_by_type(choices).first()?;
-        file_type_of(most)
-    });
-    metadata.insert("general.quantization_version".into(), Value::U32(QUANTIZATION_VERSION));
-    match file_type {
-        Some(file_type) => metadata.insert("general.file_type".into(), Value::U32(file_type)),
-        None => metadata.shift_remove("general.file_type"),
-    };
-}
 
-/// The `general.file_type` of a file that is mostly of one type.
-fn file_type_of(encoding: Encoding) -> Option<u32> {
-    match encoding {
-        Encoding::Ggml(MXFP4) => Some(38),
-        Encoding::Ggml(NVFP4) => Some(39),
-        Encoding::Ggml(F8_E4M3) => Some(42),
-        other => Preset::from_name(&other.to_string())?.file_type,
+    /// Whether its bytes leave a target no better mix.
+    pub fn is_best_mix(&self) -> bool {
+        !self.gains_by_transforms() || self.base == Some(Q8_0)
     }
 }
 

@@ -60,8 +60,21 @@ impl fmt::Display for Error {
 impl std::error::Error for Error {}
 
 impl Diagnostic {
-    pub(crate) fn warning(fault: Fault, recipe: &Arc<Text>) -> Self {
-        Self { fault, severity: Severity::Warning, recipe: Some(recipe.clone()) }
+    /// Warnings about one place in the recipe become one, with a line for each.
+    pub(crate) fn warnings<'a>(
+        faults: impl Iterator<Item = &'a Fault>,
+        recipe: &Arc<Text>,
+    ) -> Vec<Self> {
+        let mut groups: Vec<Fault> = Vec::new();
+        for fault in faults {
+            match groups.iter_mut().find(|it| (it.span, &it.hint) == (fault.span, &fault.hint)) {
+                Some(group) => group.message += &format!("\n{}", fault.message),
+                None => groups.push(fault.clone()),
+            }
+        }
+        let warning =
+            |fault| Self { fault, severity: Severity::Warning, recipe: Some(recipe.clone()) };
+        groups.into_iter().map(warning).collect()
     }
 
     /// What is wrong.

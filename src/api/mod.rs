@@ -1,14 +1,18 @@
 //! The library's public API. It must stay stable, so it is small and its fields are private.
 
+mod cache;
 mod error;
 mod inspect;
 mod run;
+mod starter;
 mod verify;
 
 pub use crate::exec::{Observer, Shard};
+pub use cache::{clear_cache, describe_cache};
 pub use error::{Diagnostic, Error};
 pub use inspect::Description;
 pub use run::{Options, Plan, Recipe, Summary};
+pub use starter::Starter;
 pub use verify::{Verification, Verified};
 
 /// The JSON schema of recipes, which editors and [`Recipe::read`] both use.
@@ -16,9 +20,9 @@ pub fn schema() -> String {
     format!("{:#}", crate::recipe::schema())
 }
 
-/// A commented recipe that suits the model at `source`, which is what `load` takes.
+/// The recipe of a plain [`Starter`], to be saved in the working directory.
 pub fn starter_recipe(source: &str) -> Result<String, Error> {
-    Ok(crate::report::starter::recipe(source)?)
+    Starter::new(source).recipe(".")
 }
 
 fn json(document: &impl serde::Serialize) -> String {

@@ -8,6 +8,7 @@ use std::time::Instant;
 
 use super::{Diagnostic, Error, json};
 use crate::exec::{Observer, Shard};
+use crate::flow::Cache;
 use crate::plan::{self, PlanReport, ReleaseFiles, Setup};
 use crate::recipe::{self, Graph, Text};
 use crate::release::lock::Lock;
@@ -41,12 +42,12 @@ impl Recipe {
         let lock = options.locked.then(|| Lock::read(&out.join(ReleaseFiles::of(&recipe).lock)));
         let lock = lock.transpose().map_err(|fault| fault.hint(hint))?;
         let moved = lock.as_ref().map(Lock::pins).unwrap_or_default();
-        let setup = Setup { recipe, out, only, moved, quiet: options.quiet, ..Setup::default() };
+        let (quiet, cache) = (options.quiet, options.cache.clone());
+        let setup = Setup { recipe, out, only, moved, quiet, cache, ..Setup::default() };
         let plan = plan::Plan::new(self.graph.clone(), setup)
             .map_err(|faults| Error::in_recipe(faults, Some(&self.text)))?;
-        let warning = |fault: &crate::error::Fault| Diagnostic::warning(fault.clone(), &self.text);
         let warnings = plan.warnings.iter().filter(|it| !options.quiet || it.is_always_shown);
-        let warnings = warnings.map(warning).collect();
+        let warnings = Diagnostic::warnings(warnings, &self.text);
         Ok(Plan { plan, options: options.clone(), lock, warnings, began })
     }
 }
@@ -60,6 +61,7 @@ pub struct Options {
     locked: bool,
     quiet: bool,
     shard: Option<Shard>,
+    cache: Cache,
 }
 
 impl Options {
@@ -72,10 +74,12 @@ impl Options {
             locked: false,
             quiet: false,
             shard: None,
+            cache: Cache::default(),
         }
     }
 
     /// Runs only the stages named this way, and what they need. The lock keeps its other entries.
+    /// `stage[name=value]` names the repeats with that value.
     #[must_use]
     pub fn only(mut self, stage: impl Into<String>) -> Self {
         self.only.push(stage.into());
@@ -107,6 +111,12 @@ impl Options {
         Self { shard: Some(shard), ..self }
     }
 
+    /// Keeps measurements in this folder, in place of the cache that all runs share.
+    #[must_use]
+    pub fn cache(self, folder: impl Into<PathBuf>) -> Self {
+        Self { cache: Cache(folder.into()), ..self }
+    }
+
     fn settings(&self) -> Settings {
         Settings { threads: self.threads, shard: self.shard, expected: None }
     }
@@ -131,6 +141,11 @@ impl Plan {
     /// What `pipe plan --json` prints.
     pub fn to_json(&self) -> String {
         json(&self.report())
+    }
+
+    /// Each tensor's type and the reason for it, which `pipe plan --tensors` adds.
+    pub fn tensors(&self) -> String {
+        self.report().tensors()
     }
 
     /// The stages and the passes as a Mermaid flowchart, which `pipe plan --graph` prints.

@@ -36,6 +36,8 @@ pub(super) fn task(statistics: Arc<Statistics>, name: &str) -> Measurement<Dampi
     let widest = statistics.network.widest_input();
     let spec = TaskSpec {
         name: format!("dampings-{name}"),
+        phase: "factoring covariances",
+        disk: 0,
         needs: [statistics.moments.needs(), statistics.sensitivities.needs()].concat(),
         cost: 0.04 * libm::pow(widest as f64, 3.0) + 2e8 * statistics.network.layers() as f64,
         memory: 10 * widest * widest,

@@ -28,11 +28,13 @@ pub(super) fn task(
     name: &str,
 ) -> Measurement<()> {
     let network = statistics.network.clone();
-    let shapes = network.matrices().map(|index| network.model.tensors[index].shape());
+    let widths = || network.distinct_inputs().filter(|it| it.matrices() == 1).map(|it| it.width());
     let spec = TaskSpec {
         name: format!("factors-{name}"),
         needs: dampings.needs(),
-        cost: shapes.filter(|it| it.matrices() == 1).map(|it| 0.7 * cost(it.width())).sum(),
+        phase: "factoring covariances",
+        cost: widths().map(cost).sum(),
+        disk: widths().map(|it| 4 * CholeskyFactor::length(it)).sum(),
         memory: 11 * network.widest_input().pow(2),
     };
     spec.task(move |context| {

@@ -40,6 +40,8 @@ impl Feedback {
             let spec = TaskSpec {
                 name: format!("factor-{}", name()),
                 needs: feedback.common_needs(),
+                phase: "factoring covariances",
+                disk: 4 * CholeskyFactor::length(width),
                 cost: factor::cost(width),
                 memory: 11 * width * width,
             };

@@ -13,6 +13,7 @@ use crate::flow::{Carry, Measurement, TaskContext};
 use crate::numeric::matrix::add_multiple;
 use crate::quant::Importance;
 use crate::runner::{Batch, Hook, Network};
+use crate::tensor::Shape;
 
 /// The sums for each matrix, by tensor index.
 pub(crate) type Moments = BTreeMap<usize, Sums>;
@@ -56,12 +57,15 @@ pub(super) fn task(
     let covariance = uses.iter().any(|it| it.hessian);
     let mut spec = network.task_spec(
         format!("{}-{name}", if covariance { "covariance" } else { "importance" }),
+        "calibrating",
         &batch,
     );
     if covariance {
-        let shapes = network.matrices().map(|index| network.model.tensors[index].shape());
-        let most = shapes.map(|it| it.matrices() * Spans::of_inputs(it).length()).max();
-        (spec.cost, spec.memory) = (1.6 * spec.cost, spec.memory + 6 * most.unwrap_or(0));
+        let numbers = |it: &Shape| it.matrices() * Spans::of_inputs(it).length();
+        let sizes = Vec::from_iter(network.distinct_inputs().map(numbers));
+        spec.cost *= 1.6;
+        spec.memory += 6 * sizes.iter().max().unwrap_or(&0);
+        spec.disk += 4 * sizes.iter().sum::<usize>();
     }
     spec.task(move |context| {
         let start = || Ok(Carry { value: Moments::new(), matrices: network.embed(&batch)? });

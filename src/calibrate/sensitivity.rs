@@ -12,7 +12,7 @@ use std::sync::Arc;
 use rayon::prelude::*;
 
 use super::split::Uses;
-use super::tally::Tally;
+use super::tally::{SAMPLES, Tally, output_spans};
 use crate::autograd::{Matmul, Record};
 use crate::error::Result;
 use crate::flow::{Measurement, TaskContext};
@@ -57,7 +57,16 @@ pub(super) fn task(
     let labelled = |it: &Sequence| Sequence::new(it.tokens.clone(), |at| at >= it.tokens.len() / 8);
     let (batch, uses): (Vec<_>, Vec<_>) = used.map(|(it, uses)| (labelled(it), *uses)).unzip();
     let batch = Batch::from_iter(batch);
-    let mut spec = network.task_spec(format!("sensitivity-{name}"), &batch);
+    let mut spec = network.task_spec(format!("sensitivity-{name}"), "measuring gradients", &batch);
+    let has_fisher = uses.iter().any(|it| it.fisher);
+    let numbers = |index: usize| {
+        let outputs = output_spans(&network, index).filter(|_| has_fisher);
+        SAMPLES * network.model.tensors[index].shape().width()
+            + outputs.map_or(0, |it| it.length() + SAMPLES * it.width)
+    };
+    // Each block's states make way for its results.
+    spec.disk +=
+        (network.layers() * spec.disk).max(4 * network.matrices().map(numbers).sum::<usize>());
     (spec.cost, spec.memory) = (3.5 * spec.cost, 2 * spec.memory);
     spec.task(move |context| measure(&network, &batch, &uses, context))
 }

@@ -1,6 +1,6 @@
-//! Frees the space of cached measurements and partial outputs that no run will ask for again.
+//! Frees the space of partial outputs that no run will ask for again.
 //!
-//! A recipe's runs share one cache whatever their `--set` values. So a shard reserves the entries
+//! A recipe's runs share one folder whatever their `--set` values. So a shard reserves the entries
 //! that it uses, and they outlive other runs until its own recipe and values are assembled.
 
 use std::collections::BTreeSet;
@@ -10,11 +10,10 @@ use std::time::Duration;
 
 use sha2::{Digest, Sha256};
 
+use super::donors::Donors;
 use super::folder::OutputFolder;
-use super::tasks::PARTIAL;
 use crate::error::{Fault, Result};
-use crate::flow::Job;
-use crate::plan::{Artifact, Plan, with_needs};
+use crate::plan::{Artifact, Plan};
 
 /// Shards that are not assembled within this time count as abandoned.
 const RESERVATION: Duration = Duration::from_secs(14 * 24 * 60 * 60);
@@ -22,8 +21,7 @@ const RESERVATION: Duration = Duration::from_secs(14 * 24 * 60 * 60);
 /// Makes an empty file for each entry, in a folder that stands for the recipe and its values.
 pub(crate) fn reserve(folder: &OutputFolder, plan: &Plan) -> Result<()> {
     let own = own_reservations(folder, plan);
-    let mut names =
-        task_names(plan).into_iter().chain(plan.artifacts.iter().map(Artifact::fingerprint));
+    let mut names = plan.artifacts.iter().map(Artifact::fingerprint);
     fs::create_dir_all(&own)
         .and_then(|()| names.try_for_each(|name| File::create(own.join(name)).map(drop)))
         .map_err(|cause| Fault::io("write to the folder", &own, cause))
@@ -37,30 +35,15 @@ pub(crate) fn end_reservations(folder: &OutputFolder, plan: &Plan) {
     let _ = fs::remove_dir(reservations(folder));
 }
 
-pub(crate) fn remove_other_measurements(folder: &OutputFolder, plan: &Plan) {
-    remove_others(folder, plan, &plan.task_cache, task_names(plan));
-}
-
-pub(crate) fn remove_other_partial_files(folder: &OutputFolder, plan: &Plan) {
-    remove_others(
-        folder,
-        plan,
-        &folder.work(),
-        plan.artifacts.iter().map(Artifact::fingerprint).collect(),
-    );
-}
-
-fn remove_others(folder: &OutputFolder, plan: &Plan, parent: &Path, mut needed: BTreeSet<String>) {
+pub(crate) fn remove_other_partial_files(folder: &OutputFolder, plan: &Plan, spared: &Donors) {
     // With `--only`, the plan does not say what the other stages need.
     if !plan.left_out.is_empty() {
         return;
     }
-    needed.extend(reserved_by_others(folder, plan));
-    for path in entries(parent) {
-        let name = file_name(&path);
-        if !needed.contains(name.strip_suffix(PARTIAL).unwrap_or(&name)) {
-            let _ = fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path));
-        }
+    let own = plan.artifacts.iter().map(Artifact::fingerprint).chain(spared.folders());
+    let needed: BTreeSet<_> = own.chain(reserved_by_others(folder, plan)).collect();
+    for path in entries(&folder.work()).filter(|path| !needed.contains(&file_name(path))) {
+        let _ = fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path));
     }
 }
 
@@ -81,11 +64,6 @@ fn reserved_by_others(folder: &OutputFolder, plan: &Plan) -> Vec<String> {
     names
 }
 
-fn task_names(plan: &Plan) -> BTreeSet<String> {
-    let jobs = plan.artifacts.iter().flat_map(Artifact::jobs).chain(plan.decisions.clone());
-    with_needs(jobs).iter().filter_map(Job::task).map(|task| task.spec().name.clone()).collect()
-}
-
 fn reservations(folder: &OutputFolder) -> PathBuf {
     folder.state.join("reserved")
 }
@@ -95,10 +73,10 @@ fn own_reservations(folder: &OutputFolder, plan: &Plan) -> PathBuf {
     reservations(folder).join(hex::encode(&Sha256::digest(key)[..16]))
 }
 
-fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+pub(super) fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
 }
 
-fn file_name(path: &Path) -> String {
+pub(super) fn file_name(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }

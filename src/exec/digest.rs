@@ -51,7 +51,12 @@ impl Digester {
     }
 
     pub fn crc32(&self, tensor: usize) -> Option<String> {
-        self.tensors[tensor].as_ref().map(|(_, sum)| format!("{:08x}", sum.clone().finalize()))
+        self.tensor(tensor).map(|(_, sum)| format!("{sum:08x}"))
+    }
+
+    /// A tensor's range and its CRC-32.
+    pub(super) fn tensor(&self, tensor: usize) -> Option<(Range<u64>, u32)> {
+        self.tensors[tensor].clone().map(|(range, sum)| (range, sum.finalize()))
     }
 }
 

@@ -10,14 +10,14 @@ use super::tracker::{self, PieceTracker};
 use super::workers::Workers;
 use crate::error::{Fault, Result};
 use crate::flow::Job;
-use crate::plan::{schedule, with_needs};
+use crate::plan::{Estimate, Plan, schedule, with_needs};
 
 /// How much work a run did.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Counts {
     pub passes: usize,
     pub tensors_computed: usize,
-    /// The tensors taken from shards or from an interrupted run.
+    /// The tensors taken from shards or from earlier runs.
     pub tensors_reused: usize,
 }
 
@@ -31,6 +31,14 @@ pub(crate) struct Execution {
 /// Runs jobs that write to no output.
 pub(crate) fn measure(pool: &WorkerPool<'_>, jobs: Vec<Job>) -> Result<()> {
     execute(pool, jobs, &[], None).fault.map_or(Ok(()), Err)
+}
+
+/// The estimated share of a run that goes by before its targets have chosen their types.
+pub(crate) fn share_of_deciding(plan: &Plan) -> f64 {
+    tasks::load_results(&plan.decisions, &plan.cache.measurements());
+    let [before, after] = [schedule(plan.decisions.clone()), plan.passes_once_decided()];
+    let [before, after] = [before, after].map(|passes| Estimate::of(&passes).cost());
+    before / (before + after).max(1.0)
 }
 
 /// Runs the jobs that the files lack. With a `hasher`, it also finalizes and syncs each file.

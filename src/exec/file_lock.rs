@@ -30,7 +30,7 @@ pub(super) fn lock_file(
         match if access == Access::Exclusive { file.try_lock() } else { file.try_lock_shared() } {
             Ok(()) => break,
             Err(TryLockError::Error(cause)) => {
-                let hint = "choose an --out on a file system that has file locks";
+                let hint = "--out and PIPE_CACHE need a file system that has file locks";
                 return Err(Fault::io("lock", path, cause).hint(hint));
             }
             Err(TryLockError::WouldBlock) if observer.interrupted() => return Err(interruption()),

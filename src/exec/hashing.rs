@@ -28,14 +28,14 @@ struct FileHasher {
 }
 
 impl InputHasher {
-    /// `known` looks up a hash that an earlier run cached.
-    pub fn new(sources: &[Source], known: impl Fn(&InputFile) -> Option<[u8; 32]>) -> Self {
+    /// For those of the files whose hashes are not yet known.
+    pub fn new(sources: &[Source]) -> Self {
         let mut unknown = indexmap::IndexMap::<_, Vec<_>>::new();
         for file in sources.iter().map(|source| &source.file) {
             // Binding has read the file's header, whose pages are no longer needed.
             file.release(0..file.bytes().len());
             let empty = file.bytes().is_empty().then(|| Sha256::digest([]).into());
-            match empty.or(file.sha256.get().copied()).or_else(|| known(file)) {
+            match empty.or(file.sha256.get().copied()) {
                 Some(sum) => _ = file.sha256.set(sum),
                 None => unknown.entry((&file.stamp, file.path())).or_default().push(file.clone()),
             }

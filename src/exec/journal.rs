@@ -12,6 +12,9 @@ use crate::quant::Loss;
 /// A finished piece.
 #[derive(serde::Serialize, serde::Deserialize)]
 pub(super) struct Entry {
+    /// The key of the model's weights, if another file may copy the piece.
+    pub weights: Option<String>,
+    pub tensor: String,
     pub region: Range<u64>,
     /// The CRC-32 of the region's bytes.
     pub crc32: u32,

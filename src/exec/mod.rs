@@ -2,14 +2,15 @@
 //!
 //! | Module | Step |
 //! |---|---|
-//! | `folder`, `cleanup` | Lock the output folder, and free what no run needs |
-//! | `partial`, `resume` | Open each output's partial file, with the pieces that earlier runs finished |
+//! | `folder`, `cleanup`, `upkeep` | Lock the output folder and the cache, and free what no run needs |
+//! | `partial`, `resume`, `donors` | Open each output's partial file, with the pieces that earlier runs finished |
 //! | `execute` | Schedule the jobs that are left, in passes |
 //! | `workers`, `tasks` | Run each pass's tiles, then its tasks, and hash inputs and outputs meanwhile |
 //! | `tracker`, `journal` | Record each finished piece for the next run |
 
 pub(crate) mod cleanup;
 mod digest;
+mod donors;
 mod execute;
 mod failures;
 mod file_lock;
@@ -26,15 +27,17 @@ mod resume;
 mod shard;
 mod tasks;
 mod tracker;
+pub(crate) mod upkeep;
 mod workers;
 
 pub(crate) use digest::{CHUNK, Digester};
-pub(crate) use execute::{Counts, Execution, measure, write};
+pub(crate) use donors::Donors;
+pub(crate) use execute::{Counts, Execution, measure, share_of_deciding, write};
 pub(crate) use file_lock::Access;
 pub(crate) use folder::OutputFolder;
 pub(crate) use hashing::InputHasher;
 pub use observer::Observer;
-pub(crate) use observer::interruption;
+pub(crate) use observer::{Stretch, interruption};
 pub(crate) use partial::PartialFile;
 pub(crate) use pool::{WorkerPool, thread_pool};
 pub use shard::Shard;

@@ -7,11 +7,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use super::digest::{CHUNK, Digester};
+use super::donors::Donors;
 use super::folder::OutputFolder;
+use super::journal::Entry;
 use super::piece::Piece;
 use super::{held, journal, resume};
 use crate::error::{Fault, Result};
-use crate::flow::{Destination, Job, Size};
+use crate::flow::{Destination, Job, Listed, Size};
 use crate::plan::Artifact;
 use crate::quant::Loss;
 
@@ -39,13 +41,13 @@ struct Finalizing {
 }
 
 impl<'a> PartialFile<'a> {
-    /// Opens the whole output, with all that shards and interrupted runs have finished of it.
-    pub fn open(folder: &OutputFolder, artifact: &'a Artifact) -> Result<Self> {
+    /// Opens the whole output, with all that shards and earlier runs have finished of it.
+    pub fn open(folder: &OutputFolder, artifact: &'a Artifact, donors: &Donors) -> Result<Self> {
         let pieces = Piece::all_of(artifact);
         let in_pieces: BTreeSet<_> = pieces.iter().flat_map(|it| &it.jobs).map(Job::id).collect();
         let mut other_jobs = artifact.jobs();
         other_jobs.retain(|job| !in_pieces.contains(&job.id()));
-        Ok(Self { other_jobs, ..Self::open_as(folder, artifact, WHOLE, pieces)? })
+        Ok(Self { other_jobs, ..Self::open_as(folder, artifact, WHOLE, pieces, donors)? })
     }
 
     /// Opens the file of this name in the artifact's work folder, to write these pieces.
@@ -54,6 +56,7 @@ impl<'a> PartialFile<'a> {
         artifact: &'a Artifact,
         name: &str,
         mut pieces: Vec<Piece>,
+        donors: &Donors,
     ) -> Result<Self> {
         let (path, output) = (folder.work_of(artifact).join(name), &artifact.output);
         let shown = output.path.as_ref().map_or(path.clone(), |it| folder.out.join(it));
@@ -68,6 +71,7 @@ impl<'a> PartialFile<'a> {
         if is_whole {
             reused.extend(resume::from_shards(&path, &output.destination, &mut pieces)?);
         }
+        reused.extend(resume::from_donors(donors.of(artifact), &output.destination, &mut pieces)?);
         output.destination.track(pieces.iter().map(|piece| piece.region.clone()));
         let digester = Digester::new(output.tensors().iter().map(|it| (it.offset, it.bytes)));
         let file = Self {
@@ -151,13 +155,32 @@ impl<'a> PartialFile<'a> {
     /// The total quantization error of a finalized file, if it has quantized tensors.
     pub fn loss(&self) -> Option<Loss> {
         let mut total = None::<Loss>;
-        for tensor in self.artifact.output.tensors() {
-            if let Some(loss) = &tensor.loss {
-                let reused = self.reused.get(&tensor.name).copied().flatten();
-                *total.get_or_insert_default() += reused.unwrap_or_else(|| *loss.get());
-            }
+        for loss in self.artifact.output.tensors().iter().filter_map(|it| self.loss_of(it)) {
+            *total.get_or_insert_default() += loss;
         }
         total
+    }
+
+    fn loss_of(&self, tensor: &Listed) -> Option<Loss> {
+        let loss = tensor.loss.as_ref()?;
+        Some(self.reused.get(&tensor.name).copied().flatten().unwrap_or_else(|| *loss.get()))
+    }
+
+    /// One for each tensor of a finalized file.
+    pub(super) fn entries(&self) -> Vec<Entry> {
+        let (digest, tensors) = (self.digest(), self.artifact.output.tensors());
+        let entry = |(index, tensor): (usize, &Listed)| {
+            let ((region, crc32), weights) =
+                (digest.tensor(index)?, self.artifact.reusable.clone());
+            Some(Entry {
+                weights,
+                tensor: tensor.name.clone(),
+                region,
+                crc32,
+                loss: self.loss_of(tensor),
+            })
+        };
+        tensors.iter().enumerate().filter_map(entry).collect()
     }
 
     /// Removes the work folder of a published output, with the shards' files.

@@ -34,7 +34,7 @@ impl<'a> WorkerPool<'a> {
             observer,
             threads: thread_pool(threads)?,
             pages: MappedPages::default(),
-            task_cache: plan.task_cache.clone(),
+            task_cache: plan.cache.measurements(),
             inputs: plan.sources.iter().map(|source| source.file.clone()).collect(),
         })
     }

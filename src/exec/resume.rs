@@ -1,4 +1,4 @@
-//! Takes over the pieces that shards and interrupted runs finished, once their checksums match.
+//! Takes over the pieces that shards and earlier runs finished, once their checksums match.
 
 use std::collections::{BTreeSet, HashMap};
 use std::fs;
@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use super::digest::CHUNK;
-use super::journal;
+use super::journal::{self, Entry};
 use super::piece::Piece;
 use crate::error::Result;
 use crate::flow::{Destination, OpenFiles};
@@ -21,7 +21,7 @@ pub(super) fn from_own(
     destination: &Destination,
     pieces: &mut Vec<Piece>,
 ) -> Result<Vec<Reused>> {
-    take(part, destination, pieces, |_, _| Ok(()))
+    take_listed(part, destination, pieces, |_, _| Ok(()))
 }
 
 /// Removes from `pieces`, and returns, those that the shards' files beside `part` hold. Their bytes
@@ -36,11 +36,39 @@ pub(super) fn from_shards(
     let is_shard = |path: &PathBuf| path.extension() == part.extension() && path != part;
     let mut reused = Vec::new();
     for path in siblings.filter(is_shard).collect::<BTreeSet<_>>() {
-        let shard = Destination::default();
-        shard.open(&OpenFiles::default(), &path, &path);
-        reused.extend(take(&path, &shard, pieces, |at, bytes| destination.write_at(at, bytes))?);
+        let copy = |at, bytes: &[u8]| destination.write_at(at, bytes);
+        reused.extend(take_listed(&path, &opened(&path), pieces, copy)?);
     }
     Ok(reused)
+}
+
+/// The same for other files with the same weights, wherever they have each tensor.
+pub(super) fn from_donors(
+    donors: &[(PathBuf, Vec<Entry>)],
+    destination: &Destination,
+    pieces: &mut Vec<Piece>,
+) -> Result<Vec<Reused>> {
+    let mut reused = Vec::new();
+    for (path, entries) in donors {
+        let entries: HashMap<_, _> = entries.iter().map(|entry| (&entry.tensor, entry)).collect();
+        let length = |region: &Range<u64>| region.end - region.start;
+        let find = |piece: &Piece| {
+            entries
+                .get(&piece.tensor)
+                .copied()
+                .filter(|it| length(&it.region) == length(&piece.region))
+        };
+        reused.extend(take(&opened(path), pieces, find, |at, bytes| {
+            destination.write_at(at, bytes)
+        })?);
+    }
+    Ok(reused)
+}
+
+fn opened(path: &Path) -> Destination {
+    let file = Destination::default();
+    file.open(&OpenFiles::default(), path, path);
+    file
 }
 
 /// Zeroes what lies between the pieces of a resumed file. No checksum covers that padding, and
@@ -58,9 +86,8 @@ pub(super) fn clear_gaps(destination: &Destination, pieces: &[Piece]) -> Result<
     Ok(())
 }
 
-/// Reads each piece that the journal of `part` lists from `file`, and hands its bytes to `each`.
-/// One with a wrong checksum stays in `pieces`.
-fn take(
+/// Takes the pieces that the journal of `part` lists.
+fn take_listed(
     part: &Path,
     file: &Destination,
     pieces: &mut Vec<Piece>,
@@ -68,14 +95,31 @@ fn take(
 ) -> Result<Vec<Reused>> {
     let entries = journal::read(part).into_iter().map(|entry| (entry.region.clone(), entry));
     let entries: HashMap<_, _> = entries.collect();
-    let is_listed = |piece: &mut Piece| entries.contains_key(&piece.region);
+    take(file, pieces, |piece| entries.get(&piece.region), each)
+}
+
+/// Reads each piece that has an entry from `file`, and hands its bytes to `each` with their offset
+/// in the piece's own file. One that cannot be read, or has a wrong checksum, stays in `pieces`.
+fn take<'a>(
+    file: &Destination,
+    pieces: &mut Vec<Piece>,
+    find: impl Fn(&Piece) -> Option<&'a Entry>,
+    each: impl Fn(u64, &[u8]) -> Result<()>,
+) -> Result<Vec<Reused>> {
     let (mut reused, mut buffer) = (Vec::new(), vec![0; CHUNK]);
-    for piece in pieces.extract_if(.., is_listed).collect::<Vec<_>>() {
-        let (entry, mut sum) = (&entries[&piece.region], crc32fast::Hasher::new());
-        for (offset, count) in chunks(piece.region.clone()) {
-            file.read_at(offset, &mut buffer[..count])?;
+    'pieces: for piece in std::mem::take(pieces) {
+        let Some(entry) = find(&piece) else {
+            pieces.push(piece);
+            continue;
+        };
+        let mut sum = crc32fast::Hasher::new();
+        for (offset, count) in chunks(entry.region.clone()) {
+            if file.read_at(offset, &mut buffer[..count]).is_err() {
+                pieces.push(piece);
+                continue 'pieces;
+            }
             sum.update(&buffer[..count]);
-            each(offset, &buffer[..count])?;
+            each(offset - entry.region.start + piece.region.start, &buffer[..count])?;
         }
         if sum.finalize() == entry.crc32 {
             reused.push((piece, entry.loss));

@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use std::fmt;
 use std::str::FromStr;
 
+use super::donors::Donors;
 use super::execute::{Counts, write};
 use super::file_lock::{Access, lock_file};
 use super::folder::OutputFolder;
@@ -40,12 +41,13 @@ impl fmt::Display for Shard {
     }
 }
 
-/// Writes the shard's share of the artifacts' pieces.
+/// Writes the shard's share of the artifacts' pieces, except those that the assembly can copy.
 pub(crate) fn write_shard(
     pool: &WorkerPool<'_>,
     folder: &OutputFolder,
     artifacts: &[&Artifact],
     shard: Shard,
+    donors: &Donors,
 ) -> Result<Counts> {
     let (share, name) = (share(artifacts, shard), format!("{}-of-{}", shard.index, shard.count));
     // Slurm may restart a shard while its first attempt still runs.
@@ -54,9 +56,17 @@ pub(crate) fn write_shard(
     let mut files = Vec::new();
     for artifact in artifacts {
         let mut pieces = Piece::all_of(artifact);
-        pieces.retain(|piece| share.contains(&piece.writer().id()));
+        let donated = donors.of(artifact).iter().flat_map(|(_, entries)| entries);
+        let donated: HashSet<_> = donated.map(|entry| &entry.tensor).collect();
+        pieces.retain(|it| share.contains(&it.writer().id()) && !donated.contains(&it.tensor));
         if !pieces.is_empty() {
-            files.push(PartialFile::open_as(folder, artifact, &format!("{name}.part"), pieces)?);
+            files.push(PartialFile::open_as(
+                folder,
+                artifact,
+                &format!("{name}.part"),
+                pieces,
+                &Donors::default(),
+            )?);
         }
     }
     let execution = write(pool, &files, None);

@@ -11,7 +11,7 @@ use crate::error::{Fault, Result, fault};
 use crate::flow::{Job, Task, TaskContext};
 
 /// The suffix of an unfinished task's folder.
-pub(super) const PARTIAL: &str = ".part";
+const PARTIAL: &str = ".part";
 
 /// Of the shards that need the same task, one runs it and the others wait.
 pub(super) fn run(
@@ -22,7 +22,9 @@ pub(super) fn run(
     let (cache, observer, spec) = (&pool.task_cache, pool.observer, task.spec());
     let [whole, partial, turn] =
         ["", PARTIAL, ".turn"].map(|suffix| cache.join(format!("{}{suffix}", spec.name)));
-    let unwritable = |cause| Fault::io("write to the folder", cache, cause);
+    let unwritable = |cause| {
+        Fault::io("write to the folder", cache, cause).hint("PIPE_CACHE names another cache")
+    };
     fs::create_dir_all(cache).map_err(unwritable)?;
     let _turn = lock_file(&turn, Access::Exclusive, cache, observer)?;
     if task.load(cache) {
@@ -31,6 +33,7 @@ pub(super) fn run(
     if fs::remove_dir_all(&whole).is_ok() {
         observer.note(&format!("{} is damaged, so it is measured again", whole.display()));
     }
+    observer.phase(spec.phase);
     // It may hold the checkpoint of an earlier attempt.
     fs::create_dir_all(&partial).map_err(unwritable)?;
     let (note, unchanged) = (|it: &str| observer.note(it), || pool.require_unchanged(&spec.needs));
@@ -42,6 +45,8 @@ pub(super) fn run(
         let _ = fs::remove_dir_all(&partial);
     }
     result?;
+    // The result is safe, so an interruption can wait.
+    let _ = progress(1.0);
     // JSON has no NaN or infinity, so a result with one does not load.
     if !task.load(cache) {
         let _ = fs::remove_dir_all(&whole);

@@ -45,6 +45,8 @@ impl<'a> PieceTracker<'a> {
                 let (file, piece) = (&self.files[index], &self.files[index].pieces[piece]);
                 file.mark_written(piece);
                 let entry = Entry {
+                    weights: file.artifact.reusable.clone(),
+                    tensor: piece.tensor.clone(),
                     region: piece.region.clone(),
                     crc32: file.destination().checksum(&piece.region),
                     loss: piece.loss.as_ref().map(|loss| *loss.get()),

@@ -14,10 +14,7 @@ use super::tasks;
 use super::tracker::PieceTracker;
 use crate::error::Result;
 use crate::flow::{Extent, Task, Tiles};
-use crate::plan::Pass;
-
-/// The estimated nanoseconds to hash a byte.
-const HASHING_COST: f64 = 0.6;
+use crate::plan::{Estimate, HASHING_COST, Pass};
 
 /// An output's header holds the inputs' hashes, so its own hash cannot start before theirs end. For
 /// this last share of the last pass, the inputs are therefore hashed ahead of the tiles.
@@ -52,7 +49,7 @@ impl<'a> Workers<'a> {
         let sizes = files.iter().filter_map(|file| file.artifact.output.size());
         let output_bytes = sizes.map(|size| size.bytes() as usize).sum::<usize>();
         let hashed = hasher.map_or(0, |hasher| hasher.bytes_left() + output_bytes);
-        let cost = passes.iter().map(Pass::cost).sum::<f64>() + HASHING_COST * hashed as f64;
+        let cost = Estimate::of(passes).cost() + HASHING_COST * hashed as f64;
         Self { pool, files, hasher, failures: Failures::new(files), cost, spent: 0.into() }
     }
 
@@ -71,6 +68,15 @@ impl<'a> Workers<'a> {
                     - usize::from(hashes_ahead) * (share * tiles as f64) as usize,
             };
             let queue = Queue::new(pass, workers, number);
+            if tiles > 0 {
+                let mut steps = pass.groups.iter().flat_map(|group| &group.steps);
+                let writes = steps.any(|step| step.job.region().is_some());
+                self.pool.observer.phase(if writes {
+                    "writing the tensors"
+                } else {
+                    "reading the tensors"
+                });
+            }
             self.pool.threads.broadcast(|thread| {
                 if thread.index() < workers {
                     self.drain(&queue, timing, &tracker);

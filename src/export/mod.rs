@@ -13,12 +13,17 @@ mod packing;
 mod safetensors;
 mod write;
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use crate::error::{Fault, Result};
 use crate::flow::{Output, Provenance};
+use crate::format::InputFile;
+use crate::format::gguf::Metadata;
 use crate::model::Model;
 
 pub(crate) const FORMATS: &[Format] = &[
@@ -33,6 +38,11 @@ pub(crate) const FORMATS: &[Format] = &[
 pub(crate) trait Exporter: std::fmt::Debug + Send + Sync {
     /// Finds the faults that need no model.
     fn check(&self, _faults: &mut Vec<Fault>) {}
+
+    /// The files that its keys name, each as the key's JSON pointer and its path.
+    fn reads(&self) -> Vec<(String, &str)> {
+        Vec::new()
+    }
 
     /// Fails if the format has no way to record an online Hadamard rotation.
     fn check_online_rotation(&self) -> Result<()>;
@@ -49,7 +59,11 @@ pub(crate) struct Export<'a> {
     pub bare: bool,
     /// The stages that made the model.
     pub provenance: &'a Provenance,
+    /// The files of [`Exporter::reads`], by key.
+    pub files: BTreeMap<String, Arc<InputFile>>,
     pub outputs: &'a mut Vec<Output>,
+    /// The keys of a GGUF, as they are written.
+    pub metadata: Metadata,
     /// Faults that do not stop the exporter from looking for more.
     pub faults: &'a mut Vec<Fault>,
     pub warnings: &'a mut Vec<Fault>,

@@ -5,6 +5,7 @@
 //! [`Output`] is a file and the jobs that fill it. A [`Task`] is a job that takes a whole model.
 //! Only what an output needs is ever computed.
 
+mod cache;
 mod destination;
 mod fact;
 mod finite;
@@ -16,6 +17,7 @@ mod provenance;
 mod task;
 mod tile;
 
+pub(crate) use cache::Cache;
 pub(crate) use destination::Destination;
 pub(crate) use fact::{Fact, Fold};
 pub(crate) use finite::{finite, position};
@@ -23,7 +25,7 @@ pub(crate) use job::{Job, Sink};
 pub(crate) use node::{Map, Node, Read, Tiles};
 pub(crate) use open_files::OpenFiles;
 pub(crate) use output::{Content, Listed, Output, Size};
-pub(crate) use provenance::Provenance;
+pub(crate) use provenance::{Given, Provenance, Step};
 pub(crate) use task::{Carry, Measurement, Task, TaskContext, TaskSpec};
 pub(crate) use tile::Tile;
 

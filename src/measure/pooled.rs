@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::scores::Contender;
+use super::scores::{Contender, PHASE};
 use crate::autograd::Record;
 use crate::flow::{Measurement, TaskSpec};
 use crate::runner::Batch;
@@ -30,8 +30,8 @@ pub(crate) fn task(model: Contender, reference: Contender, batch: Batch) -> Meas
     let name = format!("agreement-{}-{}", model.name, reference.name);
     let gives_scores = model.network.gives_scores();
     let [ours, theirs] = [model, reference].map(|it| outputs(it, batch.clone()));
-    let spec =
-        TaskSpec { name, needs: [ours.needs(), theirs.needs()].concat(), cost: 0.0, memory: 0 };
+    let needs = [ours.needs(), theirs.needs()].concat();
+    let spec = TaskSpec { name, phase: PHASE, needs, cost: 0.0, memory: 0, disk: 0 };
     spec.task(move |_| {
         let pairs: Vec<_> = ours.get().value.iter().zip(&theirs.get().value).collect();
         Ok(if gives_scores { of_scores(&pairs) } else { of_embeddings(&pairs) })
@@ -39,7 +39,7 @@ pub(crate) fn task(model: Contender, reference: Contender, batch: Batch) -> Meas
 }
 
 fn outputs(Contender { network, name }: Contender, batch: Batch) -> Measurement<Vec<Vec<f32>>> {
-    network.task_spec(format!("outputs-{name}"), &batch).task(move |context| {
+    network.task_spec(format!("outputs-{name}"), PHASE, &batch).task(move |context| {
         let (states, head) =
             (network.run(&batch, &mut (), context.progress)?, network.head(Record::Nothing)?);
         Ok(states

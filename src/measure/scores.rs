@@ -11,6 +11,7 @@ use crate::numeric::matrix::{Matrix, View, stretches};
 use crate::numeric::simd::dispatch;
 use crate::runner::{Batch, Loaded, Network};
 
+pub(super) const PHASE: &str = "evaluating";
 const STATES: &str = "states";
 
 /// The number of tokens whose logits a thread holds at once.
@@ -30,7 +31,7 @@ pub(crate) struct Scores {
     pub chunks: usize,
 }
 
-#[derive(serde::Serialize, serde::Deserialize)]
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Evaluation {
     #[serde(flatten)]
     pub all: Scores,
@@ -38,7 +39,7 @@ pub(crate) struct Evaluation {
     pub texts: Vec<OfText>,
 }
 
-#[derive(serde::Serialize, serde::Deserialize)]
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub(crate) struct OfText {
     pub name: String,
     #[serde(flatten)]
@@ -77,7 +78,9 @@ pub(crate) fn task(
         name,
         needs: [ours.needs(), theirs.needs(), networks[0].needs(), networks[1].needs()].concat(),
         cost: heads as f64 * (3.0 + 0.015 * scored as f64),
+        phase: PHASE,
         memory: 3 * heads,
+        disk: 0,
     };
     spec.task(move |context| {
         let heads = [networks[0].head(Record::Nothing)?, networks[1].head(Record::Nothing)?];
@@ -118,7 +121,7 @@ pub(crate) fn task(
 
 /// Those of the scored positions. They are far smaller than logits, and a ladder shares the reference's.
 fn last_states(network: Arc<Network>, name: &str, batch: Batch) -> Measurement<()> {
-    network.task_spec(format!("states-{name}"), &batch).task(move |context| {
+    network.task_spec(format!("states-{name}"), PHASE, &batch).task(move |context| {
         let states = network.run(&batch, &mut (), context.progress)?;
         let each = states.iter().zip(batch.sequences());
         let rows = each.flat_map(|(states, sequence)| {

@@ -2,6 +2,7 @@
 
 mod gather;
 pub(crate) mod matching;
+pub(crate) mod naming;
 mod origin;
 pub(crate) mod rotation;
 mod scale_groups;
@@ -44,6 +45,16 @@ pub(crate) struct Model {
     pub graph: Option<Arc<Net>>,
     /// The groups whose strength `equalize` left for `quantize` to choose.
     pub open_groups: Vec<OpenGroup>,
+    pub papers: Arc<Papers>,
+}
+
+/// What a checkpoint's folder says for a model card, and GGUF has no key for.
+#[derive(Default)]
+pub(crate) struct Papers {
+    /// The Hub's `pipeline_tag`.
+    pub task: Option<String>,
+    /// The name and the text of each file.
+    pub licences: Vec<(String, String)>,
 }
 
 /// A setting of the checkpoint that GGUF cannot state, or that llama.cpp ignores.

@@ -5,14 +5,17 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::targets::Overheads;
-use super::{Artifact, Plan, PlannedStage, ReleaseFiles, Setup, Source, only, paths};
+use super::{
+    Artifact, Plan, PlannedStage, ReleaseFiles, Setup, Source, listing, only, paths, warnings,
+};
 use crate::allocate::TargetStatus;
 use crate::error::{Fault, Result};
-use crate::flow::Provenance;
+use crate::flow::{Given, Provenance, Step};
 use crate::model::Model;
 use crate::recipe::{Graph, Instance};
+use crate::report::Catalogue;
 use crate::report::scores::Ladders;
-use crate::stage::{Binder, Input, Towers};
+use crate::stage::{Binder, Coverage, Input, Towers};
 
 /// What a bound stage passes to the stages that it feeds.
 #[derive(Default)]
@@ -32,25 +35,30 @@ struct Binding<'a> {
     towers: Towers,
     /// By instance. Absent where it failed, follows a failure or is left out.
     bound: Vec<Option<Bound>>,
-    /// The instance of each artifact.
-    makers: Vec<&'a Instance>,
+    /// Each with the instance that gave it.
+    warnings: Vec<(usize, Fault)>,
     plan: Plan,
     faults: Vec<Fault>,
 }
 
+/// `known` has the files that `--only` leaves out, for reports to name.
 pub(super) fn bind(
     graph: &Arc<Graph>,
     setup: &Setup,
     overheads: &Overheads,
+    known: &Catalogue,
 ) -> Result<Plan, Vec<Fault>> {
-    let release = ReleaseFiles::of(&setup.recipe);
+    let has_card = graph.instances().iter().any(|it| it.stage.coverage() == Coverage::Release);
+    let (release, catalogue) = (ReleaseFiles::of(&setup.recipe), Catalogue::default());
+    catalogue.contents().files = known.contents().files.clone();
     let wanted = only::wanted(graph, &setup.only)?;
     let plan = Plan {
         out: setup.out.clone(),
         graph: graph.clone(),
         setup: setup.clone(),
-        task_cache: release.state(&setup.out).join("measured"),
-        release,
+        cache: setup.cache.clone(),
+        catalogue,
+        release: if has_card { release.with_card() } else { release },
         recipe: graph.resolved(),
         left_out: Vec::new(),
         stages: Vec::new(),
@@ -68,7 +76,7 @@ pub(super) fn bind(
         ladders: Ladders::default(),
         towers: Towers::default(),
         bound: Vec::new(),
-        makers: Vec::new(),
+        warnings: Vec::new(),
         plan,
         faults: Vec::new(),
     };
@@ -95,7 +103,11 @@ impl<'a> Binding<'a> {
         let label = instance.label();
         let mut binder = Binder {
             label: &label,
-            task_cache: &self.plan.task_cache,
+            task_cache: &self.plan.cache.measurements(),
+            is_mixed: input.aim.is_some(),
+            catalogue: &self.plan.catalogue,
+            is_reusable: false,
+            found: None,
             baseline: (&baseline.model, &baseline.provenance),
             overhead: self.overheads.get(&label).copied(),
             ladders: &mut self.ladders,
@@ -114,51 +126,49 @@ impl<'a> Binding<'a> {
             warnings: Vec::new(),
         };
         let model = instance.stage.bind(&input.model, &mut binder);
-        let Binder { inputs, outputs, faults, warnings, aim, .. } = binder;
+        let Binder { inputs, outputs, faults, warnings, aim, is_reusable, found, .. } = binder;
         if let Some(aim) = &aim {
             self.plan.sized.extend(aim.counts_files.then(|| label.clone()));
             self.plan.decisions.extend(aim.decisions.clone());
             self.plan.notes.extend(aim.note.iter().map(|note| format!("{label}:\n{note}")));
         }
         let aim = aim.map(Arc::new).or_else(|| input.aim.clone());
-        let loader = input.source.unwrap_or(self.bound.len());
-        let provenance = input.provenance.then(
-            recorded_keys(instance),
-            inputs.iter().map(|input| (input.key.clone(), input.file.clone())),
-            reference.map(|reference| reference.provenance.clone()),
-            self.overheads.get(&label).copied(),
-        );
+        let (index, loader) = (self.bound.len(), input.source.unwrap_or(self.bound.len()));
+        inputs.iter().for_each(|input| self.plan.cache.recall_hash(&input.file));
+        let reference = reference.map(|reference| reference.provenance.clone());
+        let provenance =
+            input.provenance.then(Step { reference, found, ..step(instance, &inputs) });
         let locate = |fault| self.graph.locate(instance, fault);
-        add_new(&mut self.plan.warnings, warnings.into_iter().map(locate));
+        self.warnings.extend(warnings.into_iter().map(|warning| (index, locate(warning))));
         let faults = faults.into_iter().chain(model.as_ref().err().cloned());
         add_new(&mut self.faults, faults.map(locate));
         self.plan.sources.extend(inputs.into_iter().map(|input| source(instance, input)));
-        for output in outputs {
-            let (stage, label, aim) = (instance.name.clone(), label.clone(), aim.clone());
-            let names =
-                serde_json::json!([instance.stage.writes(), instance.keys.get("reference")]);
-            let provenance = provenance.clone();
-            let mut artifact = Artifact { stage, label, provenance, names, output, aim };
-            // A file that the repeats share is made by the last, which knows them all.
-            let is_shared =
-                artifact.output.path.as_deref().is_some_and(|path| instance.stage.shares(path));
-            let same = |it: &Artifact| {
-                it.stage == artifact.stage && it.output.path == artifact.output.path
-            };
-            if let Some(at) = self.plan.artifacts.iter().position(|it| is_shared && same(it)) {
-                let earlier = self.plan.artifacts.remove(at).provenance;
-                artifact.provenance = earlier.beside(&artifact.provenance);
-                self.makers.remove(at);
-            }
-            self.plan.artifacts.push(artifact);
-            self.makers.push(instance);
-        }
+        let names = serde_json::json!([instance.stage.writes(), instance.keys.get("reference")]);
+        let artifacts = outputs.into_iter().map(|output| Artifact {
+            stage: instance.name.clone(),
+            label: label.clone(),
+            instance: index,
+            weights: vec![provenance.weights_key()],
+            reusable: is_reusable.then(|| provenance.weights_key()),
+            provenance: provenance.clone(),
+            names: names.clone(),
+            output,
+            aim: aim.clone(),
+        });
+        artifacts.for_each(|artifact| add(&mut self.plan, artifact));
         let model = model.ok()?;
-        self.plan.stages.push(planned(self.bound.len(), instance, &input.model, &model));
+        self.plan.stages.push(planned(index, instance, &input.model, &model));
         Some(Bound { model, provenance, source: Some(loader), aim })
     }
 
     fn finish(mut self) -> Result<Plan, Vec<Fault>> {
+        // A file that the repeats share needs them all.
+        let (instances, left_out) = (self.graph.instances(), &self.plan.left_out);
+        self.plan
+            .artifacts
+            .retain(|it| !(left_out.contains(&it.stage) && is_shared(it, instances)));
+        listing::tie(&mut self.plan);
+        self.plan.warnings = warnings::naming_files(&self.plan, std::mem::take(&mut self.warnings));
         for (artifact, fault) in paths::check(&self.plan, &self.setup.recipe) {
             self.faults.push(match artifact {
                 Some(index) => self.at_path(index, fault),
@@ -174,7 +184,7 @@ impl<'a> Binding<'a> {
 
     /// Points a fault at the key that names an artifact's file.
     fn at_path(&self, artifact: usize, fault: Fault) -> Fault {
-        let instance = self.makers[artifact];
+        let instance = &self.graph.instances()[self.plan.artifacts[artifact].instance];
         let path = self.plan.artifacts[artifact].output.path.as_deref();
         let writes = instance.stage.writes();
         let key = writes.iter().find(|(_, written)| Some(*written) == path).or(writes.first());
@@ -182,14 +192,40 @@ impl<'a> Binding<'a> {
     }
 }
 
-/// A stage's kind and keys. Output paths are left out, so that renaming a file changes no byte.
-fn recorded_keys(instance: &Instance) -> serde_json::Value {
-    let mut keys = instance.keys.clone();
-    keys.insert("kind".into(), instance.kind.into());
-    for (written, _) in instance.stage.writes() {
-        keys.remove(written.trim_start_matches('/'));
+fn is_shared(artifact: &Artifact, instances: &[Instance]) -> bool {
+    artifact.output.path.as_deref().is_some_and(|it| instances[artifact.instance].stage.shares(it))
+}
+
+/// A file that the repeats share is made by the last, which knows them all.
+fn add(plan: &mut Plan, mut artifact: Artifact) {
+    let same = |it: &Artifact| it.stage == artifact.stage && it.output.path == artifact.output.path;
+    if is_shared(&artifact, plan.graph.instances())
+        && let Some(at) = plan.artifacts.iter().position(same)
+    {
+        let earlier = plan.artifacts.remove(at);
+        artifact.provenance = earlier.provenance.beside(&artifact.provenance);
+        artifact.weights.extend(earlier.weights);
     }
-    keys.into()
+    plan.artifacts.push(artifact);
+}
+
+/// A stage's kind, keys and files. Output paths are left out, so that renaming a file changes no
+/// byte of it.
+fn step(instance: &Instance, inputs: &[Input]) -> Step {
+    let given = |for_weights: bool| {
+        let mut keys = instance.keys.clone();
+        keys.insert("kind".into(), instance.kind.into());
+        let written =
+            instance.stage.writes().into_iter().map(|(key, _)| key.trim_start_matches('/'));
+        written.chain(for_weights.then_some("name")).for_each(|key| drop(keys.remove(key)));
+        let files = inputs.iter().filter(|it| !(for_weights && it.is_description));
+        Given {
+            keys: keys.into(),
+            files: files.map(|it| (it.key.clone(), it.file.clone())).collect(),
+        }
+    };
+    let for_weights = instance.stage.changes_weights().then(|| given(true));
+    Step { given: given(false), for_weights, reference: None, found: None }
 }
 
 fn planned(index: usize, instance: &Instance, before: &Model, after: &Model) -> PlannedStage {

@@ -1,44 +1,50 @@
 //! Binds a graph to its files' headers, and arranges the work in passes.
 
 mod bind;
+mod estimate;
 mod group;
+mod listing;
 mod mermaid;
 mod only;
 mod passes;
 mod paths;
 mod summary;
 mod targets;
+mod warnings;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+pub(crate) use estimate::{Estimate, HASHING_COST};
 pub(crate) use group::Group;
 pub(crate) use mermaid::mermaid;
 pub(crate) use only::outdated;
 pub(crate) use passes::{Pass, schedule, with_needs};
-pub(crate) use paths::ReleaseFiles;
+pub(crate) use paths::{ReleaseFiles, refuse_tilde, relative};
 pub(crate) use summary::PlanReport;
 
 use crate::allocate::TargetStatus;
-use crate::error::{Fault, fault};
-use crate::flow::{Job, Listed, Node, Output, Provenance, Size};
+use crate::error::Fault;
+use crate::flow::{Cache, Job, Listed, Node, Output, Provenance, Size};
 use crate::format::InputFile;
 use crate::recipe::Graph;
-use crate::stage::Texts;
+use crate::report::Catalogue;
+use crate::stage::{Coverage, Texts};
 
 /// What the command line adds to a recipe.
 #[derive(Clone, Default)]
 pub(crate) struct Setup {
     pub recipe: PathBuf,
     pub out: PathBuf,
-    /// The stages to run, with what they need. Empty for all.
+    /// The stages or repeats to run, with what they need. Empty for all.
     pub only: Vec<String>,
     /// What to read in place of an input, by its path in the recipe.
     pub moved: BTreeMap<String, String>,
     /// Whether downloads hide their progress.
     pub quiet: bool,
     pub texts: Texts,
+    pub cache: Cache,
 }
 
 /// Everything that the headers decide. Only binding builds one, and it runs once.
@@ -46,12 +52,12 @@ pub(crate) struct Plan {
     graph: Arc<Graph>,
     setup: Setup,
     pub out: PathBuf,
-    /// The folder of the tasks' results.
-    pub task_cache: PathBuf,
+    pub cache: Cache,
+    pub catalogue: Catalogue,
     pub release: ReleaseFiles,
     /// The resolved recipe.
     pub recipe: serde_json::Value,
-    /// The stages that `--only` leaves out.
+    /// The stages that `--only` leaves out, wholly or in part.
     pub left_out: Vec<String>,
     pub stages: Vec<PlannedStage>,
     pub sources: Vec<Source>,
@@ -91,6 +97,12 @@ pub(crate) struct Artifact {
     pub stage: String,
     /// The stage with its `for_each` values, which tells its repeats apart.
     pub label: String,
+    /// Its place among the graph's instances.
+    instance: usize,
+    /// The keys of the weights that it holds or reports on.
+    weights: Vec<String>,
+    /// The key of its weights, if another file may copy its tensors.
+    pub reusable: Option<String>,
     /// The stage and its ancestors.
     pub provenance: Provenance,
     /// What the provenance leaves out, though a report depends on it: which key names which file,
@@ -103,15 +115,24 @@ pub(crate) struct Artifact {
 
 impl Plan {
     pub fn new(graph: Arc<Graph>, setup: Setup) -> Result<Self, Vec<Fault>> {
-        let (plan, _) = targets::fit(|overheads| bind::bind(&graph, &setup, overheads))?;
-        if plan.sized.is_empty() || plan.left_out.is_empty() {
+        let fit =
+            |setup: &Setup| targets::fit(|it| bind::bind(&graph, setup, it, &Catalogue::default()));
+        let (plan, _) = fit(&setup)?;
+        let others = [only::effects_after(&graph, &plan.sized), listing::encoders(&plan)].concat();
+        if others.iter().all(|label| plan.stages.iter().any(|it| it.label == *label)) {
             return Ok(plan);
         }
-        // A size is that of the largest file downstream, which `--only` may leave out.
-        let mut wider = setup.clone();
-        wider.only.extend(only::effects_after(&graph, &plan.sized));
-        let (_, overheads) = targets::fit(|overheads| bind::bind(&graph, &wider, overheads))?;
-        bind::bind(&graph, &setup, &overheads)
+        // `--only` leaves out files that a size target must fit, or that a report names.
+        let wider = Setup { only: [&setup.only[..], &others].concat(), ..setup.clone() };
+        match fit(&wider) {
+            Ok((wide, overheads)) => bind::bind(&graph, &setup, &overheads, &wide.catalogue),
+            Err(_) if plan.sized.is_empty() => Ok(plan),
+            Err(faults) => Err(faults),
+        }
+    }
+
+    pub fn coverage(&self, artifact: &Artifact) -> Coverage {
+        self.graph.instances()[artifact.instance].stage.coverage()
     }
 
     pub fn recipe_path(&self) -> &Path {
@@ -129,31 +150,43 @@ impl Plan {
         self.sources.iter().try_for_each(|source| source.file.require_unchanged())
     }
 
-    /// Whether every type is chosen. If not, the plan holds the smallest types, and cannot be run.
+    /// Whether every type is chosen. If not, the plan holds provisional types, and cannot be run.
     pub fn is_decided(&self) -> bool {
         self.decisions.iter().filter_map(Job::task).all(|task| task.is_done())
     }
 
-    /// Binds the graph again, once the tasks of `decisions` have run.
+    /// Binds the graph again, with the hashes and the measurements that are known by now.
     pub fn again(&self) -> Result<Self, Vec<Fault>> {
         let plan = Self::new(self.graph.clone(), self.setup.clone())?;
         self.require_unchanged_inputs()?;
-        let changed = || fault!("an input changed during the run").hint("run again").into();
-        if plan.is_decided() { Ok(plan) } else { Err(changed()) }
+        Ok(plan)
+    }
+
+    /// The jobs of all outputs.
+    pub fn jobs(&self) -> impl Iterator<Item = Job> {
+        self.artifacts.iter().flat_map(Artifact::jobs)
+    }
+
+    /// The names of all measurements that it depends on.
+    pub fn task_names(&self) -> BTreeSet<String> {
+        let jobs = with_needs(self.jobs().chain(self.decisions.clone()));
+        jobs.iter().filter_map(Job::task).map(|task| task.spec().name.clone()).collect()
     }
 
     /// The passes of a run that can reuse no earlier work.
     pub fn passes(&self) -> Vec<Pass> {
-        let mut passes = schedule(self.decisions.clone());
-        passes.extend(schedule(self.artifacts.iter().flat_map(Artifact::jobs)));
-        passes
+        schedule(self.decisions.clone()).into_iter().chain(self.passes_once_decided()).collect()
+    }
+
+    pub fn passes_once_decided(&self) -> Vec<Pass> {
+        passes::schedule_after(&self.decisions, self.jobs())
     }
 }
 
 impl Artifact {
     /// A cache key that changes with anything that its bytes depend on.
     pub fn fingerprint(&self) -> String {
-        self.provenance.fingerprint(&serde_json::json!([self.label, self.names, self.output.path]))
+        self.provenance.whole_key(&serde_json::json!([self.label, self.names, self.output.path]))
     }
 
     /// Absent for a model, and for a table that is printed.

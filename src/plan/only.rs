@@ -1,18 +1,18 @@
 //! What `--only` runs.
 
 use super::Plan;
-use crate::error::{Fault, Result, fault};
+use crate::error::{Fault, Result, all_clear, fault, some_of};
 use crate::recipe::{Graph, Instance};
+use crate::stage::Coverage;
 
-/// Whether each instance runs: only the named stages, their ancestors and their gates do.
+/// Whether each instance runs: only the named ones, their ancestors and their gates do. A card
+/// describes everything, and so needs everything.
 pub(super) fn wanted(graph: &Graph, only: &[String]) -> Result<Vec<bool>, Vec<Fault>> {
     let instances = graph.instances();
-    let faults: Vec<_> = only.iter().filter_map(|name| check_only(instances, name).err()).collect();
-    if !faults.is_empty() {
-        return Err(faults);
-    }
-    let named = |instance: &Instance| only.is_empty() || only.contains(&instance.name);
-    let mut wanted: Vec<_> = instances.iter().map(named).collect();
+    all_clear(only.iter().filter_map(|name| check_only(instances, name).err()).collect())?;
+    let named = |instance: &Instance| only.iter().any(|it| selects(it, instance));
+    let is_all = only.is_empty() || instances.iter().any(|it| is_card(it) && named(it));
+    let mut wanted: Vec<_> = instances.iter().map(|it| is_all || named(it)).collect();
     add_feeders(instances, &mut wanted);
     let gates: Vec<_> = instances.iter().map(|it| guards(instances, it, &wanted)).collect();
     wanted.iter_mut().zip(gates).for_each(|(wanted, gate)| *wanted |= gate);
@@ -20,7 +20,23 @@ pub(super) fn wanted(graph: &Graph, only: &[String]) -> Result<Vec<bool>, Vec<Fa
     Ok(wanted)
 }
 
-/// The names of the stages that write or print what comes from an instance with one of `labels`.
+fn is_card(instance: &Instance) -> bool {
+    instance.stage.coverage() == Coverage::Release
+}
+
+/// A selector is `stage`, or `stage[name=value, ...]` for the repeats with those values.
+fn selects(selector: &str, instance: &Instance) -> bool {
+    let Some(rest) = selector.strip_prefix(&instance.name) else { return false };
+    let values = rest.strip_prefix('[').and_then(|it| it.strip_suffix(']'));
+    let holds = |pair: &str| {
+        pair.split_once('=').is_some_and(|(name, value)| instance.has(name.trim(), value.trim()))
+    };
+    rest.is_empty()
+        || selector == instance.label()
+        || values.is_some_and(|it| it.split(',').all(holds))
+}
+
+/// The labels of the instances that write or print what comes from an instance with one of `labels`.
 pub(super) fn effects_after(graph: &Graph, labels: &[String]) -> Vec<String> {
     let instances = graph.instances();
     let follows = |instance: &&Instance| {
@@ -28,7 +44,7 @@ pub(super) fn effects_after(graph: &Graph, labels: &[String]) -> Vec<String> {
             .any(|index| labels.contains(&instances[index].label()))
     };
     let effects = instances.iter().filter(|instance| instance.stage.has_effect());
-    effects.filter(follows).map(|instance| instance.name.clone()).collect()
+    effects.filter(follows).map(Instance::label).collect()
 }
 
 fn add_feeders(instances: &[Instance], wanted: &mut [bool]) {
@@ -47,31 +63,46 @@ fn guards(instances: &[Instance], instance: &Instance, wanted: &[bool]) -> bool 
     instance.stage.is_gate() && std::iter::successors(instance.input, before).any(|at| wanted[at])
 }
 
-fn check_only(instances: &[Instance], name: &str) -> Result<()> {
-    match instances.iter().find(|instance| instance.name == name) {
+fn check_only(instances: &[Instance], selector: &str) -> Result<()> {
+    let name = selector.split('[').next().unwrap_or(selector);
+    let repeats =
+        Vec::from_iter(instances.iter().filter(|it| it.name == name).map(Instance::label));
+    match instances.iter().find(|instance| selects(selector, instance)) {
         Some(instance) if instance.stage.has_effect() => Ok(()),
-        Some(_) => Err(fault!("--only names `{name}`, which neither writes nor prints")
+        Some(_) => Err(fault!("--only names `{selector}`, which neither writes nor prints")
             .hint("name a stage after it, such as an `encode`")),
-        None => Err(fault!("--only names `{name}`, which is not a stage")
+        None if repeats.is_empty() => Err(fault!("--only names `{name}`, which is not a stage")
             .suggest(name, instances.iter().map(|instance| instance.name.as_str()))),
+        None => Err(fault!("--only names `{selector}`, which is no repeat of that stage")
+            .hint(format!("it has {}", some_of(&repeats)))),
     }
 }
 
-/// The stages that `--only` leaves out and whose outputs are now stale: their keys or their
-/// ancestors' differ from the `earlier` recipe's, or they read one of the `changed` inputs.
-pub(crate) fn outdated<'a>(plan: &'a Plan, earlier: &Graph, changed: &[&str]) -> Vec<&'a String> {
+/// Whether `--only` leaves out an output of the `earlier` recipe that is now stale: its stage's keys
+/// or their ancestors' have changed, or they read one of the `changed` inputs.
+pub(crate) fn outdated(
+    plan: &Plan,
+    earlier: &Graph,
+    changed: &[&str],
+    stage: &str,
+    path: &str,
+) -> bool {
+    let is_remade = plan.artifacts.iter().any(|it| it.output.path.as_deref() == Some(path));
+    if is_remade || !plan.left_out.iter().any(|it| it == stage) {
+        return false;
+    }
     let keys = |it: &&Instance| (it.kind, it.keys.clone());
-    let is_outdated = |name: &&String| {
-        let (now, then) = (lineage(&plan.graph, name), lineage(earlier, name));
-        now.iter().flat_map(|it| it.stage.reads()).any(|(_, path)| changed.contains(&path))
-            || !now.iter().map(keys).eq(then.iter().map(keys))
-    };
-    plan.left_out.iter().filter(is_outdated).collect()
+    let (now, then) = (lineage(&plan.graph, stage, path), lineage(earlier, stage, path));
+    now.iter().flat_map(|it| it.stage.reads()).any(|(_, path)| changed.contains(&path))
+        || !now.iter().map(keys).eq(then.iter().map(keys))
 }
 
-/// A stage's repeats, and all that feeds them.
-fn lineage<'a>(graph: &'a Graph, name: &str) -> Vec<&'a Instance> {
-    let mut wanted: Vec<_> = graph.instances().iter().map(|it| it.name == name).collect();
-    add_feeders(graph.instances(), &mut wanted);
-    graph.instances().iter().zip(wanted).filter_map(|(it, wanted)| wanted.then_some(it)).collect()
+/// The repeats of a stage that make a file, and all that they depend on.
+fn lineage<'a>(graph: &'a Graph, stage: &str, path: &str) -> Vec<&'a Instance> {
+    let (instances, makers) = (graph.instances(), graph.makers(stage, path));
+    let is_all = makers.iter().any(|it| is_card(it));
+    let makes = |it: &Instance| is_all || makers.iter().any(|maker| std::ptr::eq(*maker, it));
+    let mut wanted: Vec<_> = instances.iter().map(makes).collect();
+    add_feeders(instances, &mut wanted);
+    instances.iter().zip(wanted).filter_map(|(it, wanted)| wanted.then_some(it)).collect()
 }

@@ -22,12 +22,17 @@ pub(crate) struct Pass {
 
 /// The jobs and all that they need, once each, every job after those that it needs.
 pub(crate) fn with_needs(jobs: impl IntoIterator<Item = Job>) -> Vec<Job> {
-    in_order(jobs, |_| true)
+    in_order(jobs, &|_| true)
 }
 
 /// Like `with_needs`, but skips the jobs that are not wanted and what only they need.
-fn in_order(jobs: impl IntoIterator<Item = Job>, wanted: fn(&Job) -> bool) -> Vec<Job> {
-    fn visit(job: Job, wanted: fn(&Job) -> bool, seen: &mut HashSet<usize>, order: &mut Vec<Job>) {
+fn in_order(jobs: impl IntoIterator<Item = Job>, wanted: &dyn Fn(&Job) -> bool) -> Vec<Job> {
+    fn visit(
+        job: Job,
+        wanted: &dyn Fn(&Job) -> bool,
+        seen: &mut HashSet<usize>,
+        order: &mut Vec<Job>,
+    ) {
         if wanted(&job) && seen.insert(job.id()) {
             job.needs().into_iter().for_each(|need| visit(need, wanted, seen, order));
             order.push(job);
@@ -41,7 +46,15 @@ fn in_order(jobs: impl IntoIterator<Item = Job>, wanted: fn(&Job) -> bool) -> Ve
 /// There are as many passes as the longest dependency chain has jobs. Each job runs as late as it
 /// can, so the jobs that nothing depends on all share the last pass.
 pub(crate) fn schedule(jobs: impl IntoIterator<Item = Job>) -> Vec<Pass> {
-    let jobs = in_order(jobs, |job| !job.task().is_some_and(Task::is_done));
+    schedule_after(&[], jobs)
+}
+
+/// The same, as it will be once the `earlier` jobs have left their tasks' results.
+pub(super) fn schedule_after(earlier: &[Job], jobs: impl IntoIterator<Item = Job>) -> Vec<Pass> {
+    let earlier = with_needs(earlier.iter().cloned());
+    let made: HashSet<_> = earlier.iter().filter_map(Job::task).map(|it| &it.spec().name).collect();
+    let is_made = |task: &dyn Task| task.is_done() || made.contains(&task.spec().name);
+    let jobs = in_order(jobs, &|job| !job.task().is_some_and(is_made));
     let mut passes_after = HashMap::<usize, usize>::new();
     for job in jobs.iter().rev() {
         let own = *passes_after.entry(job.id()).or_default();
@@ -77,16 +90,8 @@ impl Pass {
         Self { groups, tasks }
     }
 
-    /// Repeats of a stage may ask for the same task, which runs once.
-    fn specs(&self) -> impl Iterator<Item = &TaskSpec> {
-        let mut seen = HashSet::new();
-        let specs = self.tasks.iter().filter_map(Job::task).map(Task::spec);
-        specs.filter(move |spec| seen.insert(&spec.name))
-    }
-
-    pub fn cost(&self) -> f64 {
-        let groups = self.groups.iter().map(|group| group.cost);
-        groups.chain(self.specs().map(|spec| spec.cost)).sum()
+    pub(super) fn specs(&self) -> impl Iterator<Item = &TaskSpec> {
+        self.tasks.iter().filter_map(Job::task).map(Task::spec)
     }
 
     pub fn bytes_read(&self) -> usize {

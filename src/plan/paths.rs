@@ -12,11 +12,11 @@ pub(crate) struct ReleaseFiles {
     pub stem: String,
     pub lock: String,
     pub sums: String,
-    pub table: String,
+    pub table: Option<String>,
 }
 
 impl ReleaseFiles {
-    /// The folder of partial files, cached measurements and hashes.
+    /// The folder of partial files.
     pub const STATE: &str = ".pipe";
     /// The folder of a failed run's reports.
     pub const FAILED: &str = "failed";
@@ -26,8 +26,13 @@ impl ReleaseFiles {
         out.join(Self::STATE).join(format!("{}.d", self.stem))
     }
 
-    pub fn files(&self) -> [&String; 3] {
-        [&self.lock, &self.sums, &self.table]
+    pub fn files(&self) -> impl Iterator<Item = &String> {
+        [&self.lock, &self.sums].into_iter().chain(&self.table)
+    }
+
+    /// A card speaks for the whole folder, and has the table of files.
+    pub(super) fn with_card(self) -> Self {
+        Self { sums: "SHA256SUMS".into(), table: None, ..self }
     }
 
     pub fn of(recipe: &Path) -> Self {
@@ -35,7 +40,7 @@ impl ReleaseFiles {
         Self {
             lock: format!("{stem}.lock"),
             sums: format!("{stem}.SHA256SUMS"),
-            table: format!("{stem}.files.md"),
+            table: Some(format!("{stem}.files.md")),
             stem,
         }
     }
@@ -53,9 +58,8 @@ struct Claims<'a> {
 
 /// Each fault comes with the index of the artifact to blame, if there is one.
 pub(super) fn check(plan: &Plan, recipe: &Path) -> Vec<(Option<usize>, Fault)> {
-    if plan.out.starts_with("~") {
-        let fault = fault!("--out starts with `~`, which the shell did not expand");
-        return vec![(None, fault.hint("write $HOME, or ./~ for a folder of that name"))];
+    if let Err(fault) = refuse_tilde(&plan.out) {
+        return vec![(None, fault)];
     }
     let inputs = plan.sources.iter().map(|source| source.file.path()).chain([recipe]);
     let inputs = inputs.map(Path::to_owned).chain(unopened_inputs(plan, recipe));
@@ -68,8 +72,16 @@ pub(super) fn check(plan: &Plan, recipe: &Path) -> Vec<(Option<usize>, Fault)> {
     let artifacts = plan.artifacts.iter().enumerate().filter_map(|(index, artifact)| {
         Some((Some(index), artifact.output.path.as_ref()?, format!("stage {}", artifact.label)))
     });
-    let all = own_files.into_iter().chain(artifacts);
+    let all = own_files.chain(artifacts);
     all.filter_map(|(index, path, owner)| Some((index, claims.claim(path, owner).err()?))).collect()
+}
+
+pub(crate) fn refuse_tilde(out: &Path) -> Result<()> {
+    let fault = fault!("--out starts with `~`, which the shell did not expand");
+    match out.starts_with("~") {
+        true => Err(fault.hint("write $HOME, or ./~ for a folder of that name")),
+        false => Ok(()),
+    }
 }
 
 /// What the stages that `--only` leaves out would read, and the files in such a folder.
@@ -116,7 +128,7 @@ impl Claims<'_> {
 }
 
 /// The path of `file` from `folder`. A file that is a link keeps its own name.
-pub(super) fn relative(folder: &Path, file: &Path) -> PathBuf {
+pub(crate) fn relative(folder: &Path, file: &Path) -> PathBuf {
     let (from, to) = (resolved(folder), resolved(file.parent().unwrap_or(file)));
     let shared = from.components().zip(to.components()).take_while(|(a, b)| a == b).count();
     let up = from.components().skip(shared).map(|_| Component::ParentDir);

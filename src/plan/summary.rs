@@ -1,10 +1,12 @@
 //! What `pipe plan` prints.
 
 use std::fmt;
+use std::time::Duration;
 
+use indicatif::HumanDuration;
 use serde::Serialize;
 
-use super::{Artifact, Plan};
+use super::{Artifact, Estimate, HASHING_COST, Plan};
 use crate::flow::{Listed, Size};
 use crate::report::{Mix, columns, counted, fallback_bytes, printable, size};
 use crate::tensor::Shape;
@@ -18,6 +20,11 @@ pub(crate) struct PlanReport<'a> {
     threads: usize,
     /// An estimate of the peak resident bytes.
     memory: usize,
+    /// A rough estimate, for a recent processor.
+    seconds: f64,
+    /// The bytes of the models, and an estimate of those of the measurements in the cache.
+    disk: u64,
+    cache: usize,
     outputs: Vec<OutputReport<'a>>,
     warnings: Vec<&'a str>,
 }
@@ -49,7 +56,15 @@ struct TensorReport<'a> {
 impl<'a> PlanReport<'a> {
     pub fn of(plan: &'a Plan, threads: usize) -> Self {
         let passes = plan.passes();
+        let (estimate, sizes) =
+            (Estimate::of(&passes), plan.artifacts.iter().filter_map(Artifact::size));
+        let disk = sizes.map(Size::bytes).sum();
+        let inputs: usize = plan.sources.iter().map(|it| it.file.bytes().len()).sum();
+        let cost = estimate.cost() + HASHING_COST * (disk as f64 + inputs as f64);
         Self {
+            seconds: cost / 1e9 / threads as f64,
+            disk,
+            cache: estimate.disk,
             version: 1,
             passes: passes.len(),
             bytes_read: passes.iter().map(|pass| pass.bytes_read()).sum(),
@@ -99,34 +114,46 @@ impl<'a> OutputReport<'a> {
     }
 }
 
+impl PlanReport<'_> {
+    /// A table for each model, with each tensor's type and the reason for it.
+    pub fn tensors(&self) -> String {
+        let row = |it: &TensorReport<'_>| {
+            let (shape, kind) = (it.shape.to_string(), it.kind.clone().unwrap_or_default());
+            vec![it.name.into(), shape, kind, it.bytes.to_string(), it.reason.into()]
+        };
+        let table = |output: &OutputReport<'_>| {
+            let headings = ["tensor", "shape", "type", ">bytes", "why"];
+            format!(
+                "{}\n{}\n",
+                printable(output.path),
+                columns(&headings, output.tensors.iter().map(row))
+            )
+        };
+        Vec::from_iter(self.outputs.iter().filter(|it| !it.tensors.is_empty()).map(table))
+            .join("\n")
+    }
+}
+
 impl fmt::Display for PlanReport<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for output in self.outputs.iter().filter(|output| !output.tensors.is_empty()) {
-            let rows = output.tensors.iter().map(|it| {
-                let (shape, bytes) = (it.shape.to_string(), it.bytes.to_string());
-                vec![
-                    it.name.into(),
-                    shape,
-                    it.kind.clone().unwrap_or_default(),
-                    bytes,
-                    it.reason.into(),
-                ]
-            });
-            let table = columns(&["tensor", "shape", "type", ">bytes", "why"], rows);
-            writeln!(f, "{}\n{table}\n", printable(output.path))?;
-        }
         if !self.outputs.is_empty() {
             let headings = ["output", ">size", ">bytes", ">bits/weight", ">fell back", "types"];
             let rows = self.outputs.iter().map(OutputReport::summary_row);
             writeln!(f, "{}\n", columns(&headings, rows))?;
         }
-        write!(
+        let time = HumanDuration(Duration::from_secs_f64(self.seconds.clamp(1.0, 1e12)));
+        let (threads, passes) =
+            (counted(self.threads, "thread", "threads"), counted(self.passes, "pass", "passes"));
+        writeln!(
             f,
-            "{}, reading {}; about {} of memory on {}",
-            counted(self.passes, "pass", "passes"),
-            size(self.bytes_read as u64),
-            size(self.memory as u64),
-            counted(self.threads, "thread", "threads"),
-        )
+            "time    about {time} on {threads}: {passes}, reading {}",
+            size(self.bytes_read as u64)
+        )?;
+        writeln!(f, "memory  about {}", size(self.memory as u64))?;
+        write!(f, "disk    {} of outputs", size(self.disk))?;
+        match self.cache {
+            0 => Ok(()),
+            bytes => write!(f, ", and about {} in the cache", size(bytes as u64)),
+        }
     }
 }

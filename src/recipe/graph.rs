@@ -5,13 +5,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::document::Spans;
 use super::faults::in_stage;
 use super::repeats;
+use super::variables::plain;
 use crate::error::Fault;
 use crate::stage::Stage;
 
 /// One repeat of a stage, with its variables filled in.
 pub(crate) struct Instance {
     pub name: String,
-    /// The `for_each` values that it has, its own and those from upstream.
+    /// The scalar `for_each` values that it has, its own and those from upstream.
     pub repeat: BTreeMap<String, serde_json::Value>,
     pub kind: &'static str,
     /// Its own keys, as `stage` was parsed from them.
@@ -32,6 +33,11 @@ impl Instance {
         }
         format!("{}[{}]", self.name, repeats::show(self.repeat.iter()))
     }
+
+    /// Whether a loop variable has this value, as it reads inside a string.
+    pub fn has(&self, name: &str, value: &str) -> bool {
+        self.repeat.get(name).is_some_and(|it| plain(it) == value)
+    }
 }
 
 pub(crate) struct Graph {
@@ -48,6 +54,19 @@ impl Graph {
     /// Every instance after those that feed it, in an order that the file's order does not affect.
     pub fn instances(&self) -> &[Instance] {
         &self.instances
+    }
+
+    /// The repeats of a stage that write a file or its parts. If none names it, they are all.
+    pub fn makers(&self, stage: &str, path: &str) -> Vec<&Instance> {
+        let is_part =
+            |whole: &str| path.starts_with(&format!("{}-0", whole.trim_end_matches(".gguf")));
+        let all = || self.instances.iter().filter(|it| it.name == stage);
+        let naming = |fits: &dyn Fn(&str) -> bool| {
+            let found =
+                all().filter(|it| it.stage.writes().iter().any(|(_, written)| fits(written)));
+            Some(Vec::from_iter(found)).filter(|it| !it.is_empty())
+        };
+        naming(&|it| it == path).or_else(|| naming(&is_part)).unwrap_or_else(|| all().collect())
     }
 
     /// Gives a stage's fault the span of the key that it blames, or else of the stage's header.

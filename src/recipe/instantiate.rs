@@ -7,7 +7,7 @@ use serde_json::json;
 use super::faults::{Faults, in_stage, stage_pointer};
 use super::graph::Instance;
 use super::links::Declared;
-use super::repeats::{Repeat, Repeats};
+use super::repeats::{Repeat, Repeats, scalars};
 use super::variables::{Expander, Loops};
 use super::{MAX_NAMES, schema};
 use crate::error::{Fault, fault};
@@ -86,7 +86,7 @@ fn parse(
     let parsed = (kind.parse)(keys.clone());
     Some(Instance {
         name: stage.name.into(),
-        repeat: repeat.scope.iter().map(|(name, it)| (name.clone(), it.value.clone())).collect(),
+        repeat: scalars(&repeat.scope),
         kind: kind.name,
         stage: parsed.map_err(|fault| faults.push(in_stage(stage.name, fault))).ok()?,
         keys: std::mem::take(keys.as_object_mut()?),

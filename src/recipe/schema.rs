@@ -90,9 +90,11 @@ fn of_kind(kind: &Kind, generator: &mut SchemaGenerator) -> Value {
         required.push(json!("input"));
     }
     let for_each = json!({
-        "description": "Repeats this stage, and all that it feeds, once for each value.",
-        "type": "object",
+        "description": "Repeats this stage, and all that it feeds, once for each value, or for each table of values.",
+        "type": ["object", "array"],
         "additionalProperties": { "type": "array", "items": scalar(), "minItems": 1 },
+        "items": { "type": "object", "minProperties": 1 },
+        "minItems": 1,
     });
     properties.insert("for_each".into(), for_each);
     properties.extend(schema["properties"].as_object().cloned().unwrap_or_default());
@@ -129,7 +131,7 @@ fn drop_null(schema: &mut Schema) {
     }
 }
 
-/// Lets `${name}` stand wherever a table or a list holds a scalar.
+/// Lets `${name}` stand wherever a table or a list holds a value.
 fn admit_variables(schema: &mut Schema) {
     transform_subschemas(&mut admit_variables, schema);
     for (keyword, value) in schema.as_object_mut().into_iter().flatten() {
@@ -151,7 +153,9 @@ fn or_variable(schema: &mut Value) {
     let definition = match () {
         () if free_text => return,
         () if takes("string") => "#/$defs/template",
-        () if takes("integer") || takes("number") || takes("boolean") => "#/$defs/variable",
+        () if ["integer", "number", "boolean", "array", "object"].into_iter().any(takes) => {
+            "#/$defs/variable"
+        }
         () => return,
     };
     let Value::Object(mut inner) = schema.take() else { unreachable!("it has a type") };

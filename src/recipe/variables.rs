@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Map, Number, Value};
 
+use super::describe::items;
 use super::document::child;
 use super::faults::Faults;
 use crate::error::{Fault, Result, fault};
@@ -15,8 +16,14 @@ const MAX_EXPANDED_BYTES: usize = 16 << 20;
 #[derive(Clone, Debug)]
 pub(super) struct Binding {
     pub value: Value,
-    /// Whether its text begins with a `--set` value.
-    pub from_command_line: bool,
+    /// The JSON pointers, from the value, of the texts that begin with a `--set` value.
+    pub from_command_line: Vec<String>,
+}
+
+impl Binding {
+    fn written(value: Value) -> Self {
+        Self { value, from_command_line: Vec::new() }
+    }
 }
 
 pub(super) type Scope = BTreeMap<String, Binding>;
@@ -26,7 +33,7 @@ pub(super) fn plain(value: &Value) -> String {
     value.as_str().map_or_else(|| value.to_string(), str::to_owned)
 }
 
-fn is_scalar(value: &Value) -> bool {
+pub(super) fn is_scalar(value: &Value) -> bool {
     value.is_string() || value.is_number() || value.is_boolean()
 }
 
@@ -56,7 +63,9 @@ pub(super) struct Expander {
 impl Expander {
     pub fn new(recipe: &Value, set: &[(String, String)], faults: &mut Faults) -> Self {
         let loop_names = entries(&recipe["stages"]).flat_map(|(stage, table)| {
-            entries(&table["for_each"]).map(|(name, _)| (name.clone(), stage.clone()))
+            let loops = &table["for_each"];
+            let names = items(loops).chain([loops]).flat_map(entries);
+            names.map(|(name, _)| (name.clone(), stage.clone()))
         });
         let mut this = Self {
             vars: BTreeMap::new(),
@@ -77,7 +86,7 @@ impl Expander {
                 binding = binding.and_then(|default| {
                     let typed = typed_like(&default.value, name, text);
                     let value = typed.map_err(|fault| faults.push(fault.at(pointer))).ok()?;
-                    Some(Binding { value, from_command_line: true })
+                    Some(Binding { value, from_command_line: vec![String::new()] })
                 });
             }
             this.vars.insert(name.clone(), binding);
@@ -119,7 +128,9 @@ impl Expander {
             _ => {
                 let binding = self.scalar(value, pointer, loops, faults)?;
                 *value = binding.value;
-                return Some(Vec::from_iter(binding.from_command_line.then(|| pointer.into())));
+                return Some(
+                    binding.from_command_line.iter().map(|it| format!("{pointer}{it}")).collect(),
+                );
             }
         };
         let expanded: Vec<_> = (children.into_iter())
@@ -128,7 +139,17 @@ impl Expander {
         Some(expanded.into_iter().collect::<Option<Vec<_>>>()?.concat())
     }
 
-    /// Returns nothing when the value has a fault, or is no scalar.
+    /// A loop's value, which may be a list or a table.
+    pub fn any(&mut self, value: &Value, pointer: &str, faults: &mut Faults) -> Option<Binding> {
+        let mut value = value.clone();
+        let given = self.expand(&mut value, pointer, Loops::Barred, faults)?;
+        Some(Binding {
+            value,
+            from_command_line: given.iter().map(|it| it[pointer.len()..].into()).collect(),
+        })
+    }
+
+    /// Returns nothing when the value has a fault, or is written as no scalar.
     pub fn scalar(
         &mut self,
         value: &Value,
@@ -137,22 +158,21 @@ impl Expander {
         faults: &mut Faults,
     ) -> Option<Binding> {
         let Some(text) = value.as_str() else {
-            return is_scalar(value)
-                .then(|| Binding { value: value.clone(), from_command_line: false });
+            return is_scalar(value).then(|| Binding::written(value.clone()));
         };
         self.spend(text.len(), pointer, faults)?;
         let pieces = self.split(text).map_err(|fault| faults.push(fault.at(pointer))).ok()?;
         let mut parts = Vec::new();
         for piece in pieces {
             let part = match piece {
-                Piece::Text(text) => Some(Binding { value: text.into(), from_command_line: false }),
+                Piece::Text(text) => Some(Binding::written(text.into())),
                 Piece::Variable(_) if faults.is_full() => None,
                 Piece::Variable(name) => self.look_up(name, loops).unwrap_or_else(|fault| {
                     faults.push(fault.at(pointer));
                     None
                 }),
             };
-            let bytes = part.as_ref().and_then(|part| part.value.as_str()).map_or(0, str::len);
+            let bytes = part.as_ref().map_or(0, |part| plain(&part.value).len());
             self.spend(bytes, pointer, faults)?;
             parts.push(part);
         }
@@ -160,9 +180,17 @@ impl Expander {
         if parts.len() == 1 {
             return parts.pop();
         }
+        if !parts.iter().all(|part| is_scalar(&part.value)) {
+            let fault = fault!("a list or a table cannot be part of a text");
+            faults.push(fault.hint("its variable stands alone, as in \"${rules}\"").at(pointer));
+            return None;
+        }
         Some(Binding {
             value: parts.iter().map(|part| plain(&part.value)).collect::<String>().into(),
-            from_command_line: parts.first().is_some_and(|part| part.from_command_line),
+            from_command_line: parts
+                .into_iter()
+                .next()
+                .map_or(Vec::new(), |it| it.from_command_line),
         })
     }
 

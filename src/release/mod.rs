@@ -1,8 +1,10 @@
 //! Turns a plan into a release: outputs under their final names, and a lock that describes them.
 
 mod cache;
+mod foreign;
 pub(crate) mod lock;
 pub(crate) mod owner;
+mod prepare;
 mod publish;
 mod run;
 mod summary;

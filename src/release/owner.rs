@@ -7,6 +7,7 @@ use std::collections::HashSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use super::foreign;
 use super::lock::Lock;
 use crate::error::{Fault, Result, all_clear, fault, some_of};
 use crate::exec::Observer;
@@ -27,9 +28,23 @@ fn record_of(plan: &Plan, release: &ReleaseFiles) -> PathBuf {
     release.state(&plan.out).join("recipe")
 }
 
+/// A recipe that lies here needs no record, so that the folder holds nothing but the release.
+fn beside_lock(plan: &Plan, release: &ReleaseFiles) -> PathBuf {
+    plan.out.join(format!("{}.toml", release.stem))
+}
+
 fn owner_of(plan: &Plan, release: &ReleaseFiles) -> Owner {
-    let Ok(path) = fs::read_to_string(record_of(plan, release)) else { return Owner::Unknown };
-    let path = plan.out.join(path);
+    let beside = beside_lock(plan, release);
+    let path = match fs::read_to_string(record_of(plan, release)) {
+        Ok(path) => plan.out.join(path),
+        // It may be a copy, for uploading.
+        Err(_)
+            if fs::read(&beside).is_ok_and(|it| Some(it) != fs::read(plan.recipe_path()).ok()) =>
+        {
+            beside
+        }
+        Err(_) => return Owner::Unknown,
+    };
     match path.canonicalize().ok().filter(|path| path.is_file()) {
         _ if Stamp::identity(&path) == Stamp::identity(plan.recipe_path()) => Owner::ThisRecipe,
         Some(path) => Owner::Other(path),
@@ -39,9 +54,14 @@ fn owner_of(plan: &Plan, release: &ReleaseFiles) -> Owner {
 
 /// Records the plan's recipe as the owner of its release.
 pub(super) fn record(plan: &Plan, locked: bool) -> Result<()> {
+    let beside = Stamp::identity(&beside_lock(plan, &plan.release));
     match owner_of(plan, &plan.release) {
-        Owner::ThisRecipe => Ok(()),
         Owner::Other(_) if locked => Ok(()),
+        _ if beside.is_some() && beside == Stamp::identity(plan.recipe_path()) => {
+            let _ = fs::remove_file(record_of(plan, &plan.release));
+            Ok(())
+        }
+        Owner::ThisRecipe => Ok(()),
         _ => {
             let record = record_of(plan, &plan.release);
             let written = fs::write(&record, plan.recipe_from_out());
@@ -65,7 +85,8 @@ pub(crate) fn check(plan: &Plan, locked: bool, observer: &dyn Observer) -> Resul
         true => check_stem(plan, lock, observer),
         false => check_outputs(plan, lock, &replaced, observer),
     };
-    all_clear(locks.iter().filter_map(|lock| check(lock).err()).collect())
+    all_clear(locks.iter().filter_map(|lock| check(lock).err()).collect())?;
+    foreign::check(plan, &locks)
 }
 
 fn check_stem(plan: &Plan, lock: &Path, observer: &dyn Observer) -> Result<()> {

@@ -2,13 +2,12 @@
 
 use std::fs;
 
-use super::cache::BuildCache;
-use super::lock::{self, Lock, LockedOutput};
-use super::{Outcome, ReleasedFile, Settings, owner, publish};
+use super::lock::{Lock, LockedOutput};
+use super::{Outcome, ReleasedFile, Settings, cache, foreign, owner, prepare, publish};
 use crate::error::{Fault, Result};
 use crate::exec::{
-    self, Access, Execution, InputHasher, Observer, OutputFolder, PartialFile, Shard, WorkerPool,
-    cleanup,
+    self, Access, Donors, Execution, InputHasher, Observer, OutputFolder, PartialFile, Shard,
+    Stretch, WorkerPool, cleanup, upkeep,
 };
 use crate::plan::Plan;
 
@@ -18,10 +17,18 @@ pub(crate) fn run(
     observer: &dyn Observer,
 ) -> Result<Outcome, Vec<Fault>> {
     crate::numeric::simd::chosen()?;
-    match settings.shard {
-        Some(shard) => run_shard(plan, shard, settings, observer),
-        None => run_whole(plan, settings, observer),
+    let (limit, held) = (upkeep::limit()?, upkeep::hold(&plan.cache, observer));
+    if let Some(shard) = settings.shard {
+        return run_shard(plan, shard, settings, observer);
     }
+    let outcome = run_whole(plan, settings, observer);
+    prepare::remember_hashes(plan);
+    drop(held);
+    // The next run goes on from the measurements of an interrupted one, however large they are.
+    if !observer.interrupted() {
+        upkeep::trim(&plan.cache, limit, plan.task_names().into_iter());
+    }
+    outcome
 }
 
 fn run_whole(
@@ -34,29 +41,26 @@ fn run_whole(
     publish::finish_renames(&folder)?;
     owner::check(plan, expected.is_some(), observer)?;
     let earlier = earlier_lock(plan)?;
-    let cache = BuildCache::read(&folder);
-    if let Some(expected) = expected {
-        // Hashing first costs a second read of the source, but finds a wrong input before any work.
-        let pool = WorkerPool::new(settings.threads(), plan, observer)?;
-        pool.hash_inputs(&cache.hasher(plan), |_| ())?;
-        expected.require_inputs(&lock::inputs(plan))?;
-    }
-    cleanup::remove_other_measurements(&folder, plan);
-    decide_types(plan, settings, observer)?;
-    cleanup::remove_other_partial_files(&folder, plan);
+    prepare::hash_inputs(plan, settings, observer)?;
+    let observer = &Stretch(observer, prepare::decide_types(plan, settings, observer)?..1.0);
 
     let plan = &*plan;
-    let (unchanged, stale) = cache.partition(plan);
-    let pool = WorkerPool::new(settings.threads(), plan, observer)?;
-    let release =
-        Release { plan, folder: &folder, pool, hasher: cache.hasher(plan), earlier, expected };
-    let outcome = release.make(unchanged, &stale).inspect_err(|_| {
+    let (unchanged, stale) = cache::partition(plan);
+    let donors = Donors::find(&folder, plan, stale.iter().map(|&index| &plan.artifacts[index]));
+    cleanup::remove_other_partial_files(&folder, plan, &donors);
+    let (pool, hasher) =
+        (WorkerPool::new(settings.threads(), plan, observer)?, InputHasher::new(&plan.sources));
+    let release = Release { plan, folder: &folder, pool, hasher, donors, earlier, expected };
+    let outcome = release.make(unchanged, &stale).inspect_err(|faults| {
         // An interrupted run keeps its files for the next, and so does one that began renaming.
         if !observer.interrupted() && !publish::is_under_way(&folder.out) {
-            stale.iter().for_each(|&index| PartialFile::discard(&folder, &plan.artifacts[index]));
+            let artifacts = stale.iter().map(|&index| &plan.artifacts[index]);
+            let lost = artifacts.filter(|it| !(faults[0].is_verdict && it.size().is_some()));
+            lost.for_each(|artifact| PartialFile::discard(&folder, artifact));
         }
     })?;
-    cache.update(&folder, plan, &outcome.files);
+    cache::update(plan, &outcome.files);
+    cleanup::remove_other_partial_files(&folder, plan, &Donors::default());
     cleanup::end_reservations(&folder, plan);
     Ok(outcome)
 }
@@ -70,14 +74,15 @@ fn run_shard(
 ) -> Result<Outcome, Vec<Fault>> {
     let folder = OutputFolder::lock(plan, Access::Shared, observer)?;
     owner::check(plan, settings.expected.is_some(), observer)?;
+    prepare::hash_inputs(plan, settings, observer)?;
+    let observer = &Stretch(observer, prepare::decide_types(plan, settings, observer)?..1.0);
     cleanup::reserve(&folder, plan)?;
-    decide_types(plan, settings, observer)?;
-    // The chosen types may need other measurements than the smallest did.
-    cleanup::reserve(&folder, plan)?;
-    let (_, stale) = BuildCache::read(&folder).partition(plan);
+    let (_, stale) = cache::partition(plan);
     let stale: Vec<_> = stale.into_iter().map(|index| &plan.artifacts[index]).collect();
+    let donors = Donors::find(&folder, plan, stale.iter().copied());
     let pool = WorkerPool::new(settings.threads(), plan, observer)?;
-    Ok(Outcome { counts: exec::write_shard(&pool, &folder, &stale, shard)?, ..Outcome::default() })
+    let counts = exec::write_shard(&pool, &folder, &stale, shard, &donors)?;
+    Ok(Outcome { counts, ..Outcome::default() })
 }
 
 /// The lock whose other entries `--only` keeps.
@@ -86,25 +91,12 @@ fn earlier_lock(plan: &Plan) -> Result<Option<Lock>> {
     (!plan.left_out.is_empty() && path.exists()).then(|| Lock::read(&path)).transpose()
 }
 
-/// If a target has not chosen its types yet, runs the measurements that it needs and plans again.
-fn decide_types(
-    plan: &mut Plan,
-    settings: &Settings,
-    observer: &dyn Observer,
-) -> Result<(), Vec<Fault>> {
-    if !plan.is_decided() {
-        let pool = WorkerPool::new(settings.threads(), plan, observer)?;
-        exec::measure(&pool, plan.decisions.clone())?;
-        *plan = plan.again()?;
-    }
-    Ok(())
-}
-
 struct Release<'a> {
     plan: &'a Plan,
     folder: &'a OutputFolder,
     pool: WorkerPool<'a>,
     hasher: InputHasher,
+    donors: Donors,
     earlier: Option<Lock>,
     expected: Option<&'a Lock>,
 }
@@ -112,7 +104,9 @@ struct Release<'a> {
 impl Release<'_> {
     /// Writes the `stale` artifacts, and publishes them with the lock of all.
     fn make(&self, unchanged: Vec<ReleasedFile>, stale: &[usize]) -> Result<Outcome, Vec<Fault>> {
-        let open = |&index: &usize| PartialFile::open(self.folder, &self.plan.artifacts[index]);
+        let open = |&index: &usize| {
+            PartialFile::open(self.folder, &self.plan.artifacts[index], &self.donors)
+        };
         let files = stale.iter().map(open).collect::<Result<Vec<_>>>()?;
         let Execution { counts, fault, finished_reports } =
             exec::write(&self.pool, &files, Some(&self.hasher));
@@ -163,9 +157,12 @@ impl Release<'_> {
     fn publish(&self, files: &[PartialFile<'_>], lock: &Lock) -> Result<()> {
         // A locked run leaves its lock as it is.
         let (names, listed) = (&self.plan.release, self.expected.unwrap_or(lock));
-        let mut texts = vec![(&names.sums, listed.sums()), (&names.table, listed.table())];
+        let mut texts = vec![(&names.sums, listed.sums())];
+        texts.extend(names.table.as_ref().map(|name| (name, listed.table())));
         texts.extend(self.expected.is_none().then(|| (&names.lock, lock.text())));
         owner::record(self.plan, self.expected.is_some())?;
+        foreign::note_leftovers(self.plan, listed, self.pool.observer);
+        files.iter().for_each(|file| Donors::record(self.folder, &self.plan.cache, file));
         publish::publish(self.folder, files, &texts)?;
         files.iter().for_each(PartialFile::clear);
         Ok(())

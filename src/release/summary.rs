@@ -7,8 +7,8 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::{Outcome, ReleasedFile, Settings};
-use crate::plan::Plan;
-use crate::report::{Mix, columns, counted, fallback_bytes, size};
+use crate::plan::{Plan, ReleaseFiles};
+use crate::report::{Mix, columns, counted, fallback_bytes, shell_word, size};
 
 #[derive(Debug, Serialize)]
 pub(crate) struct RunReport {
@@ -26,6 +26,8 @@ pub(crate) struct RunReport {
     seconds: f64,
     pub printed: Vec<String>,
     warnings: Vec<String>,
+    /// The command that publishes a folder with a card.
+    upload: Option<String>,
 }
 
 #[derive(Debug, Serialize)]
@@ -58,6 +60,7 @@ impl RunReport {
         };
         Self {
             version: 1,
+            upload: upload(plan).filter(|_| settings.shard.is_none()),
             outputs: outcome.files.into_iter().map(output).collect(),
             lock: settings.shard.is_none().then(|| plan.out.join(&plan.release.lock)),
             shard: settings.shard.map(|shard| shard.to_string()),
@@ -71,6 +74,17 @@ impl RunReport {
             warnings: plan.warnings.iter().map(|warning| warning.message.clone()).collect(),
         }
     }
+}
+
+fn upload(plan: &Plan) -> Option<String> {
+    let repository = shell_word(plan.catalogue.contents().repository.as_ref()?);
+    let out = plan.out.to_string_lossy();
+    let out = shell_word(&if out.starts_with('-') { format!("./{out}") } else { out.into() });
+    let has_state = plan.out.join(ReleaseFiles::STATE).exists();
+    Some(format!(
+        "hf upload {repository} {out} .{}",
+        if has_state { " --exclude '.pipe/*'" } else { "" }
+    ))
 }
 
 impl OutputReport {
@@ -105,6 +119,9 @@ impl fmt::Display for RunReport {
         }
         let passes = counted(self.passes, "pass", "passes");
         let threads = counted(self.threads, "thread", "threads");
-        write!(f, "{passes} in {:.2} s on {threads} with {}", self.seconds, self.simd)
+        write!(f, "{passes} in {:.2} s on {threads} with {}", self.seconds, self.simd)?;
+        self.upload
+            .iter()
+            .try_for_each(|command| write!(f, "\n\nTo publish the folder:\n{command}"))
     }
 }

@@ -1,5 +1,6 @@
 //! Checks a release against its lock, and makes it again from the lock's recipe.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -10,6 +11,7 @@ use super::lock::{Lock, LockedInput, LockedOutput};
 use super::{Settings, publish};
 use crate::error::{Fault, Result, all_clear, fault};
 use crate::exec::{CHUNK, Digester, Observer, interruption, thread_pool};
+use crate::flow::Cache;
 use crate::plan::{Plan, Setup};
 
 /// Checks outputs against the files in `folder`.
@@ -74,15 +76,16 @@ pub(crate) fn rebuild(
     lost.dedup();
     let hint = "run from the folder that it is relative to, or supply it with --input";
     all_clear(lost.iter().map(|path| fault!("the input {path} is missing").hint(hint)).collect())?;
-    let out = tempfile::tempdir().map_err(|it| Fault::io("write to", &std::env::temp_dir(), it))?;
+    let folder =
+        tempfile::tempdir().map_err(|it| Fault::io("write to", &std::env::temp_dir(), it))?;
     // A name without a folder, so that relative inputs resolve from the working directory.
     let recipe = PathBuf::from(path.file_name().unwrap_or_default());
-    let mut only: Vec<_> = lock.outputs.iter().map(|output| output.stage.clone()).collect();
-    only.dedup();
-    let mut plan = Plan::new(
-        graph.into(),
-        Setup { recipe, out: out.path().into(), only, moved, ..Setup::default() },
-    )?;
+    let makers = lock.outputs.iter().flat_map(|output| graph.makers(&output.stage, &output.path));
+    let only = Vec::from_iter(makers.map(|it| it.label()).collect::<BTreeSet<_>>());
+    // A rebuild trusts no earlier measurement.
+    let (cache, out) = (Cache(folder.path().join("cache")), folder.path().join("out"));
+    let setup = Setup { recipe, out, only, moved, cache, ..Setup::default() };
+    let mut plan = Plan::new(graph.into(), setup)?;
     super::run(&mut plan, &Settings { expected: Some(lock), ..settings }, observer).map(drop)
 }
 

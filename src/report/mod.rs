@@ -1,6 +1,10 @@
-//! Text for people to read: tables for a terminal, pages for a browser, and a starter recipe.
+//! Text for people to read: tables for a terminal, pages for a browser, a model card and a starter
+//! recipe.
 
 pub(crate) mod calibration;
+pub(crate) mod card;
+mod catalogue;
+mod escape;
 pub(crate) mod inspect;
 mod mix;
 pub(crate) mod page;
@@ -10,6 +14,8 @@ pub(crate) mod stats;
 
 use comfy_table::{CellAlignment, Table};
 
+pub(crate) use catalogue::{Catalogue, ModelFile, Subject};
+pub(crate) use escape::{file_stem, markdown, printable, shell_word};
 pub(crate) use mix::{Mix, size};
 
 use crate::flow::Listed;
@@ -27,16 +33,6 @@ pub(crate) fn columns(headings: &[&str], rows: impl IntoIterator<Item = Vec<Stri
         }
     }
     table.trim_fmt()
-}
-
-/// Escapes control characters, so that a name from a file cannot steer the terminal.
-pub(crate) fn printable(text: &str) -> String {
-    let shown = |character: char| match character {
-        '\n' => "\n".into(),
-        _ if character.is_control() => character.escape_default().to_string(),
-        _ => character.to_string(),
-    };
-    text.chars().map(shown).collect()
 }
 
 /// `1 pass`, `2 passes`.

@@ -20,6 +20,7 @@ use crate::flow::{Job, TaskSpec};
 use crate::model::rotation::{self, Spec};
 use crate::model::{Model, Tensor};
 use crate::nn::{Block, Kind, Module, Param, Pooling, Presence, Tower};
+use crate::tensor::Shape;
 
 /// Rough nanoseconds to apply one weight to one token.
 const PRODUCT_COST: f64 = 0.015;
@@ -125,15 +126,27 @@ impl Network {
         matrices.map(|param| self.indices[&param.name]).chain(head)
     }
 
+    /// The shapes of the matrices, without those that usually share their input with another.
+    pub fn distinct_inputs(&self) -> impl Iterator<Item = &Shape> {
+        let is_first =
+            |it: &&Tensor| !matches!(Role::of(&it.name), Role::Key | Role::Value | Role::Gate);
+        self.matrices().map(|index| &self.model.tensors[index]).filter(is_first).map(Tensor::shape)
+    }
+
     /// The jobs that must finish before it runs.
     pub fn needs(&self) -> Vec<Job> {
         self.model.tensors.iter().flat_map(|tensor| tensor.node.needs()).collect()
     }
 
     /// For a task that runs it once over the batch.
-    pub fn task_spec(&self, name: String, batch: &Batch) -> TaskSpec {
+    pub fn task_spec(&self, name: String, phase: &'static str, batch: &Batch) -> TaskSpec {
         let tokens = batch.n_tokens();
-        TaskSpec { name, needs: self.needs(), cost: self.cost(tokens), memory: self.memory(tokens) }
+        let (cost, memory) = (self.cost(tokens), self.memory(tokens));
+        TaskSpec { name, phase, needs: self.needs(), cost, memory, disk: self.state_bytes(tokens) }
+    }
+
+    pub fn state_bytes(&self, tokens: usize) -> usize {
+        4 * tokens * (self.stream() + self.tower.n_slots)
     }
 
     /// Rough nanoseconds to run it on this many tokens.
@@ -162,7 +175,7 @@ impl Network {
         let largest = blocks.clone().map(|params| params.map(elements).sum()).max();
         let widest = blocks.flatten().map(Param::inputs).max();
         2 * (2 * largest.unwrap_or(0)).max(self.vocabulary() * self.hidden())
-            + 4 * tokens * (self.stream() + self.tower.n_slots)
+            + self.state_bytes(tokens)
             + 48 * self.context * widest.unwrap_or(0)
     }
 }

@@ -43,6 +43,26 @@ impl Address {
         Err(fault!("`{source}` is not a Hugging Face address")
             .hint("write hf:owner/name[@revision][/file], with %2F for a / in the revision"))
     }
+
+    /// Whether the text is `owner/name`.
+    pub fn is_repository(text: &str) -> bool {
+        let parsed = Self::parse(&format!("hf:{text}"));
+        matches!(parsed, Ok(Some(it)) if it.repository == text) && !text.starts_with(['.', '-'])
+    }
+
+    /// The address of a model's page on the Hub, or of a folder or a file there.
+    pub fn from_url(url: &str) -> Option<Self> {
+        let url = url.trim().split(['?', '#']).next()?;
+        let url = url.split_once("://").map_or(url, |it| it.1).trim_start_matches("www.");
+        let path = url.strip_prefix("huggingface.co/").or(url.strip_prefix("hf.co/"))?;
+        let path = path.replace("refs/pr/", "refs%2Fpr%2F");
+        let address = match Vec::from_iter(path.trim_end_matches('/').splitn(4, '/'))[..] {
+            [owner, name] => format!("hf:{owner}/{name}"),
+            [owner, name, "tree" | "blob" | "resolve", rest] => format!("hf:{owner}/{name}@{rest}"),
+            _ => return None,
+        };
+        Self::parse(&address).ok()?
+    }
 }
 
 impl fmt::Display for Address {
@@ -71,6 +91,20 @@ mod tests {
             assert_eq!(Address::parse(&address.to_string()), Ok(Some(address)));
         }
         assert_eq!(Address::parse("models/hf:a/b"), Ok(None));
+    }
+
+    #[test]
+    fn a_url_from_the_browser_is_an_address() {
+        for (url, address) in [
+            ("https://huggingface.co/a/b/", Some("hf:a/b@main")),
+            ("hf.co/a/b?library=peft#use", Some("hf:a/b@main")),
+            ("https://huggingface.co/a/b/tree/refs/pr/2", Some("hf:a/b@refs%2Fpr%2F2")),
+            ("https://huggingface.co/a/b/blob/v1/x/m.gguf", Some("hf:a/b@v1/x/m.gguf")),
+            ("https://huggingface.co/datasets/a/b", None),
+            ("https://example.com/a/b", None),
+        ] {
+            assert_eq!(Address::from_url(url).map(|it| it.to_string()).as_deref(), address);
+        }
     }
 
     #[test]

@@ -34,6 +34,12 @@ pub(crate) struct Location<'a> {
     pub path: PathBuf,
 }
 
+impl<'a> Location<'a> {
+    fn of(text: &'a str) -> Self {
+        Self { key: "", text, path: text.into() }
+    }
+}
+
 /// A model, and the files that it was read from.
 pub(crate) struct Opened {
     pub model: Model,
@@ -81,6 +87,18 @@ pub(crate) fn load(
     part: ReleasePart,
     quiet: bool,
 ) -> Result<Opened> {
+    let (mut folder, file) = locate_with(source, adapters, part, quiet)?;
+    let (model, format) = read(&mut folder, file.as_deref())?;
+    folder.download_weights()?;
+    Ok(folder.finish(model, format))
+}
+
+fn locate_with(
+    source: &Location<'_>,
+    adapters: &[Location<'_>],
+    part: ReleasePart,
+    quiet: bool,
+) -> Result<Located> {
     let (mut folder, file) = locate(source, quiet)?;
     if let Some(file) = file.as_ref().filter(|_| part != ReleasePart::Model) {
         let fault = fault!("`part` needs a checkpoint folder, and {file} is loaded whole");
@@ -95,14 +113,20 @@ pub(crate) fn load(
         };
         folder.adapters.push(located.map_err(|fault| fault.at(adapter.key))?);
     }
-    let (model, format) = read(&mut folder, file.as_deref())?;
-    folder.download_weights()?;
-    Ok(folder.finish(model, format))
+    Ok((folder, file))
 }
 
 /// Opens a model to describe it. A checkpoint's weights stay on the Hub, and out of `files`.
-pub(crate) fn open_source(text: &str, path: &Path) -> Result<Opened> {
-    describe(locate(&Location { key: "", text, path: path.into() }, false)?)
+pub(crate) fn open_source(text: &str, adapter: Option<&str>) -> Result<Opened> {
+    let adapter = adapter.map(Location::of);
+    describe(locate_with(&Location::of(text), adapter.as_slice(), ReleasePart::Model, false)?)
+}
+
+/// The source on which an adapter was trained. `None` for anything but a lone adapter.
+pub(crate) fn base_of_adapter(text: &str) -> Result<Option<String>> {
+    let (mut folder, file) = locate(&Location::of(text), false)?;
+    let is_other = file.is_some() || folder.has(checkpoint::CONFIG);
+    Ok(if is_other { None } else { adapter::base_of(&mut folder) })
 }
 
 /// Opens a model's file or folder on this machine.

@@ -4,6 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use sha2::{Digest, Sha256};
+
 use super::{Texts, Towers};
 use crate::allocate::TargetStatus;
 use crate::error::{Fault, Result};
@@ -11,6 +13,7 @@ use crate::flow::{Output, Provenance};
 use crate::format::InputFile;
 use crate::model::Model;
 use crate::report::scores::Ladders;
+use crate::report::{Catalogue, Subject};
 
 /// Keys are JSON pointers from the stage's table, such as `/file/0`.
 pub(crate) struct Binder<'a> {
@@ -33,6 +36,9 @@ pub(crate) struct Binder<'a> {
     /// The bytes that the largest file downstream adds to its tensors, once the planner knows.
     pub overhead: Option<u64>,
     pub aim: Option<TargetStatus>,
+    /// Whether a target chose the input's types.
+    pub is_mixed: bool,
+    pub catalogue: &'a Catalogue,
     pub ladders: &'a mut Ladders,
     pub texts: &'a Texts,
     pub towers: &'a mut Towers,
@@ -40,6 +46,10 @@ pub(crate) struct Binder<'a> {
     pub ancestors: Provenance,
     pub inputs: Vec<Input>,
     pub outputs: Vec<Output>,
+    /// Whether the outputs hold each tensor's bytes as they are, for a later run to copy.
+    pub is_reusable: bool,
+    /// What the stage's weights depend on besides its keys and files.
+    pub found: Option<String>,
     pub faults: Vec<Fault>,
     pub warnings: Vec<Fault>,
 }
@@ -53,9 +63,21 @@ pub(crate) struct Input {
     /// The commit that an `hf:` source resolved to.
     pub commit: Option<String>,
     pub file: Arc<InputFile>,
+    /// Whether it has no say in the weights.
+    pub is_description: bool,
 }
 
 impl Binder<'_> {
+    /// For a report on the stage's input.
+    pub fn subject(&self, input: &Model) -> Subject {
+        Subject::new(self.catalogue, self.ancestors.weights_key(), input)
+    }
+
+    /// Records what the weights depend on, by its hash.
+    pub fn depends_on(&mut self, what: impl AsRef<[u8]>) {
+        self.found = Some(hex::encode(Sha256::digest(what)));
+    }
+
     /// An input's path, or what stands in for it.
     pub fn current<'a>(&'a self, path: &'a str) -> &'a str {
         self.moved.get(path).map_or(path, String::as_str)
@@ -74,7 +96,8 @@ impl Binder<'_> {
     /// Opens the one file that `key` names, and records it as an input.
     pub fn open(&mut self, key: &str, path: &str) -> Result<Arc<InputFile>> {
         let file = InputFile::open(&self.resolve(key, path)).map_err(|fault| fault.at(key))?;
-        self.inputs.push(Input { key: key.into(), member: None, commit: None, file: file.clone() });
+        let (key, member, commit) = (key.into(), None, None);
+        self.inputs.push(Input { key, member, commit, file: file.clone(), is_description: false });
         Ok(file)
     }
 }

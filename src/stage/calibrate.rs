@@ -9,7 +9,6 @@ use crate::calibrate::text::CALIBRATION;
 use crate::calibrate::{Calibration, Measured};
 use crate::error::{Fault, Result, fault};
 use crate::flow::{Output, Provenance};
-use crate::format::InputFile;
 use crate::format::imatrix::{Measurements, to_gguf};
 use crate::model::Model;
 use crate::report;
@@ -78,15 +77,17 @@ impl Stage for Calibrate {
         let network =
             Network::of(input, self.context as usize).map_err(|fault| fault.at("/input"))?;
         let text = Text::read(binder, self.text.as_ref(), &CALIBRATION, &network, self.chunks)?;
-        let name = binder.ancestors.fingerprint(&text.identity());
+        let name = binder.ancestors.fingerprint(&text.identity().into());
+        binder.depends_on(text.identity());
         let covariance = self.covariance.unwrap_or(self.text.is_none());
         let calibration = Arc::new(Calibration::new(network, text.chunks, name, covariance));
         let report = |path| report::calibration::json(path, calibration.clone(), &text.parts);
         binder.outputs.extend(self.json.as_deref().map(report));
-        let datasets: &[&str] = if self.text.is_none() { &[BUILT_IN] } else { &[] };
+        let mut datasets = Vec::from_iter(text.files.iter().map(|it| Provenance::name_now(it)));
+        datasets.extend(self.text.is_none().then(|| BUILT_IN.into()));
         if let Some(path) = &self.save {
             binder.faults.extend(refuse_transformed(&input.metadata).err());
-            binder.outputs.push(imatrix(path, calibration.clone(), text.files));
+            binder.outputs.push(imatrix(path, calibration.clone(), datasets.clone()));
         }
         if !covariance && input.tensors.iter().any(|tensor| tensor.rotations() > 0) {
             let warning = fault!(
@@ -104,7 +105,13 @@ impl Stage for Calibrate {
             tensor.measured = Some(Arc::new(Measured { calibration: calibration.clone(), index }));
             entries += 1;
         }
-        describe(&mut model.metadata, datasets, entries, calibration.batch.sequences().len());
+        let chunks = calibration.batch.sequences().len();
+        describe(
+            &mut model.metadata,
+            ["measured by pipe".into(), datasets.join(", ")],
+            entries,
+            chunks,
+        );
         Ok(model)
     }
 
@@ -118,11 +125,9 @@ impl Stage for Calibrate {
     }
 }
 
-fn imatrix(path: &str, calibration: Arc<Calibration>, texts: Vec<Arc<InputFile>>) -> Output {
+fn imatrix(path: &str, calibration: Arc<Calibration>, names: Vec<String>) -> Output {
     Output::report(Some(path.into()), calibration.moments().needs(), move || {
         let (network, batch) = (calibration.network(), &calibration.batch);
-        let mut names: Vec<_> = texts.iter().map(|text| Provenance::name_of(text)).collect();
-        names.extend(texts.is_empty().then(|| BUILT_IN.into()));
         let entries = calibration.moments().get().value.iter().map(|(&index, sums)| Measurements {
             name: &network.model.tensors[index].name,
             squares: &sums.squares,

@@ -9,7 +9,9 @@ use serde_json::{Value, json};
 use super::{Binder, Edge, Kind, Stage, unparsed};
 use crate::error::{Fault, Result, fault};
 use crate::export::{Export, Exporter, FORMATS, Format};
+use crate::format::gguf::Metadata;
 use crate::model::Model;
+use crate::report::ModelFile;
 
 /// Its keys depend on [`FORMATS`], so its schema and its parser are not derived.
 pub(super) const KIND: Kind = Kind { name: "encode", takes_input: true, schema, parse };
@@ -112,7 +114,10 @@ impl Stage for Encode {
         if input.is_rotated_online() {
             binder.faults.extend(self.allow_online_rotation().err());
         }
+        let open = |(key, path): (String, _)| Ok((key.clone(), binder.open(&key, path)?));
         let mut export = Export {
+            files: self.reads().into_iter().map(open).collect::<Result<_>>()?,
+            metadata: Metadata::new(),
             path: &self.keys.path,
             bare: self.keys.bare,
             provenance: &binder.ancestors,
@@ -121,7 +126,22 @@ impl Stage for Encode {
             warnings: &mut binder.warnings,
         };
         self.exporter.export(input, &mut export).map_err(|fault| fault.at("/format"))?;
+        let metadata = export.metadata;
+        binder.is_reusable = !metadata.is_empty();
+        if let Some(file) = ModelFile::of(&binder.outputs, binder.ancestors.weights_key(), metadata)
+        {
+            let file = ModelFile { is_mixed: binder.is_mixed, ..file };
+            binder.catalogue.contents().files.insert(file.path.clone(), file);
+        }
         Ok(input.clone())
+    }
+
+    fn reads(&self) -> Vec<(String, &str)> {
+        self.exporter.reads()
+    }
+
+    fn changes_weights(&self) -> bool {
+        false
     }
 
     fn writes(&self) -> Vec<(&'static str, &str)> {

@@ -2,7 +2,7 @@
 //! divergence.
 
 use super::text::{self, Text};
-use super::{Binder, Edge, Paths, Stage};
+use super::{Binder, Coverage, Edge, Paths, Stage};
 use crate::calibrate::Calibration;
 use crate::calibrate::text::EVALUATION;
 use crate::error::{Fault, Result, fault};
@@ -106,9 +106,10 @@ impl Stage for Evaluate {
         }
         let contender = |network, made_by: &Provenance| Contender {
             network,
-            name: made_by.fingerprint(&text.identity()),
+            name: made_by.fingerprint(&serde_json::json!([text.identity(), text.parts])),
         };
         let [ours, theirs] = [contender(network, &binder.ancestors), contender(reference, made_by)];
+        let subject = binder.subject(input);
         if is_pooled {
             let agreement = pooled::task(ours, theirs, text.chunks);
             binder.outputs.push(report::pooled::verdict(
@@ -116,19 +117,18 @@ impl Stage for Evaluate {
                 agreement.clone(),
                 self.min_cosine,
             ));
-            binder
-                .outputs
-                .extend(self.json.as_deref().map(|path| json(path, input.name(), agreement)));
+            binder.outputs.extend(self.json.as_deref().map(|path| json(path, subject, agreement)));
             return Ok(input.clone());
         }
         let scores = scores::task(ours, theirs, text.chunks, text.parts);
         binder.outputs.push(verdict(binder.label, scores.clone(), self.max_kld));
         binder
             .outputs
-            .extend(self.json.as_deref().map(|path| json(path, input.name(), scores.clone())));
+            .extend(self.json.as_deref().map(|path| json(path, subject.clone(), scores.clone())));
+        binder.catalogue.contents().evaluations.push((subject.weights.clone(), scores.clone()));
         if let Some(path) = &self.html {
-            let rung = Rung::new(binder.label, input, scores, self.max_kld);
-            binder.outputs.push(binder.ladders.add(path, input, rung));
+            let rung = Rung::new(binder.label, subject, input, scores, self.max_kld);
+            binder.outputs.push(binder.ladders.add(path, rung));
         }
         Ok(input.clone())
     }
@@ -152,5 +152,13 @@ impl Stage for Evaluate {
 
     fn has_effect(&self) -> bool {
         true
+    }
+
+    fn changes_weights(&self) -> bool {
+        false
+    }
+
+    fn coverage(&self) -> Coverage {
+        Coverage::OwnFiles
     }
 }

@@ -6,7 +6,7 @@ use super::{Binder, Edge, Paths, Stage};
 use crate::arch::role::Role;
 use crate::calibrate::imatrix::{Gaps, Source};
 use crate::error::{Fault, Result, fault};
-use crate::flow::Fact;
+use crate::flow::{Fact, Provenance};
 use crate::format::gguf::{Metadata, Value};
 use crate::format::imatrix::Imatrix;
 use crate::model::{Model, Tensor};
@@ -76,7 +76,8 @@ impl Stage for ImatrixWeight {
             tensor.importance = Some(Fact::known(importance));
         }
         binder.warnings.extend(gaps.warnings());
-        describe_files(&sources, &mut model.metadata);
+        let names = Vec::from_iter(binder.inputs.iter().map(|it| Provenance::name_now(&it.file)));
+        describe_files(&sources, names.join(", "), &mut model.metadata);
         Ok(model)
     }
 }
@@ -127,7 +128,7 @@ fn is_matmul_weight(tensor: &Tensor) -> bool {
     shape.rows() > 1 && shape.width() > 0 && !exempt
 }
 
-fn describe_files(sources: &[Source], metadata: &mut Metadata) {
+fn describe_files(sources: &[Source], names: String, metadata: &mut Metadata) {
     let imatrices = || sources.iter().map(|source| &source.imatrix);
     let datasets = imatrices().flat_map(|imatrix| &imatrix.datasets);
     let datasets: BTreeSet<_> =
@@ -135,16 +136,22 @@ fn describe_files(sources: &[Source], metadata: &mut Metadata) {
     let entries: BTreeSet<_> = imatrices().flat_map(|imatrix| imatrix.entries.keys()).collect();
     let chunks =
         imatrices().filter_map(|imatrix| imatrix.chunk_count).fold(0, usize::saturating_add);
-    describe(metadata, &Vec::from_iter(datasets), entries.len(), chunks);
+    describe(metadata, [names, Vec::from_iter(datasets).join(", ")], entries.len(), chunks);
 }
 
-/// Sets llama-quantize's keys, except `file`, so that renaming an input changes no output byte.
-pub(super) fn describe(metadata: &mut Metadata, datasets: &[&str], entries: usize, chunks: usize) {
+/// Sets llama-quantize's keys. Inputs go by their hashes, so that renaming an input changes no output byte.
+pub(super) fn describe(
+    metadata: &mut Metadata,
+    [file, dataset]: [String; 2],
+    entries: usize,
+    chunks: usize,
+) {
     metadata.retain(|key, _| !key.starts_with("quantize.imatrix."));
     let count =
         |count: usize| (count > 0).then(|| Value::U32(count.try_into().unwrap_or(u32::MAX)));
     let keys = [
-        ("dataset", (!datasets.is_empty()).then(|| Value::String(datasets.join(", ")))),
+        ("file", Some(Value::String(file))),
+        ("dataset", (!dataset.is_empty()).then_some(Value::String(dataset))),
         ("entries_count", count(entries)),
         ("chunks_count", count(chunks)),
     ];

@@ -4,8 +4,10 @@ use super::binder::Input;
 use super::{Binder, Edge, Paths, Stage};
 use crate::arch::ReleasePart;
 use crate::error::{Fault, Result, fault};
+use crate::model::naming::Name;
 use crate::model::{self, Model};
 use crate::source::{self, Address, Location};
+use crate::tokenizer::keep_stripping;
 
 const SOURCE: &str = "/source";
 
@@ -19,6 +21,9 @@ pub(super) struct Load {
     /// A LoRA adapter's folder or `hf:` address, or a list of them, merged into the weights in
     /// this order.
     adapter: Option<Paths>,
+    /// The model's name in its files and reports. By default, the one that the source states.
+    #[schemars(length(min = 1))]
+    name: Option<String>,
     /// Which GGUF of a release to make from a checkpoint.
     #[serde(default)]
     part: ReleasePart,
@@ -29,6 +34,19 @@ pub(super) struct Load {
 }
 
 impl Load {
+    fn named(&self, model: Model, warnings: &mut Vec<Fault>) -> Model {
+        let mut metadata = model.metadata.clone();
+        if let Some(name) = &self.name {
+            metadata.insert("general.name".into(), name.as_str().into());
+            warnings.extend(keep_stripping(&model, &mut metadata).map(|it| it.at("/name")));
+        }
+        let stated = model.metadata.get("general.name").filter(|_| model.config.is_some());
+        if let Some(name) = self.name.as_deref().or(stated.and_then(|it| it.as_str())) {
+            Name::of(name).describe(&mut metadata);
+        }
+        Model { metadata, ..model }
+    }
+
     fn without_accepted(&self, mut model: Model, warnings: &mut Vec<Fault>) -> Model {
         for (index, setting) in self.accept.iter().enumerate() {
             let accepted = model.differences.extract_if(.., |it| it.setting == *setting);
@@ -62,6 +80,7 @@ impl Stage for Load {
         let opened = source::load(&locations[0], &locations[1..], self.part, binder.quiet);
         let opened = opened.map_err(|fault| fault.at(SOURCE))?;
         binder.inputs.extend(opened.files.into_iter().map(|member| Input {
+            is_description: member.name.as_deref().is_some_and(source::checkpoint::is_description),
             key: member.key,
             member: member.name,
             commit: member.commit,
@@ -70,7 +89,10 @@ impl Stage for Load {
         binder.warnings.extend(opened.warnings);
         binder.towers.note(&self.source, self.part, &opened.model);
         model::rotation::read(&opened.model).map_err(|fault| fault.at(SOURCE))?;
-        Ok(self.without_accepted(opened.model, &mut binder.warnings))
+        // A model card says whether a model is a reranker, and so whether it has a classifier.
+        binder.depends_on(opened.model.tensors.iter().map(|it| &*it.name).collect::<String>());
+        let model = self.named(opened.model, &mut binder.warnings);
+        Ok(self.without_accepted(model, &mut binder.warnings))
     }
 
     fn reads(&self) -> Vec<(String, &str)> {

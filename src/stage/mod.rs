@@ -2,6 +2,7 @@
 
 mod binder;
 mod calibrate;
+mod card;
 mod encode;
 mod equalize;
 mod evaluate;
@@ -35,6 +36,7 @@ pub(crate) const KINDS: &[Kind] = &[
     encode::KIND,
     Kind::step::<stats::Stats>("stats"),
     Kind::step::<evaluate::Evaluate>("evaluate"),
+    Kind::step::<card::Card>("card"),
 ];
 
 /// A stage's own keys, parsed. `kind`, `input` and `for_each` belong to the recipe.
@@ -70,6 +72,23 @@ pub(crate) trait Stage: std::fmt::Debug + Send + Sync {
     fn has_effect(&self) -> bool {
         !self.writes().is_empty()
     }
+
+    fn changes_weights(&self) -> bool {
+        true
+    }
+
+    fn coverage(&self) -> Coverage {
+        Coverage::Nothing
+    }
+}
+
+/// Which outputs of other stages a stage's reports name.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Coverage {
+    Nothing,
+    /// The files that hold its input.
+    OwnFiles,
+    Release,
 }
 
 /// What the recipe alone says of the model that one stage hands to the next.

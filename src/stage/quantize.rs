@@ -2,11 +2,10 @@
 
 use super::{Binder, Edge, Stage};
 use crate::allocate::{
-    self, Basis, Budget, Fallback, Planning, Policy, PresetName, Rounder, SizeTarget, Type,
+    self, Aim, Basis, Budget, Fallback, Planning, Policy, PresetName, Rounder, SizeTarget, Type,
     TypeName, diagnostics,
 };
 use crate::error::{Fault, Result, fault};
-use crate::format::parse_size;
 use crate::model::Model;
 use crate::model::matching::{Layers, Match, Matcher};
 use crate::quant::Effort;
@@ -56,7 +55,7 @@ enum Target {
         bpw: f64,
     },
     Size {
-        /// The bytes of the largest file downstream, such as "1.2GB".
+        /// The bytes of the largest file downstream, such as "1.2GB", or those of a preset, such as "Q4_K_M".
         size: String,
     },
 }
@@ -74,18 +73,21 @@ impl Stage for Quantize {
     fn bind(&self, input: &Model, binder: &mut Binder<'_>) -> Result<Model> {
         let policy = self.policy().map_err(|mut faults| faults.swap_remove(0))?;
         let (mut choices, preset) = (policy.choose(input), policy.preset());
+        let mut file_type = preset;
         if let Basis::Target(target) = &policy.basis {
             let Binder { label, overhead, task_cache, ref ancestors, .. } = *binder;
             let planning = Planning { label, overhead, task_cache, ancestors };
             let rounders = Rounder::for_each(input, self.effort, ancestors);
             let aim = target.choose(input, &mut choices, &rounders, self.fallback, &planning);
             binder.aim = Some(aim.map_err(|fault| fault.at("/target"))?);
+            binder.depends_on(choices.iter().map(|it| it.encoding.to_string()).collect::<String>());
+            file_type = target.label(input, &choices);
         }
         binder.faults.extend(policy.unused_rules(input, &choices));
         binder.faults.extend(diagnostics::faults(&choices, preset, self.fallback));
         binder.warnings.extend(diagnostics::warnings(&choices, preset, self.fallback));
         let mut model = allocate::round_all(input, &choices, self.effort, &binder.ancestors);
-        allocate::set_file_type(&mut model.metadata, &choices, preset);
+        allocate::set_file_type(&mut model.metadata, &choices, file_type);
         Ok(model)
     }
 }
@@ -131,7 +133,7 @@ impl Quantize {
             (None, Some(name), None) => {
                 name.parse().map(Basis::Preset).map_err(|fault| fault.at("/preset"))
             }
-            (None, None, Some(target)) => self.size_target(target).map(Basis::Target),
+            (None, None, Some(target)) => self.aiming_at(target),
             (Some(_), Some(_), _) => clash("type", "preset"),
             (Some(_), _, Some(_)) => clash("type", "target"),
             (_, Some(_), Some(_)) => clash("preset", "target"),
@@ -142,17 +144,21 @@ impl Quantize {
         }
     }
 
-    fn size_target(&self, target: &Target) -> Result<SizeTarget> {
+    fn aiming_at(&self, target: &Target) -> Result<Basis> {
         let budget = match target {
             Target::Bits { bpw } => Budget::BitsPerWeight(*bpw),
-            Target::Size { size } => {
-                Budget::FileBytes(parse_size(size).map_err(|it| it.at("/target/size"))? as u64)
-            }
+            Target::Size { size } => match Aim::parse(size).map_err(|it| it.at("/target/size"))? {
+                Aim::Preset(it) if it.is_best_mix() && self.types.is_none() => {
+                    return Ok(Basis::Preset(it));
+                }
+                Aim::Preset(preset) => Budget::Preset(preset),
+                Aim::Bytes(bytes) => Budget::FileBytes(bytes),
+            },
         };
         let mut types = Vec::new();
         for (index, name) in self.types.iter().flatten().enumerate() {
             types.extend(name.parse().map_err(|fault| fault.at(format!("/types/{index}")))?);
         }
-        Ok(SizeTarget::new(budget, self.types.is_some().then_some(types)))
+        Ok(Basis::Target(SizeTarget::new(budget, self.types.is_some().then_some(types))))
     }
 }

@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
-use super::{Binder, Edge, Stage};
+use super::{Binder, Coverage, Edge, Stage};
 use crate::error::{Fault, Result, fault};
 use crate::flow::{Fact, Output};
 use crate::measure::stats::{Big, Measures, activations, counterparts, difference, dump};
 use crate::model::matching::{Match, Matcher};
 use crate::model::{Model, Tensor, rotation};
+use crate::report::Subject;
 use crate::report::stats::{html, json, report, table};
 use crate::transform::basis::TRANSFORMS;
 
@@ -54,7 +55,7 @@ impl Stage for Stats {
             binder.outputs.push(report(&self.json, &measures, json));
         }
         if self.html.is_some() {
-            binder.outputs.push(self.page(input, &measures, &references));
+            binder.outputs.push(self.page(binder.subject(input), &measures, &references));
         }
         if self.json.is_none() && self.html.is_none() {
             binder.outputs.push(report(&None, &measures, table::render));
@@ -73,6 +74,14 @@ impl Stage for Stats {
     fn has_effect(&self) -> bool {
         true
     }
+
+    fn changes_weights(&self) -> bool {
+        false
+    }
+
+    fn coverage(&self) -> Coverage {
+        Coverage::OwnFiles
+    }
 }
 
 impl Stats {
@@ -89,7 +98,7 @@ impl Stats {
     /// The HTML report. Only it shows the reference's own statistics, so only it computes them.
     fn page(
         &self,
-        model: &Model,
+        about: Subject,
         measures: &Arc<[Fact<Measures>]>,
         references: &[Option<&Tensor>],
     ) -> Output {
@@ -97,15 +106,11 @@ impl Stats {
             .map(|reference| reference.map(|tensor| Measures::of(tensor, self.big, None, None)))
             .collect();
         let jobs: Vec<_> = before.iter().flatten().flat_map(Fact::needs).collect();
-        let name = model.metadata.get("general.name").and_then(|name| name.as_str());
-        let subject = html::Subject {
-            model: name.map(str::to_owned),
-            reference: self.reference.clone(),
-            big: self.big,
-        };
+        let (reference, big) = (self.reference.clone(), self.big);
         let mut output = report(&self.html, measures, move |tensors| {
             let before: Vec<_> = before.iter().map(|it| it.as_ref().map(Fact::get)).collect();
-            html::render(&subject, tensors, &before)
+            let (model, files, reference) = (about.name(), about.files(), reference.clone());
+            html::render(&html::Subject { model, files, reference, big }, tensors, &before)
         });
         output.jobs.extend(jobs);
         output

@@ -5,6 +5,7 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
 
 use super::{Binder, Paths};
 use crate::calibrate::text::{BuiltIn, Chunking, Chunks, Purpose, Reader};
@@ -51,7 +52,7 @@ impl Text {
             false => paths.iter().map(|(_, path)| file_name(path)).collect(),
         };
         let request = json!([stamps(&files), names, count, chunking.context]);
-        let name = binder.ancestors.source().fingerprint(&request);
+        let name = binder.ancestors.source().whole_key(&request);
         let mut known = binder.texts.0.lock().expect("tokenizing does not panic");
         if !known.contains_key(&name) {
             let reader =
@@ -99,8 +100,12 @@ impl Text {
     }
 
     /// What a fingerprint needs to tell these chunks from others.
-    pub fn identity(&self) -> Value {
-        json!([stamps(&self.files), self.parts, self.chunks.longest()])
+    pub fn identity(&self) -> String {
+        let mut sum = Sha256::new();
+        for Sequence { tokens, .. } in self.chunks.sequences() {
+            sum.update(bytemuck::cast_slice(&[&[tokens.len() as u32], &tokens[..]].concat()));
+        }
+        hex::encode(sum.finalize())
     }
 }
 

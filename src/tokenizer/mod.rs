@@ -17,7 +17,7 @@ use definition::{Definition, Files};
 use family::Family;
 pub(crate) use phi3::keep_stripping;
 use probe::Probe;
-pub(crate) use runtime::{ChatTemplate, Tokenizer};
+pub(crate) use runtime::{ChatTemplate, Tokenizer, check_chat, check_ids};
 
 use crate::arch::config::Config;
 use crate::error::{Result, fault};
@@ -70,6 +70,7 @@ pub(crate) fn read(
         model.unsettled.push((MODEL.into(), fault.hint(hint)));
         return Ok(());
     };
+    folder.warnings.extend(keys::stray_stop(&files, embedding.rows));
     write(definition, &files, templates, model, embedding)
 }
 

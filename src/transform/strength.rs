@@ -36,7 +36,9 @@ pub(crate) fn choose(input: &Model, types: &[Encoding], fingerprint: &str) -> Mo
         name: format!("strengths-{fingerprint}"),
         needs: trials.iter().flat_map(Trial::needs).collect(),
         cost: trials.iter().map(Trial::cost).sum(),
+        phase: "equalizing",
         memory: 0,
+        disk: 0,
     };
     let all = trials.clone();
     let shares = spec.task(move |_| {

@@ -12,7 +12,8 @@ use prediction::Subject;
 
 use super::choice::{Choice, Decider};
 use super::eligible::{Fallback, fitting, is_better_kept};
-use super::presets::demands_importance;
+use super::label::{bytes_in, nearest, total_bytes};
+use super::presets::{Preset, demands_importance};
 use super::rounding::Rounder;
 use crate::error::{Fault, Result, fault};
 use crate::flow::Job;
@@ -33,6 +34,12 @@ const DEFAULT_TYPES: [GgmlType; 19] = {
 /// A file aligns each tensor, so a change of type can add this many bytes of padding.
 const PADDING: u64 = 32;
 
+/// A preset's budget leaves up to this much for the keys that llama.cpp's file lacks.
+const OWN_KEYS: u64 = 16 << 10;
+
+/// A budget is spent in this many steps, so that a small change of the header seldom changes a type.
+const STEPS: u64 = 1024;
+
 pub(crate) struct SizeTarget {
     budget: Budget,
     types: Vec<GgmlType>,
@@ -42,6 +49,8 @@ pub(crate) struct SizeTarget {
 pub(crate) enum Budget {
     BitsPerWeight(f64),
     FileBytes(u64),
+    /// The bytes of its tensors. The header then has no say in the types.
+    Preset(&'static Preset),
 }
 
 /// What the planner tells a size target.
@@ -76,8 +85,8 @@ impl SizeTarget {
         Self { budget, types: types.unwrap_or_else(|| DEFAULT_TYPES.to_vec()) }
     }
 
-    /// Picks the types that no rule decides. Those tensors keep their smallest types until the
-    /// predictions are made and the planner knows the file's overhead.
+    /// Picks the types that no rule decides. Until the predictions are made and the planner knows
+    /// the file's overhead, those tensors have provisional types.
     pub fn choose(
         &self,
         model: &Model,
@@ -117,12 +126,25 @@ impl SizeTarget {
         let spare = budget.checked_sub(least).ok_or_else(|| self.budget.too_small(model, least))?;
         let extras: Vec<_> = subjects.iter().map(Subject::extra_bytes).collect();
         let most: u64 = extras.iter().filter_map(|extras| extras.last()).sum();
+        let step = (budget / STEPS).max(1);
+        let room = match self.budget {
+            Budget::Preset(_) => spare.saturating_sub(step.min(OWN_KEYS)),
+            Budget::FileBytes(_) if spare < most => spare / step * step,
+            _ => spare,
+        };
         if !is_predicted {
-            let growth = spare.min(most) + PADDING * open.len() as u64;
-            return Ok(TargetStatus {
-                unspent: Some(if counts_files { growth.min(spare) } else { growth }),
-                ..aim
-            });
+            // An even share for each gives the planner types that take about as long as the real ones.
+            let values = |it: &Subject| it.tensor.shape().elements() as u128;
+            let all = subjects.iter().map(values).sum::<u128>().max(1);
+            for ((&index, subject), extras) in open.iter().zip(&subjects).zip(&extras) {
+                let share = (u128::from(room) * values(subject) / all) as u64;
+                choices[index].encoding =
+                    subject.types[extras.partition_point(|&it| it <= share) - 1];
+            }
+            let (bytes, growth) =
+                (total_bytes(choices), spare.min(most) + PADDING * open.len() as u64);
+            let growth = if counts_files { growth.min(spare) } else { growth };
+            return Ok(TargetStatus { unspent: Some(growth - (bytes - aim.bytes)), bytes, ..aim });
         }
 
         let items_of = |(extras, costs): (&Vec<u64>, &Vec<f64>)| {
@@ -130,7 +152,8 @@ impl SizeTarget {
         };
         let costs = &predictions.get().value;
         let items: Vec<_> = extras.iter().zip(costs).map(items_of).collect();
-        let picks = knapsack::pick(&items, spare.saturating_sub(budget / 100)..=spare);
+        let picks =
+            knapsack::pick(&items, room.saturating_sub((budget / 100).saturating_sub(step))..=room);
         let mut predicted = 0.0;
         for (((&index, subject), costs), pick) in open.iter().zip(&subjects).zip(costs).zip(picks) {
             choices[index].encoding = subject.types[pick];
@@ -141,6 +164,14 @@ impl SizeTarget {
         let is_measured = subjects.iter().any(Subject::is_measured);
         let note = summary::by_kind(choices, predicted, is_measured, spare.saturating_sub(most));
         Ok(TargetStatus { unspent: None, note: Some(note), ..aim })
+    }
+
+    /// The preset after which the file is labelled.
+    pub fn label(&self, model: &Model, choices: &[Choice<'_>]) -> Option<&'static Preset> {
+        match self.budget {
+            Budget::Preset(preset) => Some(preset),
+            _ => nearest(model, total_bytes(choices)),
+        }
     }
 
     /// The types that the tensor may get, smallest first. There is at least one.
@@ -175,6 +206,7 @@ impl Budget {
         match self {
             Self::BitsPerWeight(bits) => (bits * parameters(model) / 8.0) as u64,
             Self::FileBytes(bytes) => bytes,
+            Self::Preset(preset) => bytes_in(preset, model),
         }
     }
 
@@ -184,7 +216,8 @@ impl Budget {
                 "{bits} bits per weight is out of reach: the smallest possible is {} bits, in {least} bytes",
                 (8000.0 * least as f64 / parameters(model)).ceil() / 1000.0
             ),
-            Self::FileBytes(bytes) => {
+            Self::FileBytes(_) | Self::Preset(_) => {
+                let bytes = self.bytes(model);
                 fault!("{bytes} bytes is out of reach: the smallest possible is {least} bytes")
             }
         };
@@ -194,8 +227,4 @@ impl Budget {
 
 fn parameters(model: &Model) -> f64 {
     model.tensors.iter().map(|tensor| tensor.shape().elements() as f64).sum()
-}
-
-fn total_bytes(choices: &[Choice<'_>]) -> u64 {
-    choices.iter().map(|choice| choice.encoding.bytes(choice.tensor.shape()) as u64).sum()
 }

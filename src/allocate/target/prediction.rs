@@ -233,6 +233,8 @@ pub(super) fn task(
     let spec = TaskSpec {
         name: format!("predictions-{}", ancestors.fingerprint(&asked.collect())),
         needs: needs.chain(sensitivities.iter().flat_map(Measurement::needs)).collect(),
+        phase: "choosing types",
+        disk: 0,
         cost: subjects.iter().map(work).sum(),
         memory: widest * (4096 + if has_factors { 2 * widest } else { 0 }),
     };

@@ -4,13 +4,15 @@ use std::ffi::OsString;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use clap::{Args, Parser};
-use quantpipe::{Error, Options, Recipe, Shard};
+use clap::{Args, Parser, Subcommand};
+use quantpipe::{Error, Options, Recipe, Shard, Starter};
 
 /// Turns a TOML recipe into quantized GGUF and MNN models.
 #[derive(Parser)]
 #[command(name = "pipe", version)]
 pub enum Command {
+    /// Write the best recipe for a model, and run it: a folder that is ready to upload
+    Quantize(Quantize),
     /// Run a recipe, and write its outputs and its lock
     Run(Run),
     /// Check recipes without opening any model
@@ -19,7 +21,7 @@ pub enum Command {
         #[arg(required = true, value_name = "RECIPE")]
         recipes: Vec<PathBuf>,
     },
-    /// Show each tensor's type and each output's size, from the headers alone
+    /// Show each output's size, and the time, memory and disk of a run, from the headers alone
     Plan(Plan),
     /// Check the files beside a lock against it
     Verify(Verify),
@@ -31,10 +33,18 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Print a commented recipe that suits a model
+    /// Print the recipe that `quantize` would run
     Init {
-        #[arg(help = "A model's file or folder, or hf:owner/name[@revision][/file]")]
-        source: String,
+        #[command(flatten)]
+        wishes: Wishes,
+        /// The folder that the recipe is to be saved in
+        #[arg(long, value_name = "DIR", default_value = ".")]
+        out: PathBuf,
+    },
+    /// Show the cache of measurements that all runs share
+    Cache {
+        #[command(subcommand)]
+        action: Option<CacheAction>,
     },
     /// Run a recipe on Slurm, as a job array and a job that assembles its work
     Submit(Submit),
@@ -45,6 +55,53 @@ pub enum Command {
         /// The shell
         shell: clap_complete::Shell,
     },
+}
+
+#[derive(Subcommand)]
+pub enum CacheAction {
+    /// Empty the cache
+    Clear,
+}
+
+/// What a recipe is to make.
+#[derive(Args)]
+pub struct Wishes {
+    #[arg(
+        help = "A model's or an adapter's folder, a file, a URL on the Hub, or hf:owner/name[@revision][/file]"
+    )]
+    source: String,
+    /// A file for each: the best mix in that preset's bytes [default: Q4_K_M]
+    #[arg(value_name = "PRESET")]
+    presets: Vec<String>,
+    /// A file of at most this size, such as 4GB
+    #[arg(long)]
+    size: Vec<String>,
+    /// Calibrate on this text, in place of the built-in one
+    #[arg(long, value_name = "FILE")]
+    text: Vec<String>,
+    /// Take importance from this file, in place of calibrating
+    #[arg(long, value_name = "FILE", conflicts_with = "text")]
+    imatrix: Option<String>,
+    /// Measure importance only, on less text, and do not evaluate
+    #[arg(long)]
+    fast: bool,
+    /// The name of the model and its files [default: the source's]
+    #[arg(long)]
+    name: Option<String>,
+    /// The repository that the release is for, which the card's commands then use
+    #[arg(long, value_name = "OWNER/NAME")]
+    repository: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Quantize {
+    #[command(flatten)]
+    pub wishes: Wishes,
+    /// The folder of the recipe and its outputs
+    #[arg(long, value_name = "DIR", default_value = "dist")]
+    pub out: PathBuf,
+    #[command(flatten)]
+    pub manner: Manner,
 }
 
 /// The arguments that say which outputs to make.
@@ -58,15 +115,16 @@ pub struct Job {
     /// The folder of the outputs
     #[arg(long, value_name = "DIR", default_value = "dist")]
     pub out: PathBuf,
-    /// Run only this stage and what it needs
+    #[arg(
+        help = "Run only this stage, or this repeat as in 'release[size=Q4_K_M]', and what it needs"
+    )]
     #[arg(long, value_name = "STAGE")]
     pub only: Vec<String>,
 }
 
+/// How a run goes.
 #[derive(Args)]
-pub struct Run {
-    #[command(flatten)]
-    pub job: Job,
+pub struct Manner {
     /// Print the summary as JSON
     #[arg(long)]
     pub json: bool,
@@ -76,6 +134,14 @@ pub struct Run {
     /// Show no progress, warnings or summary
     #[arg(long, short)]
     pub quiet: bool,
+}
+
+#[derive(Args)]
+pub struct Run {
+    #[command(flatten)]
+    pub job: Job,
+    #[command(flatten)]
+    pub manner: Manner,
     /// Fail unless the inputs and outputs match the lock
     #[arg(long)]
     pub locked: bool,
@@ -94,6 +160,9 @@ pub struct Plan {
     /// Print the stages and the passes as a Mermaid flowchart
     #[arg(long, conflicts_with = "json")]
     pub graph: bool,
+    /// Also list each tensor's type, and the reason for it
+    #[arg(long, conflicts_with = "graph")]
+    pub tensors: bool,
 }
 
 #[derive(Args)]
@@ -124,6 +193,17 @@ pub struct Submit {
     /// Passed to sbatch, for both jobs
     #[arg(last = true, value_name = "SBATCH_ARGS")]
     pub sbatch: Vec<OsString>,
+}
+
+impl Wishes {
+    pub fn starter(&self) -> Starter {
+        let starter = Starter::new(&self.source).fast(self.fast);
+        let starter = self.presets.iter().chain(&self.size).fold(starter, Starter::size);
+        let starter = self.text.iter().fold(starter, Starter::text);
+        let starter = self.imatrix.iter().fold(starter, Starter::imatrix);
+        let starter = self.name.iter().fold(starter, Starter::name);
+        self.repository.iter().fold(starter, Starter::repository)
+    }
 }
 
 impl Job {

@@ -5,12 +5,15 @@ use std::path::PathBuf;
 use clap::CommandFactory;
 use quantpipe::{Description, Options, Recipe, Verification};
 
-use crate::arguments::{Command, Plan, Run, Verify};
+use crate::arguments::{CacheAction, Command, Manner, Plan, Quantize, Run, Verify};
 use crate::console::{Console, Failure, print, warn};
 use crate::slurm;
 
 pub fn execute(command: Command) -> Result<(), Failure> {
     match command {
+        Command::Quantize(Quantize { wishes, out, manner }) => {
+            make(&Recipe::read(wishes.starter().save(&out)?)?, Options::new(out), &manner)
+        }
         Command::Run(arguments) => run(&arguments),
         Command::Check { recipes } => check(&recipes),
         Command::Plan(arguments) => plan(&arguments),
@@ -19,7 +22,12 @@ pub fn execute(command: Command) -> Result<(), Failure> {
             let description = Description::of(file)?;
             if json { print(description.to_json()) } else { print(description) }
         }
-        Command::Init { source } => print(quantpipe::starter_recipe(&source)?.trim_end()),
+        Command::Init { wishes, out } => print(wishes.starter().recipe(out)?.trim_end()),
+        Command::Cache { action: None } => print(quantpipe::describe_cache()?),
+        Command::Cache { action: Some(CacheAction::Clear) } => {
+            let bytes = quantpipe::clear_cache(&Console::start(false)?)?;
+            print(format_args!("removed {}", indicatif::DecimalBytes(bytes)))
+        }
         Command::Submit(arguments) => slurm::submit(&arguments),
         Command::Schema => print(quantpipe::schema()),
         Command::Completions { shell } => {
@@ -31,17 +39,21 @@ pub fn execute(command: Command) -> Result<(), Failure> {
 }
 
 fn run(arguments: &Run) -> Result<(), Failure> {
-    let options = arguments.job.options().locked(arguments.locked).quiet(arguments.quiet);
-    let options = arguments.threads.into_iter().fold(options, Options::threads);
+    let options = arguments.job.options().locked(arguments.locked);
     let options = arguments.shard.into_iter().fold(options, Options::shard);
-    let plan = arguments.job.recipe()?.plan(&options)?;
+    make(&arguments.job.recipe()?, options, &arguments.manner)
+}
+
+fn make(recipe: &Recipe, options: Options, manner: &Manner) -> Result<(), Failure> {
+    let options = manner.threads.into_iter().fold(options.quiet(manner.quiet), Options::threads);
+    let plan = recipe.plan(&options)?;
     warn(plan.warnings());
-    let summary = plan.run(&Console::start(arguments.quiet)?)?;
-    if arguments.json {
+    let summary = plan.run(&Console::start(manner.quiet)?)?;
+    if manner.json {
         return print(summary.to_json());
     }
     summary.printed().try_for_each(|table| print(table.trim_end()))?;
-    if arguments.quiet { Ok(()) } else { print(summary) }
+    if manner.quiet { Ok(()) } else { print(summary) }
 }
 
 fn check(recipes: &[PathBuf]) -> Result<(), Failure> {
@@ -55,7 +67,10 @@ fn plan(arguments: &Plan) -> Result<(), Failure> {
     if arguments.graph {
         return print(plan.to_mermaid());
     }
-    if arguments.json { print(plan.to_json()) } else { print(plan) }
+    if arguments.json {
+        return print(plan.to_json());
+    }
+    if arguments.tensors { print(format_args!("{}\n{plan}", plan.tensors())) } else { print(plan) }
 }
 
 fn verify(arguments: &Verify) -> Result<(), Failure> {

@@ -1,4 +1,4 @@
-//! The terminal: results, diagnostics, the progress bar, signals and the exit status.
+//! The terminal: results, diagnostics, signals and the exit status.
 
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
@@ -6,15 +6,14 @@ use std::process::ExitCode;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, LazyLock};
 
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use quantpipe::{Diagnostic, Error, Observer};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::flag;
 
+use crate::progress::Progress;
+
 /// The signal that asked the run to stop, or 0.
 static SIGNAL: LazyLock<Arc<AtomicUsize>> = LazyLock::new(Arc::default);
-
-const STEPS: u64 = 10_000;
 
 pub enum Failure {
     Faults(Vec<Error>),
@@ -37,7 +36,7 @@ pub fn print(result: impl Display) -> Result<(), Failure> {
     }
 }
 
-fn tell(text: impl Display) {
+pub fn tell(text: impl Display) {
     let _ = writeln!(io::stderr(), "{text}");
 }
 
@@ -57,9 +56,9 @@ pub fn fail(failure: &Failure) -> ExitCode {
     }
 }
 
-/// Shows a run's progress as a bar, which is drawn only on a terminal.
+/// Shows a run's progress and notes, and stops it at a signal.
 pub struct Console {
-    bar: ProgressBar,
+    progress: Progress,
     quiet: bool,
 }
 
@@ -67,10 +66,7 @@ impl Console {
     /// From here on a signal asks the run to stop, and a second one ends the process at once.
     pub fn start(quiet: bool) -> Result<Self, Failure> {
         catch_signals().map_err(|it| Failure::Other(format!("cannot catch signals: {it}")))?;
-        let style = ProgressStyle::with_template("{wide_bar} {percent:>3}%  {eta} left");
-        let bar = if quiet { ProgressBar::hidden() } else { ProgressBar::new(STEPS) };
-        let bar = bar.with_style(style.expect("the template is valid"));
-        Ok(Self { bar: bar.with_finish(ProgressFinish::AndClear), quiet })
+        Ok(Self { progress: Progress::new(quiet), quiet })
     }
 }
 
@@ -89,16 +85,16 @@ fn catch_signals() -> io::Result<()> {
 
 impl Observer for Console {
     fn progress(&self, fraction: f64) {
-        // Threads report out of order, and a step back would reset the estimate.
-        let position = (fraction * STEPS as f64) as u64;
-        if position > self.bar.position() {
-            self.bar.set_position(position);
-        }
+        self.progress.update(None, fraction);
+    }
+
+    fn phase(&self, name: &str) {
+        self.progress.update(Some(name), 0.0);
     }
 
     fn note(&self, message: &str) {
         if !self.quiet {
-            self.bar.suspend(|| tell(message));
+            self.progress.note(message);
         }
     }
 

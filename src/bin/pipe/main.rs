@@ -3,6 +3,7 @@
 mod arguments;
 mod commands;
 mod console;
+mod progress;
 mod slurm;
 
 use std::process::ExitCode;

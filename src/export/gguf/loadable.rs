@@ -1,10 +1,11 @@
 //! Finds the metadata with which a GGUF would not load, or would load as a different model.
 
 use crate::arch::{self, role};
-use crate::error::{Result, fault, nearest, some_of};
+use crate::error::{Fault, Result, fault, nearest, some_of};
 use crate::export::unless_bare;
 use crate::format::gguf::{Array, KnownKey, Metadata, Value};
 use crate::model::Model;
+use crate::tokenizer;
 
 pub(super) const ARCHITECTURE: &str = "general.architecture";
 const TOKENS: &str = "tokenizer.ggml.tokens";
@@ -50,6 +51,20 @@ pub(crate) fn check_model_keys(model: &Model, metadata: &Metadata) -> Result<()>
         )),
         None => Ok(()),
     }
+}
+
+/// Checks the token ids, and that a chat would work. It may return a warning.
+pub(crate) fn check_chat(model: &Model) -> Result<Option<Fault>> {
+    let is_pooled = model.hyperparameter("pooling_type").is_some_and(|it| it > 0);
+    let mend_id = |fault| unless_bare(fault, "set the key to a token's id with `metadata`");
+    tokenizer::check_ids(model).map_err(mend_id)?;
+    let mend = |fault: Fault| {
+        let usual =
+            r#"set `metadata = { "tokenizer.chat_template" = { file = "template.jinja" } }`"#;
+        let mend = fault.hint.clone().unwrap_or(usual.into());
+        unless_bare(fault, &mend)
+    };
+    if is_pooled { Ok(None) } else { tokenizer::check_chat(model).map_err(mend) }
 }
 
 /// Checks a key that the recipe sets against the model's tensors, and against what llama.cpp knows.

@@ -6,7 +6,7 @@ mod split;
 
 use std::collections::BTreeMap;
 
-pub(crate) use loadable::check_model_keys;
+pub(crate) use loadable::{check_chat, check_model_keys};
 use setting::Setting;
 
 use super::write::{listed, write_rows};
@@ -43,12 +43,18 @@ impl Exporter for Gguf {
         }
     }
 
+    fn reads(&self) -> Vec<(String, &str)> {
+        let files = self.metadata.iter().filter_map(|(key, setting)| Some((key, setting.file()?)));
+        files.map(|(key, path)| (pointer(key) + "/file", path)).collect()
+    }
+
     fn check_online_rotation(&self) -> Result<()> {
         Ok(())
     }
 
     fn export(&self, model: &Model, export: &mut Export<'_>) -> Result<()> {
         let whole = lay_out(self.metadata(model, export), &model.tensors)?;
+        export.metadata = whole.metadata.clone();
         match self.size_limit()? {
             Some(limit) if whole.file_bytes() > limit => {
                 export_parts(&whole.metadata, &model.tensors, limit, export)?;
@@ -74,7 +80,9 @@ impl Gguf {
         let restated = rotation::restate_for_gguf(model, &mut metadata);
         export.faults.extend(restated.err().map(|fault| fault.at("/format")));
         for (key, setting) in &self.metadata {
-            match self.value_of(key, setting, model, export.bare) {
+            let read = export.files.get(&(pointer(key) + "/file")).map(|file| Setting::read(file));
+            let value_of = |setting: &Setting| self.value_of(key, setting, model, export.bare);
+            match read.map_or_else(|| value_of(setting), |read| value_of(&read?)) {
                 Ok(value) => drop(metadata.insert(key.clone(), value)),
                 Err(fault) => export.faults.push(about_key(fault, key)),
             }
@@ -85,6 +93,10 @@ impl Gguf {
             export
                 .faults
                 .extend(check_model_keys(model, &metadata).err().map(|it| it.at("/format")));
+            match check_chat(&Model { metadata: metadata.clone(), ..model.clone() }) {
+                Ok(warning) => export.warnings.extend(warning),
+                Err(fault) => export.faults.push(fault.at("/metadata")),
+            }
         }
         let unsettled = model.unsettled.iter().filter(|(key, _)| !self.metadata.contains_key(key));
         export.faults.extend(unsettled.map(|(_, fault)| fault.clone()));

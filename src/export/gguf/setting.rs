@@ -3,11 +3,15 @@
 use std::mem::discriminant;
 
 use crate::error::{Result, fault};
+use crate::format::InputFile;
 use crate::format::gguf::{Array, Value};
 
-/// A string, a boolean, a number, a list of strings, or a number with its type, as `{ u64 = 1 }`.
+const MOST_BYTES: usize = 16 << 20;
+
+/// A string, a boolean, a number, a list of strings, a number with its type, as `{ u64 = 1 }`, or a
+/// file's text, as `{ file = "template.jinja" }`.
 #[derive(Debug, serde::Deserialize, schemars::JsonSchema)]
-#[serde(untagged)]
+#[serde(untagged, deny_unknown_fields)]
 pub(super) enum Setting {
     Bool(bool),
     Integer(i64),
@@ -15,6 +19,10 @@ pub(super) enum Setting {
     String(String),
     Strings(Vec<String>),
     Typed(Typed),
+    File {
+        /// A text file, relative to the recipe.
+        file: String,
+    },
 }
 
 /// A number with its GGUF type.
@@ -34,6 +42,22 @@ pub(super) enum Typed {
 }
 
 impl Setting {
+    pub fn file(&self) -> Option<&str> {
+        if let Self::File { file } = self { Some(file) } else { None }
+    }
+
+    /// The text is the same whichever line endings and byte order mark an editor saved.
+    pub fn read(file: &InputFile) -> Result<Self> {
+        let path = file.path().display();
+        if file.bytes().len() > MOST_BYTES {
+            return Err(fault!("{path} is over {} MiB, the limit for a value", MOST_BYTES >> 20));
+        }
+        match encoding_rs::UTF_8.decode(file.bytes()) {
+            (text, _, false) => Ok(Self::String(text.replace("\r\n", "\n"))),
+            _ => Err(fault!("{path} is not UTF-8").hint("save it in that encoding")),
+        }
+    }
+
     /// Converts the value to the type of `existing`. `why` starts the message for a type mismatch.
     pub fn value(&self, existing: Option<&Value>, why: &str) -> Result<Value> {
         let value = match self {
@@ -43,6 +67,7 @@ impl Setting {
             Self::String(text) => text.as_str().into(),
             Self::Strings(texts) => Array::strings(texts).into(),
             Self::Typed(typed) => typed.value()?,
+            Self::File { .. } => unreachable!("a file is read first"),
         };
         match existing {
             Some(existing) if !same_type(existing, &value) => {

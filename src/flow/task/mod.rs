@@ -27,11 +27,15 @@ type Checksums = std::collections::BTreeMap<String, u32>;
 pub(crate) struct TaskSpec {
     /// The cache key and folder name. It changes with anything that the result depends on.
     pub name: String,
+    /// What the user is told that the run is doing.
+    pub phase: &'static str,
     pub needs: Vec<Job>,
     /// The estimated nanoseconds on one thread.
     pub cost: f64,
     /// The estimated memory, in bytes.
     pub memory: usize,
+    /// The estimated bytes that it writes to the cache.
+    pub disk: usize,
 }
 
 /// A job that runs alone, on all threads.

@@ -25,9 +25,11 @@ pub(crate) fn task(tensors: &[&Tensor], big: Big) -> Option<Activations> {
         Big::Magnitude(magnitude) => format!("{:x}", magnitude.to_bits()),
         Big::Relative { sigma } => format!("{:x}s", sigma.to_bits()),
     };
-    let spec = calibration
-        .network()
-        .task_spec(format!("activations-{}-{rule}", calibration.name), &calibration.batch);
+    let spec = calibration.network().task_spec(
+        format!("activations-{}-{rule}", calibration.name),
+        "measuring activations",
+        &calibration.batch,
+    );
     Some(spec.task(move |context| {
         let mut hook = ActivationHook { big, tallies: BTreeMap::new(), found: BTreeMap::new() };
         let states = calibration.network().run(&calibration.batch, &mut hook, context.progress)?;

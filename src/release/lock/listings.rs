@@ -1,7 +1,7 @@
 //! Lists a lock's outputs for other tools: sums for `sha256sum -c`, and a table for a model card.
 
 use super::Lock;
-use crate::report::size;
+use crate::report::{markdown, size};
 
 impl Lock {
     pub(in crate::release) fn sums(&self) -> String {
@@ -26,21 +26,4 @@ impl Lock {
         }
         table
     }
-}
-
-/// Escapes text for a cell of a Markdown table.
-fn markdown(text: &str) -> String {
-    let characters: Vec<_> = text.chars().collect();
-    let in_word = |at: Option<usize>| {
-        at.and_then(|at| characters.get(at)).is_some_and(|it| it.is_alphanumeric())
-    };
-    let escaped = |(at, &character): (usize, &char)| match character {
-        '_' if in_word(at.checked_sub(1)) && in_word(Some(at + 1)) => "_".into(),
-        '\\' | '`' | '*' | '_' | '[' | ']' | '<' | '>' | '&' | '|' | '~' | '$' => {
-            format!("\\{character}")
-        }
-        _ if character.is_control() => format!("&#{};", u32::from(character)),
-        _ => character.to_string(),
-    };
-    characters.iter().enumerate().map(escaped).collect()
 }

@@ -15,7 +15,7 @@ pub(crate) use describe::LockReport;
 use crate::error::{Fault, Result, fault};
 use crate::exec::PartialFile;
 use crate::format::InputFile;
-use crate::plan::Plan;
+use crate::plan::{Plan, outdated};
 use crate::quant::Loss;
 use crate::report::Mix;
 
@@ -126,9 +126,8 @@ impl Lock {
         let found = inputs(plan);
         let changed = found.iter().filter(|input| !self.inputs.contains(input));
         let changed: Vec<_> = changed.map(|input| &*input.path).collect();
-        let stages = crate::plan::outdated(plan, &recipe, &changed);
-        let outputs = self.outputs.iter().filter(|output| stages.contains(&&output.stage));
-        outputs.map(|output| output.path.clone()).collect()
+        let is_stale = |it: &&LockedOutput| outdated(plan, &recipe, &changed, &it.stage, &it.path);
+        self.outputs.iter().filter(is_stale).map(|output| output.path.clone()).collect()
     }
 
     /// Maps each `hf:` source to its address at the commit that it resolved to.

@@ -4,16 +4,12 @@ use std::collections::BTreeMap;
 
 use indicatif::{DecimalBytes, HumanCount};
 use minijinja::{Value, context};
-use plotters::prelude::*;
 
+use super::plot;
 use crate::flow::{Measurement, Output};
 use crate::measure::scores::Evaluation;
 use crate::model::Model;
-use crate::report::page;
-use crate::report::page::plot::{Axis, DATA, PARTS, chart, extent, svg};
-
-/// The smallest KL divergence that the logarithmic axis shows.
-const FLOOR: f64 = 1e-6;
+use crate::report::{Subject, page};
 
 /// The models that each page shows so far, by the page's path.
 #[derive(Default)]
@@ -23,6 +19,7 @@ pub(crate) struct Ladders(BTreeMap<String, Vec<Rung>>);
 #[derive(Clone)]
 pub(crate) struct Rung {
     label: String,
+    subject: Subject,
     /// The size of its tensors, without any header.
     bytes: usize,
     bits_per_weight: f64,
@@ -32,19 +29,19 @@ pub(crate) struct Rung {
 
 impl Ladders {
     /// Adds a model to a page, and returns the page with all its models so far.
-    pub(crate) fn add(&mut self, path: &str, model: &Model, rung: Rung) -> Output {
+    pub(crate) fn add(&mut self, path: &str, rung: Rung) -> Output {
         let rungs = self.0.entry(path.into()).or_default();
         rungs.push(rung);
-        rungs.sort_by_key(|rung| rung.bytes);
-        let (name, rungs) = (model.name().to_owned(), rungs.clone());
+        let rungs = rungs.clone();
         let jobs = rungs.iter().flat_map(|rung| rung.scores.needs()).collect();
-        Output::report(Some(path.into()), jobs, move || Ok(render(&name, &rungs).into()))
+        Output::report(Some(path.into()), jobs, move || Ok(render(&rungs).into()))
     }
 }
 
 impl Rung {
     pub fn new(
         label: &str,
+        subject: Subject,
         model: &Model,
         scores: Measurement<Evaluation>,
         max_kld: Option<f64>,
@@ -53,6 +50,7 @@ impl Rung {
         let weights: usize = model.tensors.iter().map(|tensor| tensor.shape().elements()).sum();
         Self {
             label: label.into(),
+            subject,
             bytes,
             bits_per_weight: 8.0 * bytes as f64 / weights as f64,
             scores,
@@ -60,7 +58,13 @@ impl Rung {
         }
     }
 
-    fn row(&self) -> Value {
+    /// Those of its smallest file, or else of its stage and its tensors.
+    fn name_and_size(&self) -> (String, u64) {
+        let file = self.subject.files().into_iter().min_by_key(|it| it.bytes);
+        file.map_or((self.label.clone(), self.bytes as u64), |it| (it.path, it.bytes))
+    }
+
+    fn row(&self, label: &str, bytes: u64) -> Value {
         let (scores, texts) = (self.scores.get().value.all, &self.scores.get().value.texts);
         let texts = texts.iter().map(|text| {
             context! {
@@ -73,9 +77,9 @@ impl Rung {
             }
         });
         context! {
-            label => &*self.label,
+            label,
             texts => Vec::from_iter(texts),
-            size => DecimalBytes(self.bytes as u64).to_string(),
+            size => DecimalBytes(bytes).to_string(),
             bits => format!("{:.2}", self.bits_per_weight),
             kld => format!("{:.5} ± {:.5}", scores.kld, scores.kld_stderr),
             agreement => format!("{:.1}%", 100.0 * scores.top1_agreement),
@@ -88,43 +92,16 @@ impl Rung {
     }
 }
 
-fn render(model: &str, rungs: &[Rung]) -> String {
-    let rows: Vec<_> = rungs.iter().map(Rung::row).collect();
-    let values = context! { model, rows, plot => Value::from_safe_string(plot(rungs)) };
+fn render(rungs: &[Rung]) -> String {
+    let mut rungs = Vec::from_iter(rungs.iter().map(|it| (it, it.name_and_size())));
+    rungs.sort_by_key(|(_, (_, bytes))| *bytes);
+    let rows = Vec::from_iter(rungs.iter().map(|(it, (name, bytes))| it.row(name, *bytes)));
+    let dots = (1..).zip(&rungs).map(|(number, (it, (_, bytes)))| plot::Dot {
+        number,
+        bytes: *bytes,
+        kld: it.scores.get().value.all.kld,
+    });
+    let (model, plot) = (rungs[0].0.subject.name(), plot::inline(&Vec::from_iter(dots)));
+    let values = context! { model => &*model, rows, plot => Value::from_safe_string(plot) };
     page::render(&format!("{model}: size and divergence"), include_str!("ladder.html"), values)
-}
-
-/// Sizes are in kilobytes, and divergences logarithmic. Each dot has its row's number.
-fn plot(rungs: &[Rung]) -> String {
-    let height = |kld: f64| (libm::log10(kld.max(FLOOR)) * f64::from(PARTS)) as i32;
-    let points: Vec<_> = rungs
-        .iter()
-        .map(|rung| {
-            ((rung.bytes / 1000).min(1 << 30) as i32, height(rung.scores.get().value.all.kld))
-        })
-        .collect();
-    let (x, y) = extent(&points);
-    let margin = x.end / 20 + 1;
-    let megabytes = |&kilobytes: &i32| (f64::from(kilobytes) / 1000.0).to_string();
-    let divergence = |&height: &i32| {
-        let decimals = (1 - height.div_euclid(PARTS)).max(0) as usize;
-        format!("{:.decimals$}", libm::pow(10.0, f64::from(height) / f64::from(PARTS)))
-    };
-    svg((560, 340), |area| {
-        let x = Axis {
-            title: "size in MB",
-            range: x.start - margin..x.end + margin,
-            label: &megabytes,
-        };
-        let y =
-            Axis { title: "", range: y.start - PARTS / 5..y.end + PARTS / 5, label: &divergence };
-        let mut chart = chart(area, x, y)?;
-        chart.plotting_area().draw(&PathElement::new(points.clone(), BLACK))?;
-        let dot = |(number, &point): (usize, _)| {
-            EmptyElement::at(point)
-                + Circle::new((0, 0), 4, DATA.filled())
-                + Text::new(number.to_string(), (7, -16), ("sans-serif", 16))
-        };
-        chart.draw_series((1..).zip(&points).map(dot)).map(drop)
-    })
 }

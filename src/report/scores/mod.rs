@@ -1,10 +1,12 @@
 //! An evaluation's scores as a line of the summary, as JSON and as a page.
 
 mod ladder;
+pub(super) mod plot;
 pub(crate) mod pooled;
 
 pub(crate) use ladder::{Ladders, Rung};
 
+use super::{ModelFile, Subject};
 use crate::error::fault;
 use crate::flow::{Measurement, Output};
 use crate::measure::scores::{Evaluation, Scores};
@@ -24,7 +26,8 @@ pub(crate) fn verdict(
             return Err(fault!(
                 "`{label}` has a KL divergence of {kld:.5}, and `max_kld` is {limit}"
             )
-            .hint("no model was published; give it more bits, or raise `max_kld`"));
+            .hint("no model was published; give it more bits, or raise `max_kld`")
+            .verdict());
         }
         let agreement = 100.0 * top1_agreement;
         let mut line = format!(
@@ -43,22 +46,23 @@ pub(crate) fn verdict(
     })
 }
 
-pub(crate) fn json<T>(path: &str, model: &str, scores: Measurement<T>) -> Output
+pub(crate) fn json<T>(path: &str, subject: Subject, scores: Measurement<T>) -> Output
 where
     T: serde::Serialize + serde::de::DeserializeOwned + Send + Sync + 'static,
 {
     #[derive(serde::Serialize)]
     struct Document<'a, T> {
         version: u32,
-        model: &'a str,
+        model: String,
+        files: Vec<ModelFile>,
         #[serde(flatten)]
         scores: &'a T,
     }
-    let model = model.to_owned();
     Output::report(Some(path.into()), scores.needs(), move || {
         let json = serde_json::to_string_pretty(&Document {
             version: 1,
-            model: &model,
+            model: subject.name(),
+            files: subject.files(),
             scores: &scores.get().value,
         });
         Ok((json.expect("it is plain data") + "\n").into())

@@ -19,7 +19,8 @@ pub(crate) fn verdict(
                 return Err(fault!(
                     "`{label}` has a cosine of {cosine:.6}, and `min_cosine` is {limit}"
                 )
-                .hint("no model was published; give it more bits, or lower `min_cosine`"));
+                .hint("no model was published; give it more bits, or lower `min_cosine`")
+                .verdict());
             }
             Agreement::Embeddings { cosine, min_cosine, .. } => {
                 format!(

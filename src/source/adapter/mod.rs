@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use indexmap::IndexMap;
 
-use super::Folder;
+use super::{Address, Folder};
 use crate::arch::config::Config;
 use crate::error::{Fault, Result, fault};
 use crate::flow::Node;
@@ -59,19 +59,23 @@ pub(super) fn folder(folder: Folder, file: Option<String>) -> Result<Folder> {
     Err(fault.hint(format!("name the folder that holds {CONFIG} and {WEIGHTS}")))
 }
 
+/// The model that an adapter's config names, as a `source`.
+pub(super) fn base_of(folder: &mut Folder) -> Option<String> {
+    let stated: serde_json::Value = folder.json_if_present(CONFIG).ok()??;
+    let base = stated["base_model_name_or_path"].as_str().filter(|base| !base.is_empty())?;
+    let revision = stated["revision"].as_str().map(|it| format!("@{}", it.replace('/', "%2F")));
+    Some(match Address::is_repository(base) && !Path::new(base).is_dir() {
+        true => format!("hf:{base}{}", revision.unwrap_or_default()),
+        false => base.into(),
+    })
+}
+
 /// The error for a folder that holds an adapter and no checkpoint.
 pub(super) fn without_base(folder: &mut Folder) -> Option<Fault> {
-    let stated: serde_json::Value = folder.json_if_present(CONFIG).ok()??;
+    folder.has(CONFIG).then_some(())?;
     let fault = fault!("{} holds an adapter, but not the model that it adapts", folder.title);
-    let hint = match stated["base_model_name_or_path"].as_str().filter(|base| !base.is_empty()) {
-        Some(base) => {
-            let revision = stated["revision"].as_str().map(|it| it.replace('/', "%2F"));
-            let address =
-                format!("hf:{base}{}", revision.map_or(String::new(), |it| format!("@{it}")));
-            let is_repository = base.matches('/').count() == 1 && !base.starts_with(['.', '/']);
-            let source = if is_repository { &address } else { base };
-            format!("it was trained on {base}: say `source = {source:?}`")
-        }
+    let hint = match base_of(folder) {
+        Some(base) => format!("for the model that it was trained on, say `source = {base:?}`"),
         None => "name its base model as the `source`".into(),
     };
     Some(fault.hint(format!("{hint}, and name this folder as the `adapter` of the `load` stage")))

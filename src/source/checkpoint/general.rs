@@ -11,6 +11,8 @@ use crate::source::Folder;
 /// Adds the general keys. They come from the files' contents, never from the folder's name.
 pub(super) fn describe(folder: &mut Folder, config: &Config, model: &mut Model) -> Result<()> {
     describe_weights(config, model);
+    model.metadata.entry("general.type".into()).or_insert("model".into());
+    super::card::describe(folder, model)?;
     let generation: Option<serde_json::Value> = folder.json_if_present("generation_config.json")?;
     let keys = generation.iter().flat_map(sampling);
     model.metadata.extend(keys.map(|(key, value)| (format!("general.{key}"), value)));

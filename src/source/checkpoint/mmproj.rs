@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value as Json};
 
-use super::{CONFIG, Converter, general};
+use super::{CONFIG, Converter, card, general};
 use crate::arch::config::Config;
 use crate::arch::towers::Surroundings;
 use crate::arch::{Architecture, Checkpoint};
@@ -34,6 +34,7 @@ pub(super) fn convert(
     converter.account_for_towers()?;
     let (mut model, _) = converter.finish();
     general::describe_weights(config, &mut model);
+    card::describe(folder, &mut model)?;
     Ok(model)
 }
 

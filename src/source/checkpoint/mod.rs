@@ -1,6 +1,7 @@
 //! Converts safetensors checkpoints as they are read, with no intermediate file.
 
 mod bare;
+mod card;
 mod general;
 mod head;
 mod header_keys;
@@ -14,6 +15,7 @@ mod weights;
 use std::collections::BTreeMap;
 
 pub(super) use bare::open as open_bare;
+pub(crate) use card::is_description;
 pub(crate) use header_keys::to_header;
 use tensors::Converter;
 pub(super) use weights::in_mistral_layout;

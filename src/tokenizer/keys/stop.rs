@@ -3,7 +3,7 @@
 use indexmap::IndexSet;
 use serde_json::Value;
 
-use crate::error::{fault, some_of};
+use crate::error::{Fault, fault, some_of};
 use crate::model::Model;
 use crate::tokenizer::Embedding;
 use crate::tokenizer::definition::{Definition, Files, token_text};
@@ -69,6 +69,17 @@ pub fn keys(
         );
     }
     keys
+}
+
+/// A warning for a stop token that the model could never give.
+pub fn stray_stop(files: &Files, rows: usize) -> Option<Fault> {
+    let stated = [&files.generation, &files.config].map(|it| ids(&it["eos_token_id"]));
+    let id = stated
+        .into_iter()
+        .find(|it| !it.is_empty())?
+        .into_iter()
+        .find(|&id| id as usize >= rows)?;
+    Some(fault!("the `eos_token_id` {id} is left out, since the vocabulary has {rows} tokens"))
 }
 
 /// The stop tokens of all the folder's files.

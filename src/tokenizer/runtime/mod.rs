@@ -3,6 +3,7 @@
 mod bpe;
 mod charsmap;
 pub mod end_of_generation;
+mod fitness;
 mod frame;
 mod jinja;
 mod keys;
@@ -17,6 +18,7 @@ use bpe::Bpe;
 pub use bpe::byte_letter;
 pub use charsmap::Charsmap;
 use fancy_regex::Regex;
+pub(crate) use fitness::{check_chat, check_ids};
 use frame::Frame;
 use keys::{Keys, Vocabulary};
 use partition::{Fragment, Specials};

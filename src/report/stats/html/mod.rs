@@ -10,7 +10,7 @@ use minijinja::{Value, context};
 
 use super::columns::{self, Column};
 use crate::measure::stats::{Big, EXPONENTS, Measures, layers};
-use crate::report::page;
+use crate::report::{ModelFile, page};
 
 /// The rows that show until more are asked for, which keeps a large model's page quick.
 const FIRST_ROWS: usize = 300;
@@ -20,7 +20,8 @@ const COMPARED: [Column; 3] = [columns::KURTOSIS, columns::PEAK, columns::BIG_CO
 
 /// What was measured, and how.
 pub(crate) struct Subject {
-    pub model: Option<String>,
+    pub model: String,
+    pub files: Vec<ModelFile>,
     pub reference: Option<String>,
     pub big: Big,
 }
@@ -43,7 +44,8 @@ pub(crate) fn render(
     let rows = rows.into_iter().map(|(tensor, before)| row(tensor, *before, &columns, &bins));
     let titles = columns.iter().map(|it| context! { title => it.title, meaning => it.meaning });
     let values = context! {
-        model => subject.model.as_deref(),
+        model => &*subject.model,
+        files => Vec::from_iter(subject.files.iter().map(|it| format!("{} ({})", it.path, DecimalBytes(it.bytes)))),
         reference => subject.reference.as_deref(),
         big => match subject.big {
             Big::Magnitude(magnitude) => magnitude.to_string(),
@@ -65,7 +67,7 @@ pub(crate) fn render(
         first_rows => FIRST_ROWS,
         script => Value::from_safe_string(include_str!("page.js").into()),
     };
-    let title = format!("{}: tensor statistics", subject.model.as_deref().unwrap_or("Model"));
+    let title = format!("{}: tensor statistics", subject.model);
     page::render(&title, include_str!("page.html"), values)
 }
 

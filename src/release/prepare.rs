@@ -1,0 +1,56 @@
+//! What a run must know before it can lay out its files.
+
+use super::{Settings, lock};
+use crate::error::{Fault, fault};
+use crate::exec::{self, InputHasher, Observer, Stretch, WorkerPool};
+use crate::plan::{Estimate, HASHING_COST, Plan};
+
+/// Hashes the inputs before any other work, where that is worth a second read of them: to find a
+/// wrong input early, or so that slow measurements are cached under the inputs' contents.
+pub(super) fn hash_inputs(
+    plan: &mut Plan,
+    settings: &Settings,
+    observer: &dyn Observer,
+) -> Result<(), Vec<Fault>> {
+    let (hasher, measuring) =
+        (InputHasher::new(&plan.sources), Estimate::of(&plan.passes()).measuring);
+    let is_worth = !plan.is_decided() || measuring > HASHING_COST * hasher.bytes_left() as f64;
+    let expected = settings.expected.as_ref().filter(|_| settings.shard.is_none());
+    if !hasher.is_done() && (is_worth || expected.is_some()) {
+        observer.phase("hashing the inputs");
+        let pool = WorkerPool::new(settings.threads(), plan, observer)?;
+        pool.hash_inputs(&hasher, |_| observer.progress(0.0))?;
+        remember_hashes(plan);
+        if is_worth {
+            *plan = plan.again()?;
+            // A cache that cannot be written has kept nothing.
+            pool.hash_inputs(&InputHasher::new(&plan.sources), |_| ())?;
+        }
+    }
+    expected.map_or(Ok(()), |expected| expected.require_inputs(&lock::inputs(plan)))
+}
+
+pub(super) fn remember_hashes(plan: &Plan) {
+    plan.sources.iter().for_each(|source| plan.cache.remember_hash(&source.file));
+}
+
+/// If a target has not chosen its types yet, runs the measurements that it needs and plans again.
+/// Returns the estimated share of the run that this was.
+pub(super) fn decide_types(
+    plan: &mut Plan,
+    settings: &Settings,
+    observer: &dyn Observer,
+) -> Result<f64, Vec<Fault>> {
+    if plan.is_decided() {
+        return Ok(0.0);
+    }
+    let observer = Stretch(observer, 0.0..exec::share_of_deciding(plan));
+    exec::measure(&WorkerPool::new(settings.threads(), plan, &observer)?, plan.decisions.clone())?;
+    *plan = plan.again()?;
+    match plan.is_decided() {
+        true => Ok(observer.1.end),
+        false => {
+            Err(fault!("an input or the cache changed during the run").hint("run again").into())
+        }
+    }
+}
