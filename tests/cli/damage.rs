@@ -2,7 +2,7 @@
 
 use std::fs::File;
 
-use quantpipe::{Options, Recipe};
+use quantpipe::Recipe;
 
 use crate::publishing::{fault_of_run, release};
 use crate::resuming::{StopAt, TENSORS, computed_and_reused};
@@ -20,12 +20,14 @@ fn with_feedback() -> Project {
     project
 }
 
-/// Changes the files under `dist/` whose paths hold `phrase`, of which there must be one.
+/// Changes the files of the run and its cache whose paths hold `phrase`, of which there must be one.
 fn damage(project: &Project, phrase: &str, change: impl Fn(&mut Vec<u8>)) {
-    let mut names = project.files("dist");
-    names.retain(|name| name.contains(phrase) && !name.ends_with(".turn"));
+    let mut names = project.files("");
+    names.retain(|name| {
+        name.contains(phrase) && !name.ends_with(".turn") && !name.ends_with("/used")
+    });
     assert!(!names.is_empty(), "{phrase}");
-    for name in names.iter().map(|name| format!("dist/{name}")) {
+    for name in names {
         let mut bytes = project.read(&name);
         change(&mut bytes);
         project.write(&name, bytes);
@@ -50,8 +52,8 @@ fn a_damaged_measurement_is_made_again() {
         assert!(release(&project, "dist") == before);
     };
     damage(&project, "/factor", zero);
-    run("factor-");
-    damage(&project, "measured/", |bytes| bytes.truncate(bytes.len() - 4));
+    run("factors-");
+    damage(&project, "measurements/", |bytes| bytes.truncate(bytes.len() - 4));
     run("covariance-");
     damage(&project, "/result", |bytes| change_a_digit(bytes));
     run("covariance-");
@@ -62,11 +64,8 @@ fn a_damaged_measurement_is_made_again() {
 fn a_damaged_record_of_hashes_does_not_reach_the_lock() {
     let project = Project::with_model(&Llama::TINY.build());
     project.recipe(ladder()).run(&[]).succeeds();
-    let (before, lock) = (release(&project, "dist"), project.json("dist/recipe.lock"));
-    let sum = lock["inputs"][0]["sha256"].as_str().unwrap();
-    damage(&project, "/hashes", |bytes| {
-        *bytes = str::from_utf8(bytes).unwrap().replace(sum, &"0".repeat(64)).into();
-    });
+    let before = release(&project, "dist");
+    damage(&project, "records/input-", |bytes| change_a_digit(bytes));
     project.run(&[]).succeeds();
     assert!(release(&project, "dist") == before);
 }
@@ -90,7 +89,7 @@ fn nothing_of_a_damaged_interrupted_run_is_published() {
     project.recipe(chain(&[("load", "source = 'model.gguf'"), encode]));
     project.run(&["--out", "plain"]).succeeds();
     let recipe = Recipe::read(project.path("recipe.toml")).unwrap();
-    let options = Options::new(project.path("dist")).threads(1.try_into().unwrap());
+    let options = project.options().threads(1.try_into().unwrap());
     recipe.plan(&options).unwrap().run(&StopAt(0.6, false.into())).unwrap_err();
     let lock = project.json("plain/recipe.lock");
     // Only the tensors after the first stay as they were.

@@ -16,17 +16,14 @@ fn outputs(project: &Project, suffix: &str) -> Vec<String> {
 }
 
 #[test]
-fn the_ladder_suits_the_width_of_the_rows() {
-    for (width, ladder) in [
-        (256, &["Q4_K_M", "Q5_K_M", "Q8_0"][..]),
-        (288, &["IQ4_NL", "Q5_0", "Q8_0"]),
-        (40, &["F16"]),
-    ] {
+fn the_usual_file_suits_the_width_of_the_rows() {
+    for (width, file) in
+        [(256, "model-Q4_K_M.gguf"), (288, "model-Q4_K_M.gguf"), (40, "model-F16.gguf")]
+    {
         let project =
             Project::with_model(&Llama { width, ffn_width: width, ..Llama::TINY }.build());
         start(&project, "model.gguf");
-        let expected: Vec<_> = ladder.iter().map(|preset| format!("model-{preset}.gguf")).collect();
-        assert_eq!(outputs(&project, ".gguf"), expected);
+        assert_eq!(outputs(&project, ".gguf"), [file]);
     }
 }
 
@@ -36,14 +33,14 @@ fn a_folder_names_its_outputs_and_its_name_stays_text() {
     let folder = "it's ${a} #7B";
     std::fs::rename(project.path("hf"), project.path(folder)).unwrap();
     start(&project, folder);
-    let model = project.gguf("dist/it_s___a___7B-Q8_0.gguf");
+    let model = project.gguf("dist/it_s___a___7B-Q4_K_M.gguf");
     assert_eq!(model.metadata["general.name"], "it_s___a___7B".into());
 }
 
 #[test]
-fn a_file_without_model_keys_gets_types() {
+fn a_file_without_model_keys_is_written_bare() {
     let recipe = start(&Checkpoint::llama().project(), "hf/model.safetensors");
-    assert!(recipe.contains("type = \"${type}\"") && !recipe.contains("imatrix"), "{recipe}");
+    assert!(!recipe.contains("imatrix"), "{recipe}");
     assert!(recipe.contains("\nbare = true\n") && recipe.contains("config.json"), "{recipe}");
 }
 
@@ -54,7 +51,7 @@ fn a_setting_that_llama_cpp_ignores_is_left_for_the_user_to_accept() {
     let project = checkpoint.project();
     let recipe = start(&project, "hf");
     assert!(recipe.contains("accept = [\"hidden_act\"]"), "{recipe}");
-    assert_eq!((outputs(&project, ".gguf").len(), outputs(&project, ".html").len()), (0, 3));
+    assert_eq!((outputs(&project, ".gguf").len(), outputs(&project, ".html").len()), (0, 1));
 }
 
 #[test]
@@ -64,7 +61,7 @@ fn an_unknown_pre_tokenizer_is_left_for_the_user_to_name() {
     let project = checkpoint.project();
     let recipe = start(&project, "hf");
     assert!(recipe.contains("# metadata = { \"tokenizer.ggml.pre\" = \"...\""), "{recipe}");
-    assert_eq!((outputs(&project, ".gguf").len(), outputs(&project, ".html").len()), (0, 3));
+    assert_eq!((outputs(&project, ".gguf").len(), outputs(&project, ".html").len()), (0, 1));
 }
 
 #[cfg(feature = "hf")]
@@ -78,7 +75,7 @@ fn a_branch_is_pinned_to_its_commit() {
         Outcome::of(&mut hub.command(&project, &["init", "hf:owner/name"])).succeeds().stdout;
     assert!(recipe.contains(&format!("\"hf:owner/name@{COMMIT}\"")), "{recipe}");
     Outcome::of(&mut hub.command(project.recipe(recipe), &["run", "recipe.toml"])).succeeds();
-    assert_eq!(outputs(&project, "Q8_0.gguf"), ["name-Q8_0.gguf"]);
+    assert_eq!(outputs(&project, ".gguf"), ["name-Q4_K_M.gguf"]);
 }
 
 #[test]
@@ -92,5 +89,5 @@ fn names_too_long_for_gguf_stay_in_safetensors() {
     let (project, name) = (Project::new(), format!("{}.weight", "long".repeat(16)));
     project.write("bare.safetensors", to_safetensors([(&name, &Stored::random(&name, &[4, 32]))]));
     assert!(start(&project, "bare.safetensors").contains("GGUF cannot hold"));
-    assert_eq!(outputs(&project, ".safetensors").len(), 3);
+    assert_eq!(outputs(&project, ".safetensors").len(), 1);
 }

@@ -203,7 +203,7 @@ fn a_wrong_input_costs_a_locked_run_no_measurement() {
         ("encode", "format = 'gguf'\npath = 'm.gguf'"),
     ]));
     project.run(&[]).succeeds();
-    let measured = || project.files("dist/.pipe/recipe.d/measured");
+    let measured = || project.files(".cache/dist/pipe-measurements");
     let before = measured();
     project.write("model.gguf", Llama { layers: 1, seed: 2, ..Llama::READER }.build().to_bytes());
     project.run(&["--locked"]).fails_with(&["the input model.gguf differs"]);

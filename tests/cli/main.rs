@@ -1,7 +1,11 @@
 //! End-to-end tests: each runs the binary in a temporary folder. One file per behaviour.
 
 mod built_in_texts;
+mod cache;
 mod calibrate;
+mod card;
+mod chat;
+mod corrections;
 mod damage;
 mod evaluate;
 mod feedback;
@@ -9,6 +13,7 @@ mod gguf_output;
 mod importance;
 mod init;
 mod inspect;
+mod ladders;
 mod layers;
 mod load_adapter;
 mod load_adapter_kinds;
@@ -26,6 +31,7 @@ mod load_tokenizer;
 mod load_weights;
 mod locks;
 mod mnn;
+mod one_command;
 mod pipelines;
 mod publishing;
 mod quantize;

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use quantpipe::{Observer, Options, Recipe};
+use quantpipe::{Observer, Recipe};
 
 use crate::running::{ladder, ladder_project};
 use crate::support::{Llama, Outcome, Project, chain, imatrix_for};
@@ -140,7 +140,7 @@ impl<F: Fn() + Sync> Observer for Meanwhile<F> {
 
 pub fn fault_of_run(project: &Project, meanwhile: impl Fn() + Sync) -> String {
     let recipe = Recipe::read(project.path("recipe.toml")).unwrap();
-    let plan = recipe.plan(&Options::new(project.path("dist"))).unwrap();
+    let plan = recipe.plan(&project.options()).unwrap();
     plan.run(&Meanwhile(meanwhile)).unwrap_err().to_string()
 }
 

@@ -4,7 +4,7 @@ use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
-use quantpipe::{Observer, Options, Recipe};
+use quantpipe::{Observer, Recipe};
 use serde_json::Value;
 
 use crate::publishing::release;
@@ -27,7 +27,12 @@ pub fn computed_and_reused(summary: &Value) -> (u64, u64) {
 fn start(project: &Project, arguments: &[&str]) -> Child {
     let mut command = Command::new(env!("CARGO_BIN_EXE_pipe"));
     command.current_dir(project.path("")).args(["run", "recipe.toml", "--json"]).args(arguments);
-    command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+    command
+        .env("PIPE_CACHE", ".cache/dist")
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap()
 }
 
 fn summary_of(run: Child) -> Value {
@@ -75,7 +80,7 @@ fn an_interrupted_run_goes_on_where_it_stopped() {
     let project = ladder_project();
     project.run(&["--out", "plain"]).succeeds();
     let recipe = Recipe::read(project.path("recipe.toml")).unwrap();
-    let options = Options::new(project.path("dist")).threads(2.try_into().unwrap());
+    let options = project.options().threads(2.try_into().unwrap());
     let run = |observer: &dyn Observer| recipe.plan(&options).unwrap().run(observer);
     for fraction in [0.3, 0.5] {
         assert_eq!(run(&StopAt(fraction, false.into())).unwrap_err().to_string(), "interrupted");

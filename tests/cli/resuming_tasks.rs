@@ -2,7 +2,7 @@
 
 use std::sync::Mutex;
 
-use quantpipe::{Observer, Options, Recipe};
+use quantpipe::{Observer, Recipe};
 
 use crate::publishing::release;
 use crate::support::{Llama, Project, chain};
@@ -19,7 +19,7 @@ fn an_interrupted_calibration_goes_on_from_its_last_finished_block() {
     ]));
     project.run(&["--out", "plain"]).succeeds();
     let recipe = Recipe::read(project.path("recipe.toml")).unwrap();
-    let options = Options::new(project.path("dist")).threads(3.try_into().unwrap());
+    let options = project.options().threads(3.try_into().unwrap());
     let notes = Mutex::default();
     let run = |file| recipe.plan(&options).unwrap().run(&StopAfter(&project, file, &notes));
     for file in ["/checkpoint-1", "/checkpoint-2"] {
@@ -29,7 +29,7 @@ fn an_interrupted_calibration_goes_on_from_its_last_finished_block() {
     let resumed = [1, 2].map(|done| format!("resuming a measurement after {done} of 6 parts"));
     assert_eq!(*notes.lock().unwrap(), resumed);
     assert!(release(&project, "dist") == release(&project, "plain"));
-    assert!(!project.files("dist").iter().any(|name| name.contains("checkpoint")));
+    assert!(!project.files(".cache/dist").iter().any(|name| name.contains("checkpoint")));
 }
 
 /// Stops a run once it has written a file whose path ends this way, and collects its notes.
@@ -41,6 +41,6 @@ impl Observer for StopAfter<'_> {
     }
 
     fn interrupted(&self) -> bool {
-        self.0.files("dist").iter().any(|name| name.ends_with(self.1))
+        self.0.files(".cache/dist").iter().any(|name| name.ends_with(self.1))
     }
 }

@@ -49,7 +49,7 @@ fn recipes_with_their_own_names_share_a_folder() {
     let project = released();
     project.write("dist/Cargo.lock", "version = 4").write("b.toml", recipe("Q4_0", "n.gguf"));
     for name in ["b.toml", "a.toml"] {
-        assert_eq!(run(&project, name).succeeds().stderr, "");
+        assert_eq!(run(&project, name).succeeds().remarks(), [""; 0]);
     }
     project.pipe(&["verify", "dist/a.lock"]).succeeds();
     project.pipe(&["verify", "dist/b.lock"]).succeeds();
@@ -58,7 +58,7 @@ fn recipes_with_their_own_names_share_a_folder() {
 #[test]
 fn an_edited_renamed_or_moved_recipe_keeps_its_release() {
     let project = released();
-    let runs_quietly = |name| assert_eq!(run(&project, name).succeeds().stderr, "");
+    let runs_quietly = |name| assert_eq!(run(&project, name).succeeds().remarks(), [""; 0]);
     project.write("a.toml", recipe("Q4_0", "m.gguf"));
     runs_quietly("a.toml");
     project.remove("a.toml").write("b.toml", recipe("Q5_0", "m.gguf"));
@@ -75,11 +75,11 @@ fn a_copy_of_the_whole_project_owns_its_copy_of_the_release() {
     let (project, copy) = (released(), Project::new());
     project.files("").iter().for_each(|name| _ = copy.write(name, project.read(name)));
     copy.write("a.toml", recipe("Q4_0", "m.gguf"));
-    assert_eq!(run(&copy, "a.toml").succeeds().stderr, "");
+    assert_eq!(run(&copy, "a.toml").succeeds().remarks(), [""; 0]);
 }
 
 #[test]
-fn assembling_keeps_the_shards_and_measurements_of_other_values() {
+fn assembling_keeps_the_shards_of_other_values() {
     let project = Project::with_text(&Llama { layers: 1, ..Llama::READER }.build());
     project.recipe(
         chain(&[
@@ -92,14 +92,11 @@ fn assembling_keeps_the_shards_and_measurements_of_other_values() {
     let run = |n: &str, more: &[&str]| {
         project.run(&[&["--json", "--set", &format!("n={n}")], more].concat()).succeeds().json()
     };
-    let measurements = || project.files("dist").iter().filter(|it| it.ends_with("/result")).count();
     let (tensors, _) = computed_and_reused(&run("16", &["--shard", "1/1"]));
     run("32", &["--shard", "1/1"]);
     for n in ["16", "32"] {
-        assert_eq!(measurements(), 2);
         assert_eq!(computed_and_reused(&run(n, &[])), (0, tensors));
     }
-    assert_eq!(measurements(), 1);
 
     // Shards that nobody assembles do not take space for ever.
     run("64", &["--shard", "1/1"]);
@@ -111,5 +108,5 @@ fn assembling_keeps_the_shards_and_measurements_of_other_values() {
         marker.unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
     }
     run("32", &[]);
-    assert!(!has_shards() && measurements() == 1);
+    assert!(!has_shards());
 }

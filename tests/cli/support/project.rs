@@ -4,6 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use assert_cmd::Command;
+use quantpipe::Options;
 use tempfile::TempDir;
 
 use super::Gguf;
@@ -89,6 +90,11 @@ impl Project {
         command
     }
 
+    /// For a run through the library, into `dist/`.
+    pub fn options(&self) -> Options {
+        Options::new(self.path("dist")).cache(self.path(".cache/dist"))
+    }
+
     pub fn pipe(&self, arguments: &[&str]) -> Outcome {
         Outcome::of(self.command().args(arguments))
     }
@@ -126,7 +132,13 @@ pub struct Outcome {
 }
 
 impl Outcome {
+    /// Unless the command names a cache, each output folder has its own in `.cache/`. Otherwise a
+    /// run that is to be compared with another would take that one's measurements.
     pub fn of(command: &mut Command) -> Self {
+        if command.get_envs().all(|(name, _)| name != "PIPE_CACHE") {
+            let out = command.get_args().skip_while(|it| *it != "--out").nth(1);
+            command.env("PIPE_CACHE", Path::new(".cache").join(out.unwrap_or("dist".as_ref())));
+        }
         let output = command.output().unwrap();
         let text = |bytes| String::from_utf8(bytes).unwrap();
         Self {
@@ -165,6 +177,11 @@ impl Outcome {
     pub fn mentions(&self, phrase: &str) -> bool {
         let unwrapped = |text: &str| text.replace([' ', '\n', '\r', '│', '|'], "");
         unwrapped(&self.stderr).contains(&unwrapped(phrase))
+    }
+
+    /// The lines of stderr that are not about progress.
+    pub fn remarks(&self) -> Vec<&str> {
+        self.stderr.lines().filter(|line| !line.contains("% of the run")).collect()
     }
 
     /// What it printed, as JSON.
