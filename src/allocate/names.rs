@@ -82,8 +82,8 @@ pub(crate) struct PresetName(String);
 impl PresetName {
     pub fn parse(&self) -> Result<&'static Preset> {
         let name = self.0.as_str();
-        let unknown = || fault!("unknown preset `{name}`").hint("one is Q4_K_M");
-        Preset::from_name(name).ok_or_else(|| unknown().suggest(name, Preset::names()))
+        Preset::from_name(name)
+            .ok_or_else(|| fault!("unknown preset `{name}`").suggest(name, Preset::names()))
     }
 }
 
@@ -95,9 +95,14 @@ pub(crate) enum Aim {
 
 impl Aim {
     pub fn parse(text: &str) -> Result<Self> {
-        match text.starts_with(char::is_alphabetic) {
-            true => PresetName(text.into()).parse().map(Self::Preset),
-            false => Ok(Self::Bytes(parse_size(text)? as u64)),
+        match Preset::from_name(text) {
+            Some(preset) => Ok(Self::Preset(preset)),
+            None if text.starts_with(char::is_alphabetic) => {
+                Err(fault!("`{text}` is not a size or a preset")
+                    .hint("write one such as 4GB or Q4_K_M")
+                    .suggest(text, Preset::names()))
+            }
+            None => Ok(Self::Bytes(parse_size(text)? as u64)),
         }
     }
 }

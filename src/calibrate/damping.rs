@@ -38,7 +38,7 @@ pub(super) fn task(statistics: Arc<Statistics>, name: &str) -> Measurement<Dampi
         name: format!("dampings-{name}"),
         phase: "factoring covariances",
         disk: 0,
-        needs: [statistics.moments.needs(), statistics.sensitivities.needs()].concat(),
+        needs: statistics.needs(),
         cost: 0.04 * libm::pow(widest as f64, 3.0) + 2e8 * statistics.network.layers() as f64,
         memory: 10 * widest * widest,
     };

@@ -31,7 +31,7 @@ pub(super) fn task(
     let widths = || network.distinct_inputs().filter(|it| it.matrices() == 1).map(|it| it.width());
     let spec = TaskSpec {
         name: format!("factors-{name}"),
-        needs: dampings.needs(),
+        needs: [statistics.needs(), dampings.needs()].concat(),
         phase: "factoring covariances",
         cost: widths().map(cost).sum(),
         disk: widths().map(|it| 4 * CholeskyFactor::length(it)).sum(),

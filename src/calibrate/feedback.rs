@@ -54,7 +54,9 @@ impl Feedback {
     }
 
     fn common_needs(&self) -> Vec<Job> {
-        [self.measured.calibration.dampings.needs(), self.tensor.node.needs()].concat()
+        let calibration = &self.measured.calibration;
+        [calibration.statistics.needs(), calibration.dampings.needs(), self.tensor.node.needs()]
+            .concat()
     }
 
     pub fn needs(&self) -> Vec<Job> {

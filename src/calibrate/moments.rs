@@ -28,8 +28,8 @@ pub(crate) struct Sums {
     pub hessian: Option<usize>,
 }
 
-/// An expert counts as having seen this many more tokens, with its layer's mean squares.
-const PRIOR_TOKENS: f64 = 8.0;
+/// An expert with fewer tokens than this gets the rest with its layer's mean squares.
+const LEAST_TOKENS: f64 = 16.0;
 
 impl Sums {
     pub fn importance(&self) -> Importance {
@@ -41,7 +41,8 @@ impl Sums {
         }
         let mean = |(at, sum): (usize, &f32)| {
             let count = f64::from(self.counts[at / width]);
-            (f64::from(*sum) + PRIOR_TOKENS * layer[at % width]) / (count + PRIOR_TOKENS)
+            let lacking = (LEAST_TOKENS - count).max(0.0);
+            (f64::from(*sum) + lacking * layer[at % width]) / (count + lacking)
         };
         let means: Vec<_> = self.squares.iter().enumerate().map(mean).collect();
         Importance::from_moments(&means, width)

@@ -9,7 +9,7 @@ use super::sensitivity::{self, Sensitivities};
 use super::split::{has_held_out, split};
 use super::tally::{self, SAMPLES};
 use crate::error::Result;
-use crate::flow::Measurement;
+use crate::flow::{Job, Measurement};
 use crate::numeric::matrix::{Matrix, add_multiple};
 use crate::runner::{Batch, Network};
 
@@ -40,6 +40,11 @@ impl Statistics {
             has_covariance,
             has_held_out: has_held_out(&uses),
         }
+    }
+
+    /// The jobs of both passes. A cached task does not load what it needed, so each reader lists them.
+    pub fn needs(&self) -> Vec<Job> {
+        [self.moments.needs(), self.sensitivities.needs()].concat()
     }
 
     pub(super) fn input_spans(&self, index: usize) -> Spans {

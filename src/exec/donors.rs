@@ -25,7 +25,10 @@ impl Donors {
         wanted: impl Iterator<Item = &'a Artifact>,
     ) -> Self {
         let (mut donors, mut parents) = (Self::default(), BTreeSet::new());
+        // What an artifact's own folder holds is resumed, not copied.
+        let mut own = BTreeSet::new();
         for artifact in wanted {
+            own.insert(folder.work_of(artifact));
             if let Some((key, path)) = artifact.reusable.as_ref().zip(artifact.output.path.as_ref())
             {
                 donors.0.insert(key.clone(), Vec::new());
@@ -34,7 +37,8 @@ impl Donors {
         }
         let published = parents.iter().flat_map(|it| entries(it));
         let published = published.filter_map(|it| Some((plan.cache.read(KIND, &place(&it)?)?, it)));
-        let parts = entries(&folder.work()).flat_map(|it| entries(&it));
+        let parts =
+            entries(&folder.work()).filter(|it| !own.contains(it)).flat_map(|it| entries(&it));
         let parts = parts.filter(|it| it.extension().is_some_and(|it| it == "part"));
         for (listed, path) in published.chain(parts.map(|it| (journal::read(&it), it))) {
             let listed: Vec<Entry> = listed;

@@ -11,7 +11,12 @@ use crate::flow::Output;
 pub(crate) fn json(path: &str, calibration: Arc<Calibration>, texts: &[(String, usize)]) -> Output {
     let has_covariance = calibration.statistics.has_covariance;
     let dampings = has_covariance.then(|| calibration.dampings.clone());
-    let needs = dampings.as_ref().map_or(calibration.moments().needs(), |it| it.needs());
+    let needs = calibration
+        .moments()
+        .needs()
+        .into_iter()
+        .chain(dampings.iter().flat_map(|it| it.needs()))
+        .collect();
     let texts: Vec<_> =
         texts.iter().map(|(name, chunks)| json!({ "name": name, "chunks": chunks })).collect();
     Output::report(Some(path.into()), needs, move || {

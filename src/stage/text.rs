@@ -80,7 +80,9 @@ impl Text {
 
     /// Fails if nearly all of a chunk is in the calibration's text, wherever that cuts its chunks.
     pub fn require_unseen(&self, calibration: &Batch) -> Result<()> {
-        let length = 16.min(self.chunks.longest() / 2).min(calibration.longest() / 2);
+        // Shorter runs are common idioms, and longer ones would miss a chunk that lies across two.
+        let (own, theirs) = (self.chunks.longest(), calibration.longest());
+        let length = (own / 11).clamp(16, 48).min(own / 2).min(theirs / 2);
         let seen: HashSet<_> =
             calibration.sequences().iter().flat_map(|it| it.tokens.windows(length)).collect();
         let names = self.parts.iter().flat_map(|(name, count)| std::iter::repeat_n(name, *count));

@@ -55,7 +55,7 @@ fn a_correction_in_the_source_folder_copies_the_weights() {
         .write("hf/README.md", "---\nlicense: mit\n---");
     only_copies(&project, project.run(&["--json"]));
     let mut other = Checkpoint::llama();
-    other.weights.get_mut("lm_head.weight").unwrap().data.reverse();
+    other.weights.get_mut("lm_head.weight").unwrap().data[0] ^= 1;
     project.write("hf/model.safetensors", &other.files()[2].1);
     assert_eq!(computed_and_reused(&project.run(&["--json"]).succeeds().json()).1, 0);
 }

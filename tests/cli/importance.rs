@@ -79,7 +79,9 @@ fn importance_lowers_the_weighted_error_and_is_recorded_without_paths() {
 
     let mut keys = weighted.gguf("dist/out.gguf").metadata;
     keys.retain(|key, _| key.starts_with("quantize.imatrix."));
-    let expected = ["calibration.txt".into(), Value::U32(14), Value::U32(2)];
+    let inputs = weighted.json("dist/recipe.lock")["inputs"].clone();
+    let file = format!("sha256:{}", inputs[0]["sha256"].as_str().unwrap());
+    let expected = [file.as_str().into(), "calibration.txt".into(), Value::U32(14), Value::U32(2)];
     assert_eq!(Vec::from_iter(keys.into_values()), expected);
 }
 

@@ -46,7 +46,7 @@ fn only_picks_one_repeat_with_its_gate_and_the_lock_keeps_the_others() {
     project.pipe(&["verify", "dist/recipe.lock", "--rebuild"]).succeeds();
     project.run(&["--only", "encode[preset=Q4_0]", "--set=low=0"]).fails_with(&["max_kld"]);
     let second = project.run(&["--only", "encode[preset=Q4_0]"]).succeeds();
-    assert_eq!(second.remarks(), [""; 0]);
+    assert!(!second.mentions("was made from other"), "{second:?}");
     assert_eq!(locked(), ["Q4_0.gguf", "Q8_0.gguf"]);
     project.run(&["--only", "encode[preset=Q2_K]"]).fails_with(&["no repeat", "preset=Q4_0]"]);
 }

@@ -54,7 +54,11 @@ fn a_files_name_stays_text_in_the_table() {
 fn a_run_from_another_folder_gives_the_same_release() {
     let project = released();
     let arguments = ["run", "../recipe.toml", "--out", "../other"];
-    Outcome::of(project.command().current_dir(project.path("dist")).args(arguments)).succeeds();
+    let mut command = project.command();
+    Outcome::of(
+        command.current_dir(project.path("dist")).env("PIPE_CACHE", "../.cache").args(arguments),
+    )
+    .succeeds();
     assert!(release(&project, "other") == release(&project, "dist"));
 }
 

@@ -70,8 +70,8 @@ fn a_preset_stands_for_its_bytes_and_gives_its_label() {
     }
     let large = project.gguf("plain/model-Q4_K_L.gguf");
     assert_eq!(["token_embd.weight", "output.weight"].map(|it| large.tensor(it).kind), [8, 8]);
-    // That is 5.6 bits for each weight, which Q5_K_S comes nearest to.
-    assert_eq!(measures("dist/model-600KB.gguf".into()).1, Value::U32(16));
+    // That is 5.8 bits for each weight, which Q5_K_M comes nearest to.
+    assert_eq!(measures("dist/model-600KB.gguf".into()).1, Value::U32(17));
     assert_eq!(measures("dist/model-F16.gguf".into()).1, Value::U32(1));
 }
 
@@ -118,7 +118,8 @@ fn a_wrong_wish_is_named_and_nothing_is_written() {
         (&["hf", "Q4KM"][..], "did you mean `Q4_K_M`"),
         (&["hf", "--size", "4G"], "`4G` is not a size"),
         (&["hf", "--repository", "mine"], "`mine` is not a repository"),
-        (&["hf", "--text", "absent.txt"], "`--text` cannot be used"),
+        (&["hf", "--text", "absent.txt"], "cannot read absent.txt"),
+        (&["hf", "--text", "recipe.toml"], "`--text` cannot be used"),
         (&["owner/name"], "write hf:owner/name"),
     ] {
         project.pipe(&[&["quantize"], arguments].concat()).fails_with(&[phrase]);

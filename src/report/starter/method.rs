@@ -3,6 +3,7 @@
 use super::Wishes;
 use super::toml::{comment, list, quoted, stage};
 use crate::error::{Result, fault};
+use crate::format::InputFile;
 use crate::model::{Model, ScaleGroups};
 use crate::runner::Network;
 use crate::tokenizer::Tokenizer;
@@ -23,8 +24,10 @@ pub(super) struct Method {
 /// The network at the longest chunks that it takes, if pipe can run it on text.
 fn runnable(model: &Model) -> Result<Network> {
     let network = Network::of(model, 512).or_else(|fault| Network::of(model, 64).or(Err(fault)))?;
-    Tokenizer::of(model)?.tokenize("A line:\n\t1 é 中", false)?;
-    Ok(network)
+    match Tokenizer::of(model)?.tokenize("A line of text:\n\t1 é 中", false)?.len() {
+        ..4 => Err(fault!("the model's vocabulary cannot spell ordinary text")),
+        _ => Ok(network),
+    }
 }
 
 impl Method {
@@ -34,6 +37,9 @@ impl Method {
         stem: &str,
         place: &dyn Fn(&str) -> String,
     ) -> Result<Self> {
+        for path in wishes.texts.iter().chain(&wishes.imatrix) {
+            InputFile::open(path.as_ref())?;
+        }
         let network = match runnable(model) {
             Err(fault) if !wishes.texts.is_empty() => {
                 return Err(fault.about("`--text` cannot be used"));

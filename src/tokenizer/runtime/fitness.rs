@@ -37,7 +37,7 @@ pub(crate) fn check_chat(model: &Model) -> Result<Option<Fault>> {
     if !source.is_some_and(|it| it.contains('{')) || model.tokens().is_empty() {
         return Ok(None);
     }
-    let template = ChatTemplate::of(model)?;
+    let template = ChatTemplate::of(model)?.with_bos_and_eos();
     let render = |content: fn(&str) -> Json| {
         let messages = TURNS.map(|(role, text)| json!({ "role": role, "content": content(text) }));
         template.render(&messages, Json::Null)

@@ -44,6 +44,14 @@ impl ChatTemplate {
         Ok(Self { environment, variables: roles.into_iter().filter_map(variable).collect() })
     }
 
+    /// llama.cpp defines these two for any model.
+    pub(super) fn with_bos_and_eos(mut self) -> Self {
+        for name in ["bos_token", "eos_token"] {
+            self.variables[name] = self.variables[name].as_str().unwrap_or_default().into();
+        }
+        self
+    }
+
     /// `tools` is a list of their schemas, or null.
     pub fn render(&self, messages: &[Json], tools: Json) -> Result<String> {
         let for_tools = self.environment.get_template(TOOL_USE).ok().filter(|_| !tools.is_null());
