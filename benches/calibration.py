@@ -35,7 +35,7 @@ def main() -> None:
                                                "-o", folder / "theirs.gguf"])
         print("simd    llama.cpp s     MB   pipe s    MB  times as fast")
         for simd in args.simd or [""]:
-            os.environ["PIPE_SIMD"] = simd
+            os.environ.update(PIPE_SIMD=simd, PIPE_CACHE=str(folder / f"cache-{simd}"))
             flags = [f"--set=model={model}", f"--set=text={args.text}", f"--set=chunks={args.chunks}"]
             seconds, memory = measure([pipe, "run", folder / "recipe.toml", *flags, "--threads", args.threads,
                                        "--out", folder / f"out-{simd}"])

@@ -118,11 +118,10 @@ def main() -> None:
                         help="also compare with llama-quantize given the importance that pipe measured")
     judge, args = judged(parser)
     pipe, fixture = peers.build_pipe(), judge.fixture
+    # The jobs share their calibration.
+    os.environ["PIPE_CACHE"] = str(fixture / "pipe/cache")
     for job in args.jobs:
-        if not job.their_file(fixture).exists():
-            with peers.partial(job.their_file(fixture)) as path:
-                peers.run(*job.theirs(fixture, path, args.threads))
-        # One folder for all jobs, so that they share their calibration.
+        job.made_by_them(fixture, args.threads)
         folder = fixture / "pipe"
         for stale in folder.glob("ours*.gguf"):
             stale.unlink()

@@ -1,7 +1,7 @@
 """Quantizes all-MiniLM-L6-v2 to 4 bits in blocks of 64 with pipe and with MNN's converter, and prints the ratios."""
 
 import argparse
-import shutil
+import os
 import tempfile
 import time
 from collections.abc import Callable
@@ -32,7 +32,7 @@ def main() -> None:
         rounds = []
         for _ in range(repeats):
             # Or pipe would find its output unchanged.
-            shutil.rmtree(Path(folder, ".pipe"), ignore_errors=True)
+            os.environ["PIPE_CACHE"] = tempfile.mkdtemp(dir=folder)
             rounds.append([seconds(run) for run in runs])
         figures = {
             "seconds, whole process": [min(times) for times in zip(*rounds, strict=True)],

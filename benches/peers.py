@@ -9,6 +9,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 PEERS = Path(os.environ.get("PEERS", Path.home() / ".cache/pipe-peers"))
 LLAMA = PEERS / "llama.cpp/build/bin"
+TOOLS = PEERS / "tools/bin"
 PYTHON = PEERS / "python/bin/python"
 CONVERTER = PEERS / "llama.cpp/convert_hf_to_gguf.py"
 GPT2 = "openai-community/gpt2"

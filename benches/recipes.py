@@ -46,6 +46,12 @@ class Job:
         """It stays in the fixture, since some types take llama-quantize a quarter of an hour."""
         return fixture / f"{'pure-' * (len(self.their_arguments) > 1)}{self.their_arguments[-1]}.gguf"
 
+    def made_by_them(self, fixture: Path, threads: int) -> Path:
+        if not self.their_file(fixture).exists():
+            with peers.partial(self.their_file(fixture)) as path:
+                peers.run(*self.theirs(fixture, path, threads))
+        return self.their_file(fixture)
+
     def theirs(self, fixture: Path, output: Path, threads: int, imatrix: Path | None = None) -> list[object]:
         *flags, kind = self.their_arguments
         weighted = ["--imatrix", imatrix or fixture / "imatrix.gguf"]

@@ -84,6 +84,7 @@ def generate(folder: Path, layers: int, sparse: bool) -> int:
 
 def measure(pipe: Path, folder: Path) -> tuple[float, float]:
     """Seconds, and peak resident megabytes."""
+    os.environ["PIPE_CACHE"] = str(folder / "cache")
     start = time.perf_counter()
     process = subprocess.Popen([pipe, "run", "recipe.toml", "--quiet"], cwd=folder)
     _, status, usage = os.wait4(process.pid, 0)

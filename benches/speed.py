@@ -48,6 +48,7 @@ def main() -> None:
         os.environ["PIPE_SIMD"], runs = simd, []
         for _ in range(args.repeats):
             with tempfile.TemporaryDirectory() as folder:
+                os.environ["PIPE_CACHE"] = f"{folder}/cache"
                 command = job.ours(pipe, source, Path(folder), args.threads)
                 runs.append(measure(command))
                 unchanged, _ = measure(command)

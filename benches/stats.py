@@ -129,6 +129,7 @@ def ours(binary: Path, model: Path, glob: str, threads: int) -> tuple[float, int
         recipe = Path(folder, "stats.toml")
         recipe.write_text(f"version = 1\nstages.model = {{ kind = 'load', source = {json.dumps(str(model))} }}\n"
                           f"stages.all = {{ kind = 'stats', input = 'model', json = 'stats.json', match = '{glob}' }}")
+        os.environ["PIPE_CACHE"] = folder
         start = time.perf_counter()
         child = subprocess.Popen([binary, "run", recipe, "--out", folder, "--threads", str(threads), "--quiet"])
         _, status, usage = os.wait4(child.pid, 0)

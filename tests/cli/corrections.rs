@@ -65,7 +65,8 @@ fn a_damaged_tensor_is_not_copied() {
     let project = project();
     project.recipe(ladder("a", "", "")).run(&[]).succeeds();
     let (before, mut bytes) = (release(&project, "dist"), project.read("dist/a-Q4_K_M.gguf"));
-    *bytes.last_mut().unwrap() ^= 1;
+    let first = &project.json("dist/recipe.lock")["outputs"][0]["tensors"][0];
+    bytes[first["offset"].as_u64().unwrap() as usize] ^= 1;
     let summary = project.write("dist/a-Q4_K_M.gguf", bytes).run(&["--json"]).succeeds().json();
     assert_eq!(computed_and_reused(&summary).0, 1);
     assert!(release(&project, "dist") == before);

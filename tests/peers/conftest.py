@@ -1,11 +1,22 @@
 """Fixtures for the tests against real peers. Run them with the Python that `.ci/install-peers` installs."""
 
+import shutil
+
 import huggingface_hub
 import peers
 import pytest
 from huggingface_hub.errors import HfHubHTTPError
 
 CALIBRATION = peers.ROOT / "tests/peers/text/calibration.txt"
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path_factory, monkeypatch):
+    """No test takes another's measurements, or leaves its own behind."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("PIPE_CACHE", str(folder))
+    yield
+    shutil.rmtree(folder)
 
 
 @pytest.fixture(scope="session")
