@@ -14,7 +14,8 @@ from divergence import judged
 from recipes import Job
 from speed import measure
 
-CHUNKS = {"default": 64, "fast": 10}
+# The tokens that pipe calibrates on, in llama-imatrix's chunks of 512.
+CHUNKS = {"default": 64, "fast": 5}
 
 
 def their_seconds(fixture: Path, text: Path, chunks: int, preset: str, threads: int) -> float:
@@ -43,12 +44,12 @@ def main() -> None:
         shutil.rmtree(folder, ignore_errors=True)
         os.environ["PIPE_CACHE"] = str(folder / "cache")
         flags = ["--name", "ours", "--out", folder, "--threads", args.threads, *["--fast"] * (mode == "fast")]
-        seconds, memory = measure([pipe, "quantize", fixture / "hf", *args.presets, *flags])
-        print(f"{mode}: {seconds:.0f} s, {memory:.0f} MB", flush=True)
+        seconds, _ = measure([pipe, "quantize", fixture / "hf", *args.presets, *flags])
+        print(f"{mode}: {seconds:.1f} s", flush=True)
         for preset in args.presets:
             if args.time:
                 theirs = their_seconds(fixture, args.calibration, CHUNKS[mode], preset, args.threads)
-                print(f"{mode} {preset}: llama.cpp takes {theirs:.0f} s; ratio {seconds / theirs:.2f}", flush=True)
+                print(f"{mode} {preset}: llama.cpp takes {theirs:.1f} s; ratio {seconds / theirs:.2f}", flush=True)
             job, ours = Job(preset), folder / f"ours-{preset}.gguf"
             baseline = job.made_by_them(fixture, args.threads)
             judge.compare(f"{mode} {preset}, {ours.stat().st_size / baseline.stat().st_size:.5f} of the bytes", ours,

@@ -6,6 +6,7 @@ import json
 import random
 import re
 import shutil
+import subprocess
 from datetime import datetime
 from types import SimpleNamespace
 
@@ -170,3 +171,29 @@ def test_a_published_chat_template_renders_as_in_transformers(name, run_recipe, 
         return checkpoints.read(run_recipe(recipe("hf", calibrate)) / "imatrix.gguf")[1]
 
     assert importance(RECORD) == importance(dict(text=text))
+
+
+def test_the_check_passes_each_template_of_llama_cpp_that_transformers_renders(pipe, gpt2, tmp_path):
+    (tmp_path / "recipe.toml").write_text(f"""version = 1
+stages.model = {{ kind = "load", source = "{gpt2}/bf16.gguf" }}
+[stages.release]
+kind = "encode"
+input = "model"
+format = "gguf"
+path = "model.gguf"
+metadata = {{ "tokenizer.chat_template" = {{ file = "template.jinja" }} }}
+""")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(gpt2 / "hf")
+    chat = [{"role": role, "content": "Text"} for role in ["user", "assistant"] * 2]
+    rendered, refused = 0, {}
+    for path in (peers.PEERS / "llama.cpp/models/templates").glob("*.jinja"):
+        try:
+            tokenizer.apply_chat_template(chat, chat_template=path.read_text(), tokenize=False)
+        except Exception:
+            continue
+        (tmp_path / "template.jinja").write_bytes(path.read_bytes())
+        done = subprocess.run([pipe, "plan", "recipe.toml"], cwd=tmp_path, capture_output=True, text=True)
+        rendered += 1
+        if done.stderr:
+            refused[path.name] = done.stderr.splitlines()[0]
+    assert rendered > 60 and not refused, refused

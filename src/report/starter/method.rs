@@ -9,8 +9,9 @@ use crate::runner::Network;
 use crate::tokenizer::Tokenizer;
 use crate::transform::basis::TRANSFORMS;
 
-/// Importance alone needs few tokens.
+/// Importance alone needs few tokens. Short chunks let every kind of text have its share of them.
 const FAST_CHUNKS: usize = 10;
+const FAST_CONTEXT: usize = 256;
 
 pub(super) struct Method {
     /// Those between `load` and `quantize`.
@@ -46,7 +47,8 @@ impl Method {
             }
             found => found.ok(),
         };
-        let context = network.as_ref().map(|it| it.context).filter(|&it| it != 512);
+        let most = if wishes.is_fast { FAST_CONTEXT } else { 512 };
+        let context = network.as_ref().map(|it| it.context.min(most)).filter(|&it| it != 512);
         let context = context.map_or(String::new(), |it| format!("context = {it}\n"));
         let is_original = !model.is_rotated_online() && !model.metadata.contains_key(TRANSFORMS);
         let (mut stages, mut last) = (Vec::new(), "model");

@@ -49,7 +49,7 @@ pub(crate) fn draft(wishes: &Wishes, place: &dyn Fn(&str) -> String) -> Result<D
     let loading = loading + &naming.unwrap_or_default();
     let mut sections = vec![
         comment(&format!(
-            "Quantizes {stem} ({}{}). `pipe plan` shows what this recipe writes, and `pipe run` \
+            "Quantizes {stem} ({}{}).\n`pipe plan` shows what this recipe writes, and `pipe run` \
              writes it.",
             subject.format,
             kind.unwrap_or_default()
