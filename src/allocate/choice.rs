@@ -179,7 +179,7 @@ fn settle(tensor: &Tensor, asked: Option<Encoding>, mut reason: String, by: Deci
 }
 
 /// Neither `calibrate` nor, by default, llama-imatrix runs the draft layers.
-fn is_unmeasured_draft(tensor: &Tensor, model: &Model) -> bool {
+pub(super) fn is_unmeasured_draft(tensor: &Tensor, model: &Model) -> bool {
     let [blocks, drafts] =
         ["block_count", "nextn_predict_layers"].map(|key| model.hyperparameter(key).unwrap_or(0));
     drafts > 0

@@ -2,19 +2,21 @@
 
 use std::collections::BTreeMap;
 
-use super::choice::{Choice, Decider};
+use super::choice::{Choice, Decider, is_unmeasured_draft};
 use super::eligible::Fallback;
 use super::presets::{Preset, demands_importance};
 use crate::arch::role::Role;
 use crate::error::{Fault, fault, some_of};
+use crate::model::Model;
 use crate::quant::Encoding;
 
 pub(crate) fn faults(
+    model: &Model,
     choices: &[Choice<'_>],
     preset: Option<&Preset>,
     fallback: Fallback,
 ) -> Vec<Fault> {
-    let mut faults = Vec::from_iter(lacking_importance(choices, preset));
+    let mut faults = Vec::from_iter(lacking_importance(model, choices, preset));
     if fallback == Fallback::Error {
         faults.extend(misfits(choices).map(|(fault, instead)| {
             fault.hint(format!(
@@ -49,12 +51,16 @@ fn names<'a>(choices: impl IntoIterator<Item = &'a Choice<'a>>) -> Vec<String> {
     choices.into_iter().map(|choice| format!("`{}`", choice.tensor.name)).collect()
 }
 
-/// With an imatrix, every quantized matrix but the head and the embedding needs an entry. Without
-/// one, the types that require importance are refused.
-fn lacking_importance(choices: &[Choice<'_>], preset: Option<&Preset>) -> Option<Fault> {
+/// With an imatrix, every quantized matrix but the head, the embedding and the draft layers needs
+/// an entry. Without one, the types that require importance are refused.
+fn lacking_importance(
+    model: &Model,
+    choices: &[Choice<'_>],
+    preset: Option<&Preset>,
+) -> Option<Fault> {
     let has_imatrix = choices.iter().any(|choice| choice.tensor.importance.is_some());
     let lacks = |choice: &&Choice<'_>| {
-        let needs = match has_imatrix {
+        let needs = match has_imatrix && !is_unmeasured_draft(choice.tensor, model) {
             true => choice.encoding.is_quantized(),
             false => demands_importance(choice.encoding, preset),
         };

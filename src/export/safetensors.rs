@@ -5,11 +5,12 @@ use std::collections::BTreeMap;
 
 use super::checkpoint::{self, Group};
 use super::write::text_file;
-use super::{Export, Exporter, config};
+use super::{Export, Exporter, config, unless_bare};
 use crate::error::{Result, fault};
-use crate::flow::{Content, Destination, Output, Provenance, Size};
+use crate::flow::{Content, Destination, Node, Output, Provenance, Size};
 use crate::format::safetensors::Header;
 use crate::model::{Model, rotation};
+use crate::quant::{Encoding, GgmlType};
 use crate::source::checkpoint::to_header;
 
 /// With the names and the row order of the source. Quantized tensors become F32.
@@ -22,6 +23,9 @@ impl Exporter for Safetensors {
     }
 
     fn export(&self, model: &Model, export: &mut Export<'_>) -> Result<()> {
+        if !export.bare {
+            refuse_packed_experts(model)?;
+        }
         let groups = checkpoint::groups(model);
         let mut metadata = metadata(model, &groups)?;
         metadata.insert(Provenance::KEY.into(), export.provenance.text());
@@ -53,6 +57,20 @@ impl Exporter for Safetensors {
         }
         Ok(())
     }
+}
+
+/// gpt-oss's MXFP4 experts are the transposes of its float ones, under other names.
+fn refuse_packed_experts(model: &Model) -> Result<()> {
+    let mut parts = model.origins.values().flat_map(|origin| &origin.parts);
+    let is_packed = |node: &Node| node.encoding() == Encoding::Ggml(GgmlType::MXFP4);
+    let Some(part) = parts.find(|it| is_packed(&it.node) && it.node.shape().matrices() > 1) else {
+        return Ok(());
+    };
+    let fault = fault!(
+        "`{}` is a stack of MXFP4 experts, which transformers would not load as floats",
+        part.name
+    );
+    Err(unless_bare(fault, "write a GGUF, or load a float checkpoint of the model"))
 }
 
 fn metadata(model: &Model, groups: &[Group<'_>]) -> Result<BTreeMap<String, String>> {

@@ -84,7 +84,7 @@ impl Stage for Quantize {
             file_type = target.label(input, &choices);
         }
         binder.faults.extend(policy.unused_rules(input, &choices));
-        binder.faults.extend(diagnostics::faults(&choices, preset, self.fallback));
+        binder.faults.extend(diagnostics::faults(input, &choices, preset, self.fallback));
         binder.warnings.extend(diagnostics::warnings(&choices, preset, self.fallback));
         let mut model = allocate::round_all(input, &choices, self.effort, &binder.ancestors);
         allocate::set_file_type(&mut model.metadata, &choices, file_type);

@@ -169,6 +169,8 @@ def test_the_publishers_spelling_gives_the_same_logits(name, run_recipe, tmp_pat
         # Draft layers have no importance, and this preset's types need it.
         small = run_recipe(recipe(folder, *transformed(tmp_path), ("quantize", 'preset = "IQ2_XS"'))) / "out.gguf"
         assert np.isfinite(llama_cpp_logits(small)).all()
+        sized = run_recipe(recipe(folder, *transformed(tmp_path), ("quantize", 'target = { size = "Q4_K_M" }')))
+        assert np.isfinite(llama_cpp_logits(sized / "out.gguf")).all()
         ours = run_recipe(recipe(folder, load='part = "mtp"')) / "out.gguf"
         assert_same_model(
             ours, checkpoints.convert(folder, tmp_path / "mtp.gguf", options=["--mtp"], has_tokenizer=False)
@@ -191,11 +193,11 @@ def test_a_model_is_calibrated_equalized_sized_and_evaluated(saved, run_recipe, 
     assert 0 < np.median(errors) < 1.5 and 0 < json.loads((dist / "scores.json").read_text())["kld"] < 0.2
 
 
-def test_mxfp4_experts_are_written_as_floats_that_transformers_loads(run_recipe, tmp_path):
-    expected = checkpoints.save("gpt-oss", tmp_path / "saved")
+def test_mxfp4_experts_are_not_written_as_floats_that_transformers_would_pass_over(run_recipe, tmp_path):
+    checkpoints.save("gpt-oss", tmp_path / "saved")
     folder = published.respell("gpt-oss", tmp_path / "saved", tmp_path / "published")
-    dist = run_recipe(recipe(folder, AS_F32, encode=AS_SAFETENSORS))
-    assert relative_error(checkpoints.logits_of_weights(dist, folder), expected) < 1e-4
+    with pytest.raises(RuntimeError, match="a stack of MXFP4 experts"):
+        run_recipe(recipe(folder, AS_F32, encode=AS_SAFETENSORS))
 
 
 @pytest.mark.parametrize("name", ["qwen35", "qwen4exp", "deepseek4"])
@@ -327,7 +329,7 @@ def test_fp8_is_scaled_as_the_converter_scales_it(run_recipe, tmp_path):
 
 def test_a_real_model_is_converted_as_the_converter_does(real_model, run_recipe):
     # GPT-2 is published in F32, which pipe would keep.
-    stages = [("quantize", 'type = "BF16"')] if real_model.name == "gpt2" else []
+    stages = [("quantize", 'type = "BF16"')] if real_model.name.startswith("gpt2") else []
     assert_same_model(run_recipe(recipe(real_model / "hf", *stages)) / "out.gguf", real_model / "bf16.gguf")
 
 

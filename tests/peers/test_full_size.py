@@ -19,12 +19,18 @@ PUBLISHED = {
     "glm4": dict(eos_token_id=2),
     "glm4_moe": dict(head_dim=128),
     "lfm2_moe": dict(layer_types=["conv", "conv", "full_attention", "conv"] * 8),
-    "nemotron_h": dict(layers_block_type=["linear_attention", "moe", "full_attention", "moe"] * 13),
+    "nemotron_h": dict(
+        layers_block_type=["linear_attention", "moe", "full_attention", "moe"] * 13,
+        moe_intermediate_size=1856,
+        moe_shared_expert_intermediate_size=3712,
+    ),
     "qwen2_vl": QWEN2_VL,
     "qwen2_5_vl": QWEN2_VL,
     "qwen3_moe": dict(norm_topk_prob=True),
     "qwen4_exp_text": dict(
-        indexer_n_heads=4, indexer_kv_heads=1, indexer_head_dim=128, indexer_budget=2048, indexer_compress_ratio=4
+        indexer_n_heads=4, indexer_kv_heads=1, indexer_head_dim=128, indexer_budget=2048, indexer_compress_ratio=4,
+        partial_rotary_factor=0.25,
+        output_gate_type="sigmoid",
     ),
 }
 

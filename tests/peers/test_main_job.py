@@ -99,7 +99,7 @@ def test_the_cards_command_for_llama_server_answers_and_stops(release):
 def test_the_cards_commands_for_ollama_answer_and_stop(release, tmp_path, monkeypatch):
     address = free_address()
     for name, value in {"OLLAMA_HOST": address, "OLLAMA_NO_CLOUD": "1", "HOME": str(tmp_path),
-                        "PATH": f"{peers.TOOLS}:{os.environ['PATH']}"}.items():
+                        "PATH": f"{peers.PEERS}/ollama/bin:{os.environ['PATH']}"}.items():
         monkeypatch.setenv(name, value)
     os.link(release / f"{NAME}-Q4_K_M.gguf", tmp_path / f"{NAME}-Q4_K_M.gguf")
     with serving(["ollama", "serve"], f"http://{address}/api/version", tmp_path):

@@ -64,6 +64,9 @@ def assert_runs_alike(run_recipe, tmp_path):
         source = shutil.copy(path, tmp_path / "source.gguf")
         calibrate = ("calibrate", f'text = "text.jsonl"\ncontext = {len(tokens)}\nsave = "imatrix.gguf"')
         tensors = checkpoints.read(run_recipe(recipe(source, calibrate)) / "imatrix.gguf")[1]
+        if "llama.pooling_type" in model.metadata:
+            # An input to embed has both its special tokens, which take the place of the chunk's first two.
+            tokens = [*bos, *tokens[2:], model.tokenize(b"")[-1]]
         squares = embedding(model.n_vocab())[tokens].astype(np.float64) ** 2
         expected = (squares / squares.mean(1, keepdims=True)).sum(0)
         assert np.frombuffer(tensors["blk.0.attn_q.weight.in_sum2"][2], np.float32) == pytest.approx(expected, rel=1e-4)
