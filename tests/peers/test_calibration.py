@@ -50,13 +50,14 @@ def imatrices(run_recipe, source, text, context, chunks):
 def test_importance_is_llama_imatrixs_for_each_architecture(name, run_recipe, tmp_path):
     # Among hundreds of tokens, an indexer breaks some near tie the other way. Here it keeps every key.
     checkpoints.save(name, tmp_path / "hf", dict(index_topk=256) if name in ("glm-dsa", "deepseek4") else None)
-    # A router's near tie may fall the other way too, on some processors. A real fault shows on every text.
-    for start in range(3):
+    # A router's near tie may send one token to another expert, depending on the processor. The next text then serves.
+    for start in range(0, 240, 30):
         (tmp_path / "text.txt").write_text("Größe <tool> 日本語 <s>\n" + "\n".join(checkpoints.TEXT[start:][:90]))
-        worst = worst_difference(*imatrices(run_recipe, tmp_path / "hf", tmp_path / "text.txt", 256, 2))
-        if worst < 0.02:
+        paths = imatrices(run_recipe, tmp_path / "hf", tmp_path / "text.txt", 256, 2)
+        ours, theirs = ({it.name: it.data.ravel() for it in gguf.GGUFReader(path).tensors} for path in paths)
+        if max(np.abs(ours[name] - it).max() for name, it in theirs.items() if name.endswith(".counts")) != 1:
             break
-    assert worst < 0.02
+    assert worst_difference(*paths) < 0.02
 
 
 def test_llama_quantize_takes_the_imatrix_of_a_real_model(run_recipe, real_model, tmp_path):
