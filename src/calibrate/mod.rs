@@ -36,6 +36,8 @@ pub(crate) struct Calibration {
     pub name: String,
     pub dampings: Measurement<Dampings>,
     factors: Measurement<()>,
+    /// Whether a target may ask for the sensitivities.
+    pub has_gradients: bool,
 }
 
 /// A calibration, and which of its tensors this is.
@@ -47,12 +49,18 @@ pub(crate) struct Measured {
 }
 
 impl Calibration {
-    pub fn new(network: Network, batch: Batch, name: String, has_covariance: bool) -> Self {
+    pub fn new(
+        network: Network,
+        batch: Batch,
+        name: String,
+        has_covariance: bool,
+        has_gradients: bool,
+    ) -> Self {
         let key = format!("{name}-{has_covariance}");
         let statistics = Arc::new(Statistics::new(network, &batch, &key, has_covariance));
         let dampings = damping::task(statistics.clone(), &name);
         let factors = factor::task(statistics.clone(), dampings.clone(), &name);
-        Self { statistics, batch, name, dampings, factors }
+        Self { statistics, batch, name, dampings, factors, has_gradients }
     }
 
     /// The one that gave the model its importance.

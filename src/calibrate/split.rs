@@ -10,9 +10,6 @@ const MOST_HELD_OUT: usize = 4096;
 const GRADIENT_TOKENS: usize = 2048;
 const FISHER_TOKENS: usize = 16384;
 
-/// Gradients take four times as long as importance, so a short text has them for one chunk in this many.
-const GRADIENTS_OF: usize = 4;
-
 /// What a chunk serves, besides importance.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Uses {
@@ -27,7 +24,7 @@ pub(super) fn split(batch: &Batch, has_covariance: bool) -> Vec<Uses> {
     let chunks_of = |tokens: usize| (tokens * count).div_ceil(batch.n_tokens());
     let sampled = match has_covariance && count >= 4 {
         true => (count / HELD_OUT_OF).clamp(1, chunks_of(MOST_HELD_OUT)),
-        false => chunks_of(GRADIENT_TOKENS).min((count / GRADIENTS_OF).max(2)),
+        false => chunks_of(GRADIENT_TOKENS),
     };
     let mut uses = vec![Uses::default(); count];
     spread(count, sampled).for_each(|at| uses[at].samples = true);

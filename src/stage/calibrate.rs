@@ -36,6 +36,9 @@ pub(super) struct Calibrate {
     /// Whether to measure the covariances of each matrix's inputs and gradients, for error feedback.
     /// It loses less, takes longer and needs scratch space. By default, only without `text`.
     covariance: Option<bool>,
+    /// Whether a `target` has this model's gradients measured. Without them it is quicker, and goes
+    /// by what each kind of tensor usually costs. By default true.
+    gradients: Option<bool>,
     /// A file for the importance as a GGUF imatrix, relative to `--out`.
     save: Option<String>,
     /// A file for each expert's count of tokens and the chosen dampings, relative to `--out`.
@@ -62,6 +65,12 @@ impl Stage for Calibrate {
                 "keep one stage that attaches it",
             ),
             (
+                self.covariance == Some(true) && self.gradients == Some(false),
+                "/gradients",
+                "`covariance` needs gradients",
+                "remove one of the two keys",
+            ),
+            (
                 input.transformed && self.save.is_some(),
                 "/save",
                 "an imatrix of an equalized or rotated model would not fit the original",
@@ -79,8 +88,10 @@ impl Stage for Calibrate {
         let text = Text::read(binder, self.text.as_ref(), &CALIBRATION, &network, self.chunks)?;
         let name = binder.ancestors.fingerprint(&text.identity().into());
         binder.depends_on(text.identity());
-        let covariance = self.covariance.unwrap_or(self.text.is_none());
-        let calibration = Arc::new(Calibration::new(network, text.chunks, name, covariance));
+        let gradients = self.gradients.unwrap_or(true);
+        let covariance = self.covariance.unwrap_or(self.text.is_none() && gradients);
+        let calibration =
+            Arc::new(Calibration::new(network, text.chunks, name, covariance, gradients));
         let report = |path| report::calibration::json(path, calibration.clone(), &text.parts);
         binder.outputs.extend(self.json.as_deref().map(report));
         let mut datasets = Vec::from_iter(text.files.iter().map(|it| Provenance::name_now(it)));

@@ -42,6 +42,16 @@ fn it_leaves_a_folder_that_holds_the_release_and_nothing_else() {
 }
 
 #[test]
+fn fast_measures_importance_and_nothing_else() {
+    let done =
+        reader().pipe(&["quantize", "model.gguf", "--fast"]).succeeds().says(&["calibrating"]);
+    assert!(
+        !["gradients", "covariances", "evaluating"].iter().any(|it| done.mentions(it)),
+        "{done:?}"
+    );
+}
+
+#[test]
 fn a_preset_stands_for_its_bytes_and_gives_its_label() {
     let model = Llama::TINY.build();
     let project = Project::with_model(&model);

@@ -61,13 +61,14 @@ impl Subject {
     }
 
     pub fn is_measured(&self) -> bool {
-        self.tensor.measured.is_some()
+        Measured::of(&self.tensor).is_some_and(|it| it.calibration.has_gradients)
     }
 
     /// The predicted KL divergence for each candidate type.
     fn costs(&self, sensitivities: Option<&Sensitivities>) -> Result<Vec<f64>> {
         let shape = self.tensor.shape();
-        let measured = Measured::of(&self.tensor).filter(|_| self.is_multiplied);
+        let measured =
+            Measured::of(&self.tensor).filter(|_| self.is_multiplied && self.is_measured());
         let product = sensitivities.zip(measured).and_then(|(it, at)| it.products.get(&at.index));
         // The sampled inputs are one expert's, so the rows are too.
         let first = product.map_or(0, |it| it.expert * shape.matrix_rows());
@@ -217,7 +218,8 @@ pub(super) fn task(
     subjects: Vec<Subject>,
     ancestors: &Provenance,
 ) -> Measurement<Vec<Vec<f64>>> {
-    let sensitivities = Calibration::of(model).map(|it| it.sensitivities().clone());
+    let sensitivities =
+        Calibration::of(model).filter(|it| it.has_gradients).map(|it| it.sensitivities().clone());
     let asked = subjects
         .iter()
         .map(|it| format!("{} {:?} {:?}", it.tensor.name, it.types, it.rounder.effort));

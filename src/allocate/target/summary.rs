@@ -30,7 +30,8 @@ pub(super) fn by_kind(
     let mut lines = vec![match (unfilled, is_measured) {
         (0, true) => format!("the types with the least predicted KL divergence, {predicted:.3e}"),
         (0, false) => {
-            "the types that usually lose least; `calibrate` would measure this model".into()
+            "the types that usually lose least; `calibrate` with gradients would measure this model"
+                .into()
         }
         _ => format!("even the largest types do not fill the budget: {unfilled} bytes are left"),
     }];

@@ -67,7 +67,8 @@ impl Method {
                 (true, false) => String::new(),
                 (false, _) => format!("text = {}\n", list(&texts)),
             };
-            keys += &format!("{context}covariance = {}\n", !wishes.is_fast);
+            keys += &context;
+            keys += if wishes.is_fast { "gradients = false\n" } else { "covariance = true\n" };
             keys.extend(is_original.then(|| format!("save = \"{stem}.imatrix.gguf\"\n")));
             let about =
                 if texts.is_empty() { "Runs the model on pipe's built-in text." } else { "" };
