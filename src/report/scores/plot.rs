@@ -18,15 +18,18 @@ pub(crate) struct Dot {
 
 /// For a page, whose style sheet colours it.
 pub(super) fn inline(dots: &[Dot]) -> String {
-    svg(SIZE, |area| draw(area, dots, ""))
+    svg(SIZE, |area| draw(area, dots))
 }
 
 pub(crate) fn standalone(dots: &[Dot]) -> String {
-    svg(SIZE, |area| area.fill(&WHITE).and_then(|()| draw(area, dots, "KL divergence")))
+    svg(SIZE, |area| {
+        area.fill(&WHITE)?;
+        draw(&area.titled("KL divergence", ("sans-serif", 16))?, dots)
+    })
 }
 
 /// Sizes are in kilobytes, and divergences logarithmic.
-fn draw(area: &Area<'_>, dots: &[Dot], title: &'static str) -> Drawn {
+fn draw(area: &Area<'_>, dots: &[Dot]) -> Drawn {
     let height = |kld: f64| (libm::log10(kld.max(FLOOR)) * f64::from(PARTS)) as i32;
     let point = |dot: &Dot| ((dot.bytes / 1000).min(1 << 30) as i32, height(dot.kld));
     let points: Vec<_> = dots.iter().map(point).collect();
@@ -39,7 +42,7 @@ fn draw(area: &Area<'_>, dots: &[Dot], title: &'static str) -> Drawn {
     };
     let x =
         Axis { title: "size in MB", range: x.start - margin..x.end + margin, label: &megabytes };
-    let y = Axis { title, range: y.start - PARTS / 5..y.end + PARTS / 5, label: &divergence };
+    let y = Axis { title: "", range: y.start - PARTS / 5..y.end + PARTS / 5, label: &divergence };
     let mut chart = chart(area, x, y)?;
     chart.plotting_area().draw(&PathElement::new(points, BLACK))?;
     let mark = |dot: &Dot| {
