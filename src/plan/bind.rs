@@ -15,7 +15,7 @@ use crate::model::Model;
 use crate::recipe::{Graph, Instance};
 use crate::report::Catalogue;
 use crate::report::scores::Ladders;
-use crate::stage::{Binder, Coverage, Input, Towers};
+use crate::stage::{Binder, Input, Towers};
 
 /// What a bound stage passes to the stages that it feeds.
 #[derive(Default)]
@@ -48,7 +48,7 @@ pub(super) fn bind(
     overheads: &Overheads,
     known: &Catalogue,
 ) -> Result<Plan, Vec<Fault>> {
-    let has_card = graph.instances().iter().any(|it| it.stage.coverage() == Coverage::Release);
+    let has_card = graph.instances().iter().any(Instance::is_card);
     let (release, catalogue) = (ReleaseFiles::of(&setup.recipe), Catalogue::default());
     catalogue.contents().files = known.contents().files.clone();
     let wanted = only::wanted(graph, &setup.only)?;

@@ -9,10 +9,8 @@ use crate::stage::Coverage;
 /// The `encode` stages that write the weights on which the plan's stages report.
 pub(super) fn encoders(plan: &Plan) -> Vec<String> {
     let instances = plan.graph.instances();
-    let maker = |index: usize| {
-        let mut ancestors = std::iter::successors(Some(index), |&at| instances[at].input);
-        ancestors.find(|&at| instances[at].stage.changes_weights())
-    };
+    let maker =
+        |index| plan.graph.upstream(index).find(|&at| instances[at].stage.changes_weights());
     let names_files = |&at: &usize| {
         let stage = &instances[at].stage;
         stage.coverage() == Coverage::OwnFiles && !stage.writes().is_empty()

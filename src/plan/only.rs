@@ -3,7 +3,6 @@
 use super::Plan;
 use crate::error::{Fault, Result, all_clear, fault, some_of};
 use crate::recipe::{Graph, Instance};
-use crate::stage::Coverage;
 
 /// Whether each instance runs: only the named ones, their ancestors and their gates do. A card
 /// describes everything, and so needs everything.
@@ -11,17 +10,13 @@ pub(super) fn wanted(graph: &Graph, only: &[String]) -> Result<Vec<bool>, Vec<Fa
     let instances = graph.instances();
     all_clear(only.iter().filter_map(|name| check_only(instances, name).err()).collect())?;
     let named = |instance: &Instance| only.iter().any(|it| selects(it, instance));
-    let is_all = only.is_empty() || instances.iter().any(|it| is_card(it) && named(it));
+    let is_all = only.is_empty() || instances.iter().any(|it| it.is_card() && named(it));
     let mut wanted: Vec<_> = instances.iter().map(|it| is_all || named(it)).collect();
     add_feeders(instances, &mut wanted);
     let gates: Vec<_> = instances.iter().map(|it| guards(instances, it, &wanted)).collect();
     wanted.iter_mut().zip(gates).for_each(|(wanted, gate)| *wanted |= gate);
     add_feeders(instances, &mut wanted);
     Ok(wanted)
-}
-
-fn is_card(instance: &Instance) -> bool {
-    instance.stage.coverage() == Coverage::Release
 }
 
 /// A selector is `stage`, or `stage[name=value, ...]` for the repeats with those values.
@@ -40,7 +35,10 @@ fn selects(selector: &str, instance: &Instance) -> bool {
 pub(super) fn effects_after(graph: &Graph, labels: &[String]) -> Vec<String> {
     let instances = graph.instances();
     let follows = |instance: &&Instance| {
-        std::iter::successors(instance.input, |&index| instances[index].input)
+        instance
+            .input
+            .into_iter()
+            .flat_map(|index| graph.upstream(index))
             .any(|index| labels.contains(&instances[index].label()))
     };
     let effects = instances.iter().filter(|instance| instance.stage.has_effect());
@@ -100,7 +98,7 @@ pub(crate) fn outdated(
 /// The repeats of a stage that make a file, and all that they depend on.
 fn lineage<'a>(graph: &'a Graph, stage: &str, path: &str) -> Vec<&'a Instance> {
     let (instances, makers) = (graph.instances(), graph.makers(stage, path));
-    let is_all = makers.iter().any(|it| is_card(it));
+    let is_all = makers.iter().any(|it| it.is_card());
     let makes = |it: &Instance| is_all || makers.iter().any(|maker| std::ptr::eq(*maker, it));
     let mut wanted: Vec<_> = instances.iter().map(makes).collect();
     add_feeders(instances, &mut wanted);

@@ -10,9 +10,7 @@ pub(super) fn naming_files(plan: &Plan, given: Vec<(usize, Fault)>) -> Vec<Fault
     let instances = plan.graph.instances();
     let mut found: Vec<(Fault, IndexSet<&str>)> = Vec::new();
     for (index, warning) in given {
-        let follows = |maker: usize| {
-            std::iter::successors(Some(maker), |&at| instances[at].input).any(|at| at == index)
-        };
+        let follows = |maker| plan.graph.upstream(maker).any(|at| at == index);
         let models = plan.artifacts.iter().filter(|it| !it.output.tensors().is_empty());
         // A warning about a source already names that, and concerns all that is made of it.
         let models = models.filter(|it| instances[index].input.is_some() && follows(it.instance));

@@ -7,7 +7,7 @@ use super::faults::in_stage;
 use super::repeats;
 use super::variables::plain;
 use crate::error::Fault;
-use crate::stage::Stage;
+use crate::stage::{Coverage, Stage};
 
 /// One repeat of a stage, with its variables filled in.
 pub(crate) struct Instance {
@@ -34,6 +34,11 @@ impl Instance {
         format!("{}[{}]", self.name, repeats::show(self.repeat.iter()))
     }
 
+    /// Whether it describes the whole release.
+    pub fn is_card(&self) -> bool {
+        self.stage.coverage() == Coverage::Release
+    }
+
     /// Whether a loop variable has this value, as it reads inside a string.
     pub fn has(&self, name: &str, value: &str) -> bool {
         self.repeat.get(name).is_some_and(|it| plain(it) == value)
@@ -54,6 +59,11 @@ impl Graph {
     /// Every instance after those that feed it, in an order that the file's order does not affect.
     pub fn instances(&self) -> &[Instance] {
         &self.instances
+    }
+
+    /// An instance's index, then its input's, and so on back to the `load`.
+    pub fn upstream(&self, index: usize) -> impl Iterator<Item = usize> {
+        std::iter::successors(Some(index), |&at| self.instances[at].input)
     }
 
     /// The repeats of a stage that write a file or its parts. If none names it, they are all.

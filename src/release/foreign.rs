@@ -33,12 +33,15 @@ pub(super) fn check(plan: &Plan, locks: &[PathBuf]) -> Result<(), Vec<Fault>> {
 }
 
 pub(super) fn note_leftovers(plan: &Plan, new: &Lock, observer: &dyn Observer) {
+    if plan.catalogue.contents().repository.is_none() {
+        return;
+    }
     let Ok(old) = Lock::read(&plan.out.join(&plan.release.lock)) else { return };
     let mut paths = Vec::from_iter(old.outputs.iter().map(|it| &it.path));
     paths.retain(|path| {
         plan.out.join(path).exists() && new.outputs.iter().all(|it| it.path != **path)
     });
-    if !paths.is_empty() && plan.catalogue.contents().repository.is_some() {
+    if !paths.is_empty() {
         observer.note(&format!(
             "no longer in the release, so remove before uploading: {}",
             some_of(&paths)

@@ -12,11 +12,12 @@ pub(super) fn hash_inputs(
     settings: &Settings,
     observer: &dyn Observer,
 ) -> Result<(), Vec<Fault>> {
-    let (hasher, measuring) =
-        (InputHasher::new(&plan.sources), Estimate::of(&plan.passes()).measuring);
-    let is_worth = !plan.is_decided() || measuring > HASHING_COST * hasher.bytes_left() as f64;
+    let hasher = InputHasher::new(&plan.sources);
+    let is_slow =
+        || Estimate::of(&plan.passes()).measuring > HASHING_COST * hasher.bytes_left() as f64;
+    let is_worth = !hasher.is_done() && (!plan.is_decided() || is_slow());
     let expected = settings.expected.as_ref().filter(|_| settings.shard.is_none());
-    if !hasher.is_done() && (is_worth || expected.is_some()) {
+    if is_worth || expected.is_some() && !hasher.is_done() {
         observer.phase("hashing the inputs");
         let pool = WorkerPool::new(settings.threads(), plan, observer)?;
         pool.hash_inputs(&hasher, |_| observer.progress(0.0))?;

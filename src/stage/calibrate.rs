@@ -86,8 +86,9 @@ impl Stage for Calibrate {
         let network =
             Network::of(input, self.context as usize).map_err(|fault| fault.at("/input"))?;
         let text = Text::read(binder, self.text.as_ref(), &CALIBRATION, &network, self.chunks)?;
-        let name = binder.ancestors.fingerprint(&text.identity().into());
-        binder.depends_on(text.identity());
+        let tokens = text.identity();
+        binder.depends_on(&tokens);
+        let name = binder.ancestors.fingerprint(&tokens.into());
         let gradients = self.gradients.unwrap_or(true);
         let covariance = self.covariance.unwrap_or(self.text.is_none() && gradients);
         let calibration =
