@@ -1,14 +1,15 @@
 //! Decides each tensor's type: exemptions, then rules, then the type, preset or target, then the fallback.
 
 use super::eligible::{exemption, fitting, for_kernel, is_better_kept};
+use super::limits::Limits;
 use super::mix::Mix;
 use super::presets::{Preset, demands_importance};
 use super::target::SizeTarget;
-use crate::arch::role::{HEAD_NAMES, Role, block_of};
+use crate::arch::role::{HEAD_NAMES, Role};
 use crate::error::{Fault, fault};
 use crate::model::matching::Matcher;
 use crate::model::{Model, Tensor};
-use crate::quant::{Encoding, GgmlType};
+use crate::quant::{Encoding, GgmlType, Loader, Scheme};
 
 /// How a `quantize` stage picks types.
 pub(crate) struct Policy {
@@ -76,14 +77,30 @@ impl Policy {
         }
     }
 
+    /// The loader whose types it gives, if they are a folder's. A target without `types` takes
+    /// those of the folder `downstream`.
+    pub fn loader(&self, downstream: Option<Loader>) -> Option<Loader> {
+        let own = match &self.basis {
+            Basis::Type(encoding) => encoding.and_then(Encoding::scheme).map(|it| it.loader),
+            Basis::Preset(preset) => preset.scheme.map(|it| it.loader),
+            Basis::Target(target) => target.loader(downstream),
+        };
+        own.or_else(|| self.rules.iter().find_map(|rule| Some(rule.encoding?.scheme()?.loader)))
+    }
+
     /// One choice for each tensor, in order. Tensors left to a `target` keep their types for now.
-    pub fn choose<'a>(&self, model: &'a Model) -> Vec<Choice<'a>> {
+    pub fn choose<'a>(&self, model: &'a Model, limits: Option<&Limits>) -> Vec<Choice<'a>> {
         let tied = model.is_tied();
         let otherwise: Box<dyn Fn(&Tensor) -> _> = match self.basis {
             Basis::Type(encoding) => {
                 Box::new(move |_| (encoding, "the stage's type".into(), Decider::Type))
             }
             Basis::Target(_) => Box::new(|_| (None, String::new(), Decider::Target)),
+            Basis::Preset(Preset { name, scheme: Some(scheme), .. }) => Box::new(move |tensor| {
+                let (scheme, why) =
+                    limits.map_or((*scheme, ""), |it| it.in_preset(tensor, *scheme));
+                (Some(Encoding::Scheme(scheme)), format!("preset {name}{why}"), Decider::Preset)
+            }),
             Basis::Preset(preset) => {
                 let mix = Mix::new(preset, model);
                 Box::new(move |tensor| {
@@ -112,9 +129,11 @@ impl Policy {
         };
         let choose = |tensor| {
             let rule = self.rules.iter().enumerate().find(|(_, rule)| rule.covers(tensor, tied));
-            let (asked, reason, by) = match (exemption(tensor, model), rule) {
+            let (always, here) =
+                (exemption(tensor, model), limits.and_then(|it| it.exemption(tensor)));
+            let (asked, reason, by) = match (always.or(here), rule) {
                 // An F32 file is for checking, and llama.cpp rounds the input of a 16-bit matrix.
-                (Some(_), None) if is_widened(tensor) => otherwise(tensor),
+                (Some(_), None) if is_widened(tensor) && limits.is_none() => otherwise(tensor),
                 (Some(what), _) => (None, format!("never quantized: {what}"), Decider::Exemption),
                 (None, Some((index, rule))) => {
                     let reason = format!("rule {}: {}", index + 1, rule.matcher);
@@ -122,7 +141,7 @@ impl Policy {
                 }
                 (None, None) => otherwise(tensor),
             };
-            settle(tensor, asked, reason, by)
+            settle(tensor, asked, reason, by, limits.filter(|_| always.is_none()))
         };
         model.tensors.iter().map(choose).collect()
     }
@@ -164,13 +183,30 @@ impl Rule {
 }
 
 /// Applies the fallback type where it is needed, and notes that in the reason.
-fn settle(tensor: &Tensor, asked: Option<Encoding>, mut reason: String, by: Decider) -> Choice<'_> {
+fn settle<'a>(
+    tensor: &'a Tensor,
+    asked: Option<Encoding>,
+    mut reason: String,
+    by: Decider,
+    limits: Option<&Limits>,
+) -> Choice<'a> {
     let (held, width) = (tensor.node.encoding(), tensor.shape().width());
-    let asked = asked.map(|asked| for_kernel(asked, tensor));
-    let encoding = asked.map_or(held, |asked| fitting(asked, width));
+    let asked =
+        asked.map(|it| limits.map_or_else(|| for_kernel(it, tensor), |limits| limits.restated(it)));
+    let encoding = match limits {
+        // A folder's matrices are in its own types, or else in its float type.
+        Some(limits) => limits.fitting(asked.unwrap_or(Encoding::F32), tensor),
+        None => asked.map_or(held, |asked| fitting(asked, width)),
+    };
     let fell_back_from = asked.filter(|asked| *asked != encoding);
     if let Some(asked) = fell_back_from {
-        reason += &format!("; rows of {width} do not fit {asked}, so it falls back to {encoding}");
+        let what = match limits {
+            Some(_) if width.is_multiple_of(asked.scheme().map_or(1, Scheme::multiple)) => {
+                "its module does".into()
+            }
+            _ => format!("rows of {width} do"),
+        };
+        reason += &format!("; {what} not fit {asked}, so it falls back to {encoding}");
     }
     if encoding == held && by != Decider::Exemption {
         reason += if asked.is_some() { "; already in that type" } else { "; kept" };
@@ -180,9 +216,5 @@ fn settle(tensor: &Tensor, asked: Option<Encoding>, mut reason: String, by: Deci
 
 /// Neither `calibrate` nor, by default, llama-imatrix runs the draft layers.
 pub(super) fn is_unmeasured_draft(tensor: &Tensor, model: &Model) -> bool {
-    let [blocks, drafts] =
-        ["block_count", "nextn_predict_layers"].map(|key| model.hyperparameter(key).unwrap_or(0));
-    drafts > 0
-        && tensor.importance.is_none()
-        && block_of(&tensor.name).is_some_and(|it| it + drafts >= blocks)
+    model.is_draft(tensor) && tensor.importance.is_none()
 }

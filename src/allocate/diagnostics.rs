@@ -8,7 +8,7 @@ use super::presets::{Preset, demands_importance};
 use crate::arch::role::Role;
 use crate::error::{Fault, fault, some_of};
 use crate::model::Model;
-use crate::quant::Encoding;
+use crate::quant::{Encoding, GgmlType, Numbers};
 
 pub(crate) fn faults(
     model: &Model,
@@ -92,7 +92,12 @@ fn misfits(choices: &[Choice<'_>]) -> impl Iterator<Item = (Fault, Encoding)> {
     }
     groups.into_iter().map(|((asked, width), group)| {
         let (first, names) = (group[0], some_of(&names(group)));
-        let fault = fault!("blocks of {asked} do not divide the rows of {width} in {names}");
+        let fault = match asked.scheme().filter(|it| width.is_multiple_of(it.multiple())) {
+            Some(_) => {
+                fault!("blocks of {asked} do not divide all matrices of the module of {names}")
+            }
+            None => fault!("blocks of {asked} do not divide the rows of {width} in {names}"),
+        };
         (fault.at(first.key()), first.encoding)
     })
 }
@@ -100,7 +105,9 @@ fn misfits(choices: &[Choice<'_>]) -> impl Iterator<Item = (Fault, Encoding)> {
 fn requantized(choices: &[Choice<'_>]) -> Option<Fault> {
     let again = names(choices.iter().filter(|choice| {
         let source = choice.tensor.node.root().0.encoding();
-        source.is_quantized() && choice.encoding.is_quantized() && !choice.is_copy()
+        let is_exact = source == Encoding::Ggml(GgmlType::MXFP4)
+            && choice.encoding.scheme().is_some_and(|it| it.numbers == Numbers::Mxfp4);
+        !is_exact && source.is_quantized() && choice.encoding.is_quantized() && !choice.is_copy()
     }));
     (!again.is_empty()).then(|| {
         fault!(

@@ -8,7 +8,7 @@ use crate::quant::{Encoding, GgmlType, Grid};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Fallback {
-    /// The tensor takes llama.cpp's fallback type.
+    /// The tensor takes llama.cpp's fallback type. In a folder it takes a smaller group, or else stays float.
     #[default]
     Auto,
     /// Planning fails.
@@ -64,5 +64,6 @@ pub(super) fn fitting(asked: Encoding, width: usize) -> Encoding {
         }
         Encoding::Grid(grid) if width.is_multiple_of(grid.group(width)) => asked,
         Encoding::Grid(grid) => Encoding::Grid(Grid { block: None, area: 1, ..grid }),
+        Encoding::Scheme(_) => unreachable!("a scheme comes with its loader's limits"),
     }
 }

@@ -2,7 +2,9 @@
 
 use super::choice::{Basis, Choice, Policy};
 use super::diagnostics::bytes_by_type;
+use super::limits::Limits;
 use super::presets::Preset;
+use crate::error::Result;
 use crate::format::gguf::{Metadata, Value};
 use crate::model::Model;
 use crate::quant::Encoding;
@@ -22,13 +24,15 @@ pub(super) fn total_bytes(choices: &[Choice<'_>]) -> u64 {
 }
 
 /// The bytes of the model's tensors in a preset.
-pub(super) fn bytes_in(preset: &'static Preset, model: &Model) -> u64 {
-    total_bytes(&Policy { rules: Vec::new(), basis: Basis::Preset(preset) }.choose(model))
+pub(super) fn bytes_in(preset: &'static Preset, model: &Model) -> Result<u64> {
+    let limits = preset.scheme.map(|it| Limits::of(model, it.loader)).transpose()?;
+    let policy = Policy { rules: Vec::new(), basis: Basis::Preset(preset) };
+    Ok(total_bytes(&policy.choose(model, limits.as_ref())))
 }
 
 pub(super) fn nearest(model: &Model, bytes: u64) -> Option<&'static Preset> {
     let presets = LABELS.split(' ').filter_map(Preset::from_name);
-    presets.min_by_key(|preset| bytes_in(preset, model).abs_diff(bytes))
+    presets.min_by_key(|preset| bytes_in(preset, model).map_or(u64::MAX, |it| it.abs_diff(bytes)))
 }
 
 pub(crate) fn label_of(metadata: &Metadata) -> Option<&'static str> {

@@ -7,14 +7,14 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use super::presets::Preset;
 use crate::error::{Result, fault};
 use crate::format::parse_size;
-use crate::quant::{Encoding, GgmlType, Grid, Scales};
+use crate::quant::{Encoding, GgmlType, Grid, Scales, Scheme};
 
 /// A type in any of its forms. `KEEP` says whether `"keep"` is one.
 #[derive(Debug, serde::Deserialize, JsonSchema)]
 #[serde(untagged)]
 #[schemars(inline)]
 pub(crate) enum Type<const KEEP: bool = false> {
-    Ggml(TypeName<KEEP>),
+    Named(TypeName<KEEP>),
     Grid(GridType),
 }
 
@@ -52,7 +52,7 @@ impl<const KEEP: bool> Type<KEEP> {
     /// `None` is `"keep"`.
     pub fn encoding(&self) -> Result<Option<Encoding>> {
         match self {
-            Self::Ggml(name) => Ok(name.parse()?.map(Encoding::Ggml)),
+            Self::Named(name) => name.parse(),
             Self::Grid(grid) => Ok(Some(Encoding::Grid(grid.parse()?))),
         }
     }
@@ -64,13 +64,18 @@ pub(crate) struct TypeName<const KEEP: bool>(String);
 impl<const KEEP: bool> TypeName<KEEP> {
     fn known() -> impl Iterator<Item = &'static str> {
         let types = GgmlType::ALL.iter().filter(|kind| kind.can_encode());
-        types.map(|kind| kind.name()).chain(KEEP.then_some("keep"))
+        types
+            .map(|kind| kind.name())
+            .chain(Scheme::all().map(|it| it.0))
+            .chain(KEEP.then_some("keep"))
     }
 
-    pub fn parse(&self) -> Result<Option<GgmlType>> {
+    pub fn parse(&self) -> Result<Option<Encoding>> {
         let name = self.0.as_str();
         match Self::known().any(|known| known.eq_ignore_ascii_case(name)) {
-            true => Ok(GgmlType::from_name(name)),
+            true => Ok(GgmlType::from_name(name)
+                .map(Encoding::Ggml)
+                .or(Scheme::from_name(name).map(Encoding::Scheme))),
             false => Err(fault!("unknown type `{name}`").suggest(name, Self::known())),
         }
     }
@@ -113,7 +118,10 @@ impl<const KEEP: bool> JsonSchema for TypeName<KEEP> {
     }
 
     fn json_schema(_: &mut SchemaGenerator) -> Schema {
-        names_in_any_case("A ggml tensor type, in any letter case.", Self::known())
+        names_in_any_case(
+            "A type of ggml, compressed-tensors or MLX, in any letter case.",
+            Self::known(),
+        )
     }
 }
 
@@ -124,7 +132,7 @@ impl JsonSchema for PresetName {
 
     fn json_schema(_: &mut SchemaGenerator) -> Schema {
         names_in_any_case(
-            "A preset of llama-quantize, or its `_L` or `_XL` variant, in any letter case.",
+            "A preset of llama-quantize, its `_L` or `_XL` variant, or one for compressed-tensors or MLX, in any letter case.",
             Preset::names(),
         )
     }

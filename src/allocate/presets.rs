@@ -4,17 +4,18 @@ use std::sync::LazyLock;
 
 use super::mix::When::{self, *};
 use crate::arch::role::Role::{self, *};
-use crate::quant::Encoding;
 use crate::quant::GgmlType::{self, *};
+use crate::quant::{Encoding, Loader, Scheme};
 
-/// A mix of types: llama.cpp's `llama_ftype`.
+/// A mix of types: llama.cpp's `llama_ftype`, or one scheme for every matrix of a folder.
 #[derive(Clone)]
 pub(crate) struct Preset {
     pub name: &'static str,
     /// Its `general.file_type`.
     pub file_type: Option<u32>,
-    /// The type of a tensor that no exception covers. Absent for a plain copy.
+    /// The type of a tensor that no exception covers. Absent for a plain copy, or a scheme.
     pub base: Option<GgmlType>,
+    pub scheme: Option<Scheme>,
     /// The preset's own exceptions, which apply between its family's two lists.
     own: &'static [Exception],
     pub(super) family: Family,
@@ -78,11 +79,15 @@ const fn preset(
         name,
         file_type: Some(file_type),
         base: Some(base),
+        scheme: None,
         own,
         family,
         has_large_ends: false,
     }
 }
+
+const COPY: Preset =
+    Preset { file_type: None, base: None, ..preset("COPY", 0, F32, Family::Plain, &[]) };
 
 const MIXTRAL_OUTPUT: Exception = (Output, &[EightExperts, NotFalcon], Q5_K);
 const IQ1: &[Exception] = &[(Output, &[], IQ2_XXS)];
@@ -189,7 +194,7 @@ const PRESETS: &[Preset] = {
         preset("Q2_0", 41, Q2_0, Standard, &[(Embedding, &[], Q4_K)]),
         preset("Q1_0", 40, Q1_0, Standard, &[]),
         preset("MXFP4_MOE", 38, Q8_0, Mxfp4Moe, &[]),
-        Preset { name: "COPY", file_type: None, base: None, own: &[], family: Plain, has_large_ends: false },
+        COPY,
     ]
 };
 
@@ -209,7 +214,9 @@ static ALL: LazyLock<Vec<Preset>> = LazyLock::new(|| {
         let base = PRESETS.iter().find(|it| it.name == base)?;
         Some(Preset { name, has_large_ends: true, ..base.clone() })
     };
-    PRESETS.iter().cloned().chain(WITH_LARGE_ENDS.into_iter().filter_map(variant)).collect()
+    let schemes = Scheme::usual().map(|(name, it)| Preset { name, scheme: Some(it), ..COPY });
+    let variants = WITH_LARGE_ENDS.into_iter().filter_map(variant);
+    PRESETS.iter().cloned().chain(variants).chain(schemes).collect()
 });
 
 impl Preset {
@@ -235,12 +242,15 @@ impl Preset {
     pub fn gains_by_transforms(&self) -> bool {
         let is_exact =
             matches!(self.base, None | Some(F32 | F16 | BF16 | TQ1_0 | TQ2_0 | Q1_0 | Q2_0));
-        !is_exact && self.family != Family::Mxfp4Moe
+        self.scheme.is_some() || !is_exact && self.family != Family::Mxfp4Moe
     }
 
     /// Whether its bytes leave a target no better mix.
     pub fn is_best_mix(&self) -> bool {
-        !self.gains_by_transforms() || self.base == Some(Q8_0)
+        let has_no_rival = |it: Scheme| it.loader == Loader::Vllm || [2, 8].contains(&it.bits());
+        !self.gains_by_transforms()
+            || self.base == Some(Q8_0)
+            || self.scheme.is_some_and(has_no_rival)
     }
 }
 
@@ -249,6 +259,6 @@ pub(super) fn demands_importance(encoding: Encoding, preset: Option<&Preset>) ->
     match encoding {
         Encoding::Ggml(Q2_K) => preset.is_some_and(|preset| preset.name == "Q2_K_S"),
         Encoding::Ggml(kind) => kind.needs_importance(),
-        Encoding::Grid(_) => false,
+        Encoding::Grid(_) | Encoding::Scheme(_) => false,
     }
 }

@@ -2,12 +2,14 @@
 
 use std::ops::Range;
 
-use super::choice::Choice;
+use super::choice::{Choice, Decider};
 use super::head;
+use super::limits::Limits;
+use super::peaks::Peaks;
 use crate::calibrate::Feedback;
 use crate::error::{Result, fault};
-use crate::flow::{Fact, Fold, Job, Map, Provenance, Tile, finite, position};
-use crate::model::{Model, Rounding, Tensor};
+use crate::flow::{Fact, Fold, Job, Map, Node, Provenance, Tile, finite, position};
+use crate::model::{Model, Place, Rounding, Tensor};
 use crate::numeric::matrix::{View, stretches};
 use crate::quant::{Effort, Encoding, Importance, Loss, Overflow, Request, Weights};
 use crate::tensor::Shape;
@@ -17,17 +19,34 @@ use crate::transform::strength;
 pub(crate) fn round_all(
     input: &Model,
     choices: &[Choice<'_>],
+    limits: Option<&Limits>,
     effort: Effort,
     ancestors: &Provenance,
 ) -> Model {
     let types: Vec<_> = choices.iter().map(|choice| choice.encoding).collect();
     let fingerprint = ancestors.fingerprint(&format!("{types:?}").into());
     let mut model = strength::choose(input, &types, &fingerprint);
-    let rounders = Rounder::for_each(&model, effort, ancestors);
+    let mut rounders = Rounder::for_each(&model, effort, ancestors);
+    let peaks = limits.iter().flat_map(|limits| Peaks::for_each(&model, choices, limits));
+    rounders.iter_mut().zip(peaks).for_each(|(rounder, peaks)| rounder.peaks = peaks);
     for ((tensor, choice), rounder) in model.tensors.iter_mut().zip(choices).zip(rounders) {
         *tensor = apply(tensor, choice, rounder);
+        if let Some(limits) = limits.filter(|_| choice.by == Decider::Exemption) {
+            tensor.node = as_stored(input, tensor, limits);
+        }
     }
     model
+}
+
+/// A norm that `equalize` scaled is no longer exact in the folder's float type. It is rounded here,
+/// so that `evaluate` runs what the runtime will.
+fn as_stored(model: &Model, tensor: &Tensor, limits: &Limits) -> Node {
+    let (node, float) = (&tensor.node, Encoding::Ggml(limits.float));
+    match Place::of(model, tensor, &*limits.dialect, false).map(|place| place.origin) {
+        _ if tensor.changes.is_empty() => node.clone(),
+        Some(Some(origin)) => origin.stored_as(node, float),
+        _ => node.cast(float),
+    }
 }
 
 fn apply(tensor: &Tensor, choice: &Choice<'_>, rounder: Rounder) -> Tensor {
@@ -89,6 +108,7 @@ impl Fold for Rows {
 pub(crate) struct Rounder {
     rows: Rows,
     feedback: Option<Feedback>,
+    peaks: Option<Peaks>,
     pub effort: Effort,
 }
 
@@ -103,6 +123,7 @@ impl Rounder {
         Self {
             rows: Rows { shape: tensor.shape().clone(), importance },
             feedback: Feedback::of(tensor, || ancestors.fingerprint(&tensor.name.as_str().into())),
+            peaks: None,
             effort,
         }
     }
@@ -116,7 +137,8 @@ impl Rounder {
     }
 
     pub fn needs(&self) -> Vec<Job> {
-        self.feedback.iter().flat_map(Feedback::needs).chain(self.rows.needs()).collect()
+        let own = self.peaks.iter().flat_map(Peaks::needs).chain(self.rows.needs());
+        self.feedback.iter().flat_map(Feedback::needs).chain(own).collect()
     }
 
     /// The same without feedback between rows, for rounding a sample of them. Also returns the share
@@ -202,8 +224,15 @@ impl Rounder {
         row_of: impl Fn(usize) -> usize,
         bytes: &mut [u8],
     ) -> Result<()> {
-        let Err(Overflow(index)) = encoding.encode(request, bytes) else { return Ok(()) };
         let (shape, width) = (&self.rows.shape, request.width);
+        let encoded = match encoding.scheme().zip(self.peaks.as_ref()) {
+            Some((scheme, peaks)) => {
+                let peaks = peaks.of_rows((0..request.values.len() / width).map(&row_of));
+                scheme.encode(request, Some(&peaks), bytes)
+            }
+            None => encoding.encode(request, bytes),
+        };
+        let Err(Overflow(index)) = encoded else { return Ok(()) };
         let rows = |at: usize| row_of(at)..row_of(at) + 1;
         for (at, values) in request.values.chunks(width).enumerate() {
             finite(shape, &rows(at), values)?;

@@ -18,7 +18,8 @@ impl Starter {
         Self(Wishes { source: source.into(), ..Wishes::default() })
     }
 
-    /// Adds a file in the bytes of a preset such as `Q4_K_M`, or of a size such as `4GB`.
+    /// Adds a file in the bytes of a preset such as `Q4_K_M`, or of a size such as `4GB`. A preset
+    /// such as `W4A16` or `MLX_4BIT` adds a folder.
     #[must_use]
     pub fn size(mut self, size: impl Into<String>) -> Self {
         self.0.sizes.push(size.into());

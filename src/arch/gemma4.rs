@@ -35,6 +35,9 @@ pub(super) const GEMMA4: Architecture = Architecture {
     naming: &Naming {
         sources: &[
             ("ffn_gate_inp", "router.proj"),
+            ("ffn_gate_exps", "experts.#.gate_proj"),
+            ("ffn_up_exps", "experts.#.up_proj"),
+            ("ffn_down_exps", "experts.#.down_proj"),
             ("ffn_gate_up_stack", "experts.gate_up_proj"),
             ("ffn_down_stack", "experts.down_proj"),
         ],

@@ -25,6 +25,8 @@ pub(super) const GRANITE_MOE: Architecture = Architecture {
             ("ffn_gate_inp", "block_sparse_moe.router.layer"), ("ffn_gate_inp", "block_sparse_moe.router"),
             ("ffn_gate_up_stack", "block_sparse_moe.input_linear"), ("ffn_down_stack", "block_sparse_moe.output_linear"),
             ("ffn_gate_up_stack", "block_sparse_moe.experts.gate_up_proj"), ("ffn_down_stack", "block_sparse_moe.experts.down_proj"),
+            ("ffn_gate_exps", "block_sparse_moe.experts.#.gate_proj"), ("ffn_up_exps", "block_sparse_moe.experts.#.up_proj"),
+            ("ffn_down_exps", "block_sparse_moe.experts.#.down_proj"),
             ("ffn_gate_up_shexp", "shared_mlp.input_linear"), ("ffn_down_shexp", "shared_mlp.output_linear"),
             ("ffn_gate_up", "shared_mlp.input_linear"), ("ffn_down", "shared_mlp.output_linear"),
         ],

@@ -2,6 +2,7 @@
 //! into GGUF keys, and one builds a tower of modules from those keys.
 
 pub(crate) mod config;
+pub(crate) mod dialect;
 mod draft;
 mod expert_keys;
 pub(crate) mod hadamard;

@@ -70,7 +70,7 @@ impl Config {
         Ok(self.number_if_stated("rope_theta")?.unwrap_or(DEFAULT_THETA))
     }
 
-    fn original_length(&self) -> Result<usize> {
+    pub(super) fn original_length(&self) -> Result<usize> {
         self.count_if_stated(ORIGINAL_LENGTH)?
             .map_or_else(|| self.count("max_position_embeddings"), Ok)
     }

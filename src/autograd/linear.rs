@@ -6,27 +6,17 @@ use std::sync::{Arc, OnceLock};
 use rayon::prelude::*;
 
 use super::norm::column_sums;
-use super::{Tape, Var, Vector};
+use super::{InputRounding, Tape, Var, Vector};
 use crate::error::Result;
-use crate::numeric::functions::{ROUNDER, dot, peak};
+use crate::numeric::functions::dot;
 use crate::numeric::least_common_multiple;
 use crate::numeric::matrix::{Matrix, View, add_multiple, add_product, stretches};
 use crate::numeric::simd::dispatch;
 use crate::numeric::vectors::Vectors;
-use crate::quant::Encoding;
 
 /// The weight rows of a slab and the tokens of a band. Their products fit the L2 cache.
 const SLAB: usize = 256;
 const BAND: usize = 128;
-
-/// On a CPU, llama.cpp rounds the input of a quantized matrix to 8 bits, in blocks of this length.
-pub(crate) fn activation_block(encoding: Encoding) -> Option<usize> {
-    match encoding {
-        Encoding::Ggml(kind) if kind.block() == 256 => Some(256),
-        Encoding::Ggml(kind) if kind.is_quantized() => Some(32),
-        _ => None,
-    }
-}
 
 /// One product of a weight matrix with its input.
 pub(crate) struct Matmul {
@@ -60,7 +50,7 @@ pub(crate) struct LinearOptions<'a> {
     pub matrix: usize,
     pub bias: Option<Vector>,
     pub rotation: Option<&'a dyn Orthogonal>,
-    pub activation_block: Option<usize>,
+    pub input_rounding: Option<InputRounding>,
     /// Whether to keep the transpose too, for a backward pass.
     pub backward: bool,
     pub keeps_gradient: bool,
@@ -118,7 +108,7 @@ impl<'a> Linear<'a> {
         let mut out = Matrix::zeros(input.rows(), self.outputs);
         let bands = out.values.par_chunks_mut(BAND * self.outputs);
         bands.zip(input.values.par_chunks(BAND * input.width)).for_each(|(out, band)| {
-            let rounded = self.options.activation_block.map(|block| rounded(band, block));
+            let rounded = self.options.input_rounding.map(|it| it.apply(band));
             let tokens = Vectors::of(View::of(rounded.as_deref().unwrap_or(band), input.width));
             let mut products = vec![0.0; band.len() / input.width * SLAB];
             for (slab, columns) in self.slabs.iter().zip(stretches(0..self.outputs, SLAB)) {
@@ -209,19 +199,4 @@ impl<'a> Tape<'a> {
             [passed]
         })
     }
-}
-
-/// Rounds each block to 8 bits, with its largest magnitude at 127.
-fn rounded(values: &[f32], block: usize) -> Vec<f32> {
-    let mut values = values.to_vec();
-    dispatch!(simd => for block in values.chunks_mut(block) {
-        let step = peak(simd, block) / 127.0;
-        if step.is_normal() {
-            let inverse = 1.0 / step;
-            for value in block {
-                *value = (*value * inverse + ROUNDER - ROUNDER) * step;
-            }
-        }
-    });
-    values
 }

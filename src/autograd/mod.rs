@@ -7,6 +7,7 @@ mod attention;
 mod broadcast;
 mod convolution;
 mod indexing;
+mod input_rounding;
 mod linear;
 mod norm;
 mod pointwise;
@@ -15,7 +16,8 @@ mod scan;
 mod tape;
 
 pub(crate) use attention::{AttentionOp, Mask};
-pub(crate) use linear::{Linear, LinearOptions, Matmul, Orthogonal, activation_block};
+pub(crate) use input_rounding::InputRounding;
+pub(crate) use linear::{Linear, LinearOptions, Matmul, Orthogonal};
 pub(crate) use norm::NormKind;
 pub(crate) use pointwise::{Activation, softplus};
 pub(crate) use rotary::{RopeStyle, RopeTable, Rotation};

@@ -1,66 +1,104 @@
-//! The model as its Hugging Face checkpoint holds it: the names, stacking and row order that `load`
-//! converted from. Any other source keeps its own.
+//! The model as a Hugging Face checkpoint holds it: the names, stacking and row order that `load`
+//! converted from, or those of a runtime's dialect. Any other source keeps its own.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
 use indexmap::IndexMap;
 
-use super::write::{listed, require_finite, write_rows};
+use super::folder::packer::{self, Packed, Packer};
+use super::scatter::Scatter;
+use super::write::{listed, write_rows};
+use crate::arch::dialect::Dialect;
 use crate::arch::role::HEAD_NAMES;
-use crate::error::Result;
-use crate::flow::{Destination, Fact, Job, Listed, Node, Sink, Tile};
+use crate::flow::{Destination, Fact, Job, Listed, Node};
 use crate::format::safetensors::{self, Dtype, TensorInfo};
 use crate::model::rotation::Rotation;
-use crate::model::{Model, Tensor};
-use crate::model::{Origin, Part};
-use crate::quant::{Encoding, GgmlType, Loss};
-use crate::tensor::{Pieces, Run, Shape};
+use crate::model::{Model, Origin, Place, Tensor};
+use crate::quant::{Encoding, GgmlType, Loader, Loss, Numbers, Scheme};
+use crate::tensor::Shape;
 
-const HEAD: &str = HEAD_NAMES[0];
-const CHECKPOINT_HEAD: &str = HEAD_NAMES[1];
+type Entry = (String, Shape, Dtype);
 
-/// Tensors of the model, and the checkpoint's tensors that they fill. That is one to one, except that
+/// Tensors of the model, and the stored tensors that they fill. That is one to one, except that
 /// stacked experts may fill one tensor each, and a gate and an up projection may share one.
 pub(super) struct Group<'a> {
-    members: Vec<(&'a Tensor, Option<&'a Origin>)>,
-    /// The checkpoint's names and shapes.
-    pub parts: Vec<(String, Shape)>,
+    members: Vec<(&'a Tensor, Place<'a>)>,
+    /// How the parts are stored.
+    encoding: Encoding,
 }
 
 /// Whether a stage gave the model a head of its own, where the checkpoint's is its embedding.
 pub(super) fn is_untied(model: &Model) -> bool {
-    model.tensor(HEAD).is_some() && !model.origins.contains_key(HEAD)
+    model.tensor(HEAD_NAMES[0]).is_some() && !model.origins.contains_key(HEAD_NAMES[0])
 }
 
-pub(super) fn groups<'a>(model: &'a Model) -> Vec<Group<'a>> {
-    let mut groups = IndexMap::new();
-    for tensor in &model.tensors {
-        let origin = model.origins.get(&tensor.name);
-        let alone = |name: &str| vec![(name.to_owned(), tensor.shape().clone())];
-        let parts = match (origin, tensor.name.as_str()) {
-            (Some(origin), _) => origin
-                .parts
-                .iter()
-                .map(|part| (part.name.clone(), part.node.shape().clone()))
-                .collect(),
-            (None, name) if model.origins.is_empty() => alone(name),
-            (None, HEAD) => alone(CHECKPOINT_HEAD),
-            // transformers computes such a tensor, a rope table for example, from config.json.
-            (None, _) => continue,
-        };
-        let group =
-            groups.entry(parts[0].0.clone()).or_insert(Group { members: Vec::new(), parts });
-        group.members.push((tensor, origin));
+pub(super) fn groups<'a>(
+    model: &'a Model,
+    dialect: &dyn Dialect,
+    loader: Loader,
+) -> Vec<Group<'a>> {
+    let scheme = |tensor: &Tensor| tensor.node.encoding().scheme().filter(|it| it.loader == loader);
+    let placed = |it| Some((it, Place::of(model, it, dialect, scheme(it).is_some())?));
+    let alone = |it: &'a Tensor| Some((it, Place::whole(dialect.name(&it.name)?, it.shape())));
+    let mut groups = IndexMap::<_, Vec<_>>::new();
+    for member in
+        model.tensors.iter().filter_map(placed).chain(model.unconverted.iter().filter_map(alone))
+    {
+        groups.entry(member.1.parts[0].0.clone()).or_default().push(member);
     }
-    let alone = |tensor: &'a Tensor| Group {
-        members: vec![(tensor, None)],
-        parts: vec![(tensor.name.clone(), tensor.shape().clone())],
+    let float = Encoding::Ggml(model.float_type());
+    let group = |(name, members): (String, Vec<(&'a Tensor, _)>)| {
+        let mut group = Group { members, encoding: Encoding::F32 };
+        let (first, own) = (group.members[0].0, group.own_type());
+        let is_float = [GgmlType::F32, GgmlType::F16, GgmlType::BF16].contains(&own);
+        let is_copied = group.untouched().is_some() || !model.origins.contains_key(&first.name);
+        let is_kept = loader == Loader::Transformers || is_copied && dialect.takes_any_float(&name);
+        group.encoding = match scheme(first) {
+            Some(scheme) => Encoding::Scheme(scheme),
+            None if is_float && !is_kept => float,
+            None => Encoding::Ggml(own),
+        };
+        group
     };
-    groups.into_values().chain(model.unconverted.iter().map(alone)).collect()
+    groups.into_iter().map(group).collect()
+}
+
+/// The property that most bytes have, among the groups that have one.
+pub(super) fn most_by_bytes<'a, T: Ord>(
+    groups: &[Group<'a>],
+    property: impl Fn(&Group<'a>) -> Option<T>,
+) -> Option<T> {
+    let mut totals = BTreeMap::<_, usize>::new();
+    for (group, property) in groups.iter().filter_map(|it| Some((it, property(it)?))) {
+        *totals.entry(property).or_default() += group.bytes();
+    }
+    totals.into_iter().max_by_key(|it| it.1).map(|it| it.0)
+}
+
+/// The float type that config.json states.
+pub(super) fn main_float(groups: &[Group<'_>]) -> Option<GgmlType> {
+    most_by_bytes(groups, |group| match group.encoding {
+        Encoding::Scheme(scheme) => Some(scheme.float),
+        Encoding::Ggml(kind @ (GgmlType::F32 | GgmlType::F16 | GgmlType::BF16)) => Some(kind),
+        _ => None,
+    })
 }
 
 impl Group<'_> {
+    pub fn parts(&self) -> &[(String, Shape)] {
+        &self.members[0].1.parts
+    }
+
+    pub fn scheme(&self) -> Option<Scheme> {
+        self.encoding.scheme()
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.parts().iter().map(|(_, shape)| self.encoding.bytes(shape)).sum()
+    }
+
     /// Whether the model's tensor of this name is in the group.
     pub fn holds(&self, name: &str) -> bool {
         self.members.iter().any(|(tensor, _)| tensor.name == name)
@@ -73,88 +111,145 @@ impl Group<'_> {
             let rotation = rotations.iter().find(|one| one.tensors.contains(&tensor.name));
             rotation.map(|rotation| &rotation.spec)
         };
-        let (first, origin) = self.members[0];
-        let stated = spec(first).filter(|_| origin.is_none_or(Origin::keeps_rows));
+        let (first, place) = &self.members[0];
+        let stated = spec(first).filter(|_| place.origin.is_none_or(Origin::keeps_rows));
         self.members.iter().all(|(tensor, _)| spec(tensor) == stated)
     }
 
     /// The origin of a group that no stage has changed, whose parts can be copied bit for bit.
     fn untouched(&self) -> Option<&Origin> {
-        let is_untouched = |(tensor, origin): &(&Tensor, Option<&Origin>)| {
-            origin.is_some_and(|origin| tensor.node.copies(&origin.loaded))
+        let is_untouched = |(tensor, place): &(&Tensor, Place<'_>)| {
+            place.origin.is_some_and(|origin| tensor.node.copies(&origin.loaded))
         };
         let is_copyable = |origin: &&Origin| {
             let stored = origin.parts[0].node.encoding();
             origin.parts.iter().all(|part| part.node.encoding() == stored)
                 && safetensors::SHARED_TYPES.iter().any(|it| Encoding::Ggml(it.1) == stored)
         };
-        self.members[0].1.filter(is_copyable).filter(|_| self.members.iter().all(is_untouched))
+        self.members[0]
+            .1
+            .origin
+            .filter(is_copyable)
+            .filter(|_| self.members.iter().all(is_untouched))
     }
 
-    /// The type that the file gets: the tensors' own if they share one that it can hold.
-    fn kind(&self) -> (GgmlType, Dtype) {
+    /// The tensors' own type if they share one that a file can hold, or else F32.
+    fn own_type(&self) -> GgmlType {
         let encodings: Vec<_> = match self.untouched() {
             Some(origin) => vec![origin.parts[0].node.encoding()],
-            None => self.members.iter().map(|&member| values(member).encoding()).collect(),
+            None => {
+                self.members.iter().map(|(it, place)| place.values(&it.node).encoding()).collect()
+            }
         };
-        let is_shared =
-            |&(_, kind): &(_, _)| encodings.iter().all(|&one| one == Encoding::Ggml(kind));
-        let (dtype, kind) = safetensors::SHARED_TYPES.into_iter().find(is_shared).unzip();
-        (kind.unwrap_or(GgmlType::F32), dtype.unwrap_or(Dtype::F32))
+        let is_shared = |&kind: &_| encodings.iter().all(|&one| one == Encoding::Ggml(kind));
+        safetensors::SHARED_TYPES
+            .into_iter()
+            .map(|it| it.1)
+            .find(is_shared)
+            .unwrap_or(GgmlType::F32)
     }
 
-    /// The parts as a safetensors header lists them.
-    pub fn entries(&self) -> impl Iterator<Item = (String, Shape, Dtype)> {
-        let (_, dtype) = self.kind();
-        self.parts.iter().map(move |(name, shape)| (name.clone(), shape.clone(), dtype))
+    /// What a safetensors header lists for the parts. Each part has as many.
+    pub fn entries(&self) -> Vec<Entry> {
+        let of_part = |(name, shape): &(String, Shape)| match self.encoding {
+            Encoding::Scheme(scheme) => packer::entries(scheme, name, shape),
+            Encoding::Ggml(kind) => {
+                vec![(name.clone(), shape.clone(), safetensors::dtype(kind).expect("it is shared"))]
+            }
+            Encoding::Grid(_) => unreachable!("a grid is stored as floats"),
+        };
+        self.parts().iter().flat_map(of_part).collect()
     }
 
-    /// Writes the parts as floats. `entries` places them, back to back.
+    /// compressed-tensors states the shape of each part that it packs into words.
+    pub fn shape_entries(&self) -> Vec<Entry> {
+        let is_packed = |it: Scheme| matches!(it.numbers, Numbers::Signed(_) | Numbers::ZeroPoint);
+        let entry = |(name, _): &(String, Shape)| {
+            (format!("{name}_shape"), Shape::new(vec![2]).expect("it is small"), Dtype::I64)
+        };
+        self.parts().iter().filter(|_| self.scheme().is_some_and(is_packed)).map(entry).collect()
+    }
+
+    /// `entries` places [`entries`](Self::entries), with no gap between them.
     pub fn jobs(&self, entries: &[TensorInfo], destination: &Destination) -> Vec<Job> {
-        if let Some(origin) = self.untouched() {
-            let copy = |(part, entry): (&Part, &TensorInfo)| {
-                write_rows(self.members[0].0, &part.node, destination, entry.offset as u64)
+        let region = Some(span(entries)).filter(|_| self.members.len() == 1);
+        if let Some(scheme) = self.scheme() {
+            let weights =
+                entries.chunks(entries.len() / self.parts().len()).map(<[_]>::to_vec).collect();
+            let packed = Packed {
+                scheme,
+                destination: destination.clone(),
+                weights,
+                zeros: Default::default(),
             };
-            return origin.parts.iter().zip(entries).map(copy).collect();
+            let packed = Arc::new(packed);
+            let job = |(tensor, place): &(&Tensor, Place<'_>)| {
+                let packer = Packer {
+                    packed: packed.clone(),
+                    pieces: place.pieces.clone(),
+                    region: region.clone(),
+                };
+                Job::new(&tensor.name, vec![tensor.node.clone()], Arc::new(packer))
+            };
+            return self.members.iter().map(job).collect();
         }
-        let (offset, encoding) = (entries[0].offset as u64, Encoding::Ggml(self.kind().0));
-        let job = |&(tensor, origin): &(&Tensor, Option<&Origin>)| {
-            let node = values((tensor, origin));
-            let node = if node.encoding() == encoding { node } else { node.widened() };
-            let Some(origin) = origin.filter(|origin| !origin.is_in_order()) else {
-                return write_rows(tensor, &node, destination, offset);
-            };
+        let write = |tensor, node: &Node, entry: &TensorInfo| {
+            write_rows(tensor, &node.cast(self.encoding), destination, entry.offset as u64)
+        };
+        if let Some(origin) = self.untouched() {
+            let parts = origin.parts.iter().zip(entries);
+            return parts
+                .map(|(part, entry)| write(self.members[0].0, &part.node, entry))
+                .collect();
+        }
+        let job = |(tensor, place): &(&'_ Tensor, Place<'_>)| {
+            let node = place.values(&tensor.node).cast(self.encoding);
+            if place.is_in_order() {
+                return write_rows(tensor, &node, destination, entries[0].offset as u64);
+            }
             let scatter = Scatter {
                 destination: destination.clone(),
                 parts: entries.into(),
-                pieces: origin.pieces.clone(),
-                is_alone: self.members.len() == 1,
+                pieces: place.pieces.clone(),
+                region: region.clone(),
             };
             Job::new(&tensor.name, vec![node], Arc::new(scatter))
         };
         self.members.iter().map(job).collect()
     }
 
+    /// A line for each entry. A quantized group has one for all, with a `*` for experts' numbers.
     pub fn listed(&self, entries: &[TensorInfo]) -> Vec<Listed> {
         let roundings = self.members.iter().filter_map(|(tensor, _)| tensor.rounding.as_ref());
         // The whole loss goes with the first entry, so that the file's total is right.
         let mut loss = roundings.map(|rounding| rounding.loss.clone()).reduce(sum);
-        let encoding = Encoding::Ggml(self.kind().0);
-        let list = |entry: &TensorInfo| Listed {
-            name: entry.name.clone(),
-            shape: entry.shape.clone(),
-            encoding,
-            bytes: entry.bytes() as u64,
+        let mut line = |name: String, shape: &Shape, bytes: Range<u64>| Listed {
+            name,
+            shape: shape.clone(),
+            encoding: self.encoding,
+            bytes: bytes.end - bytes.start,
             loss: loss.take(),
-            ..listed(self.members[0].0, Some(entry.offset as u64))
+            ..listed(self.members[0].0, Some(bytes.start))
         };
-        entries.iter().map(list).collect()
+        match (self.scheme(), self.parts()) {
+            (None, _) => {
+                let own = |it: &TensorInfo| {
+                    line(it.name.clone(), &it.shape, span(std::slice::from_ref(it)))
+                };
+                entries.iter().map(own).collect()
+            }
+            (_, [(name, shape)]) => vec![line(name.clone(), shape, span(entries))],
+            (_, parts) => {
+                let name = parts[0].0.replace("experts.0.", "experts.*.");
+                vec![line(name, self.members[0].0.shape(), span(entries))]
+            }
+        }
     }
 }
 
-/// The tensor with `load`'s edits to its values undone, such as the 1 added to Gemma's norms.
-fn values((tensor, origin): (&Tensor, Option<&Origin>)) -> Node {
-    origin.map_or_else(|| tensor.node.clone(), |origin| origin.unedited(&tensor.node))
+fn span(entries: &[TensorInfo]) -> Range<u64> {
+    let start = entries.iter().map(|it| it.offset).min().unwrap_or(0);
+    start as u64..(start + entries.iter().map(TensorInfo::bytes).sum::<usize>()) as u64
 }
 
 fn sum(one: Fact<Loss>, other: Fact<Loss>) -> Fact<Loss> {
@@ -163,50 +258,4 @@ fn sum(one: Fact<Loss>, other: Fact<Loss>) -> Fact<Loss> {
         total += *other.get();
         total
     })
-}
-
-/// Puts values back where a checkpoint's tensors have them.
-struct Scatter {
-    destination: Destination,
-    parts: Vec<TensorInfo>,
-    pieces: Arc<Pieces>,
-    /// Whether no other tensor fills the same parts.
-    is_alone: bool,
-}
-
-impl Sink for Scatter {
-    fn take(&self, rows: Range<usize>, tiles: &[&Tile<'_>]) -> Result<()> {
-        require_finite(rows.start, tiles[0])?;
-        let (size, width, mut rest) =
-            (self.parts[0].dtype.bitsize() / 8, tiles[0].width(), tiles[0].bytes());
-        let write = |run: Run, skipped: usize, bytes: &[u8]| {
-            let offset = self.parts[run.part].offset + (run.start + skipped) * size;
-            self.destination.write_at(offset as u64, bytes)
-        };
-        // The rows of a transposed tile are neighbouring columns, which are written together.
-        let are_neighbours = |a: &Run, b: &Run| {
-            a.step > 1 && (b.part, b.start, b.len) == (a.part, a.start + 1, a.len)
-        };
-        for runs in self.pieces.runs(rows.start * width..rows.end * width).chunk_by(are_neighbours)
-        {
-            let first = runs[0];
-            let bytes =
-                rest.split_off(..runs.len() * first.len * size).expect("the runs cover the rows");
-            if first.step == 1 {
-                write(first, 0, bytes)?;
-                continue;
-            }
-            for at in 0..first.len {
-                let values =
-                    bytes.chunks(first.len * size).flat_map(|run| &run[at * size..][..size]);
-                write(first, at * first.step, &Vec::from_iter(values.copied()))?;
-            }
-        }
-        Ok(())
-    }
-
-    fn region(&self) -> Option<Range<u64>> {
-        let last = &self.parts[self.parts.len() - 1];
-        self.is_alone.then(|| self.parts[0].offset as u64..(last.offset + last.bytes()) as u64)
-    }
 }

@@ -1,4 +1,4 @@
-//! The config.json that describes float weights written from a checkpoint.
+//! The config.json that describes weights written from a checkpoint.
 
 use serde_json::{Map, Value, json};
 
@@ -6,11 +6,17 @@ use super::{checkpoint, unless_bare};
 use crate::arch::role::{EMBEDDING, HEAD_NAMES};
 use crate::error::{Result, fault};
 use crate::model::Model;
+use crate::quant::{GgmlType, Loader};
 use crate::source::json::NON_FINITE;
 
 type Config = Map<String, Value>;
 
 const TIED: &str = "tie_word_embeddings";
+
+/// transformers 5's name for the float type, and 4's.
+const DTYPES: [&str; 2] = ["dtype", "torch_dtype"];
+
+const OTHER_FORMAT: &str = "write `format = \"gguf\"`";
 
 /// The config keys of the vision and audio towers.
 const TOWERS: [&str; 2] = ["vision_config", "audio_config"];
@@ -18,24 +24,55 @@ const TOWERS: [&str; 2] = ["vision_config", "audio_config"];
 /// The source's config, corrected for what the recipe changed. `None` if it needs no correction.
 pub(crate) fn corrected(model: &Model) -> Result<Option<Config>> {
     let Some(source) = model.config.as_deref() else { return Ok(None) };
+    require_towers(source, model).map_err(|it| unless_bare(it, OTHER_FORMAT))?;
+    let (mut plain, config) = (source.clone(), restated(source, |it| correct(it, model)));
+    plain.values_mut().for_each(restore_non_finite);
+    Ok(Some(config).filter(|it| *it != plain))
+}
+
+/// The same for a whole folder, whose floats are mostly of this type.
+pub(super) fn for_folder(model: &Model, loader: Loader, float: Option<GgmlType>) -> Result<Config> {
+    let source = model.checkpoint_config(loader)?;
+    if loader != Loader::Mlx {
+        require_towers(source, model).map_err(|it| it.hint(OTHER_FORMAT))?;
+    }
+    let dtype = match float {
+        Some(GgmlType::BF16) => "bfloat16",
+        Some(GgmlType::F16) => "float16",
+        _ => "float32",
+    };
+    let mut config = restated(source, |config| {
+        correct(config, model);
+        config
+            .iter_mut()
+            .filter(|it| DTYPES.contains(&&**it.0))
+            .for_each(|it| *it.1 = dtype.into());
+    });
+    if !DTYPES.iter().any(|key| config.contains_key(*key)) {
+        config.insert(DTYPES[0].into(), dtype.into());
+    }
+    Ok(config)
+}
+
+fn require_towers(source: &Config, model: &Model) -> Result<()> {
     let is_stated = |key: &&str| source.get(*key).is_some_and(Value::is_object);
-    if let Some(tower) = TOWERS.into_iter().find(is_stated).filter(|_| !model.has_towers()) {
-        let fault = fault!(
+    TOWERS.into_iter().find(is_stated).filter(|_| !model.has_towers()).map_or(Ok(()), |tower| {
+        Err(fault!(
             "config.json has a `{tower}`, but the checkpoint holds only the text model, so \
              transformers would give that tower random weights"
-        );
-        return Err(unless_bare(fault, "write `format = \"gguf\"`"));
-    }
+        ))
+    })
+}
+
+/// Edits the config, and its text model's.
+fn restated(source: &Config, edit: impl Fn(&mut Config)) -> Config {
     let mut config = source.clone();
-    correct(&mut config, model);
+    edit(&mut config);
     if let Some(Value::Object(text_config)) = config.get_mut("text_config") {
-        correct(text_config, model);
-    }
-    if config == *source {
-        return Ok(None);
+        edit(text_config);
     }
     config.values_mut().for_each(restore_non_finite);
-    Ok(Some(config))
+    config
 }
 
 fn correct(config: &mut Config, model: &Model) {

@@ -112,5 +112,5 @@ fn lay_out(entries: &[Entry], buffers: &[Option<Buffer>], provenance: &Provenanc
         (KEY.to_owned(), json!({ "version": 1, "tensors": described }).to_string()),
         (Provenance::KEY.into(), provenance.text()),
     ];
-    Header::lay_out(metadata.into(), tensors)
+    Header::lay_out(metadata.into(), [Vec::from_iter(tensors)])
 }

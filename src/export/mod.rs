@@ -6,11 +6,13 @@
 
 mod checkpoint;
 pub(crate) mod config;
+pub(crate) mod folder;
 pub(crate) mod gguf;
 mod idst;
 pub(crate) mod mnn;
 mod packing;
 mod safetensors;
+mod scatter;
 mod write;
 
 use std::collections::BTreeMap;
@@ -20,15 +22,20 @@ use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
+pub(crate) use write::small_file;
+
 use crate::error::{Fault, Result};
 use crate::flow::{Output, Provenance};
 use crate::format::InputFile;
 use crate::format::gguf::Metadata;
 use crate::model::Model;
+use crate::quant::Loader;
 
 pub(crate) const FORMATS: &[Format] = &[
     Format::of::<gguf::Gguf>("gguf"),
     Format::of::<safetensors::Safetensors>("safetensors"),
+    Format::of::<folder::CompressedTensors>("compressed-tensors"),
+    Format::of::<folder::Mlx>("mlx"),
     Format::of::<mnn::Mnn>("mnn"),
     Format::of::<idst::Idst>("idst"),
 ];
@@ -42,6 +49,11 @@ pub(crate) trait Exporter: std::fmt::Debug + Send + Sync {
     /// The files that its keys name, each as the key's JSON pointer and its path.
     fn reads(&self) -> Vec<(String, &str)> {
         Vec::new()
+    }
+
+    /// What loads it, if `path` is a folder.
+    fn loader(&self, _path: &str, _bare: bool) -> Option<Loader> {
+        None
     }
 
     /// Fails if the format has no way to record an online Hadamard rotation.

@@ -31,6 +31,7 @@ pub(super) fn write_rows(
 pub(super) fn listed(tensor: &Tensor, offset: Option<u64>) -> Listed {
     Listed {
         name: tensor.name.clone(),
+        tensor: tensor.name.clone(),
         shape: tensor.shape().clone(),
         encoding: tensor.node.encoding(),
         offset,
@@ -42,9 +43,9 @@ pub(super) fn listed(tensor: &Tensor, offset: Option<u64>) -> Listed {
 }
 
 /// A file of the model that holds no tensor, such as its config.
-pub(super) fn text_file(path: String, text: String) -> Output {
-    let content = Content::Model { size: Size::Exact(text.len() as u64), tensors: Vec::new() };
-    Output { content, ..Output::report(Some(path), Vec::new(), move || Ok(text.clone().into())) }
+pub(crate) fn small_file(path: String, bytes: Vec<u8>) -> Output {
+    let content = Content::Model { size: Size::Exact(bytes.len() as u64), tensors: Vec::new() };
+    Output { content, ..Output::report(Some(path), Vec::new(), move || Ok(bytes.clone())) }
 }
 
 struct WriteRows {
@@ -97,4 +98,35 @@ fn any_exponent_full<const BYTES: usize>(bytes: &[u8], exponent: u16) -> bool {
     let top = |float: &[u8; BYTES]| u16::from_le_bytes([float[BYTES - 2], float[BYTES - 1]]);
     dispatch!(simd => floats.iter().map(|float| top(float) & exponent).fold(0, u16::max))
         == exponent
+}
+
+/// Fills files in order with items of these sizes. The first file starts at `first_header` bytes,
+/// and may take no item; each other starts at `other_header`, and takes one at least.
+pub(super) fn cut(
+    sizes: &[usize],
+    first_header: usize,
+    other_header: usize,
+    limit: usize,
+) -> Vec<Range<usize>> {
+    let mut parts = Vec::new();
+    let (mut start, mut used) = (0, first_header);
+    for (index, size) in sizes.iter().enumerate() {
+        if used + size > limit {
+            parts.push(start..index);
+            (start, used) = (index, other_header);
+        }
+        used += size;
+    }
+    parts.push(start..sizes.len());
+    parts
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_item_over_the_limit_has_a_file_to_itself() {
+        assert_eq!(cut(&[4, 4, 20, 4, 5], 7, 1, 10), [0..0, 0..2, 2..3, 3..5]);
+    }
 }

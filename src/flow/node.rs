@@ -4,11 +4,11 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::sync::{Arc, OnceLock};
 
-use super::{Destination, Extent, GROUP_ROWS, Job, Tile, finite, least_common_multiple};
-use crate::error::Result;
+use super::{Destination, Extent, GROUP_ROWS, Job, Tile, finite, least_common_multiple, position};
+use crate::error::{Result, fault};
 use crate::format::InputFile;
 use crate::numeric::matrix::Matrix;
-use crate::quant::Encoding;
+use crate::quant::{Effort, Encoding, Overflow, Request};
 use crate::tensor::Shape;
 
 /// Produces rows from input files.
@@ -94,6 +94,15 @@ impl Node {
     /// The same values as F32.
     pub fn widened(&self) -> Self {
         if self.encoding() == Encoding::F32 { self.clone() } else { self.map(Encoding::F32, Widen) }
+    }
+
+    /// The nearest values in a float type.
+    pub fn cast(&self, encoding: Encoding) -> Self {
+        match encoding {
+            _ if encoding == self.encoding() => self.clone(),
+            Encoding::F32 => self.widened(),
+            _ => self.map(encoding, Narrow(encoding, self.shape().clone())),
+        }
     }
 
     pub fn shape(&self) -> &Shape {
@@ -205,6 +214,21 @@ struct Widen;
 impl Map for Widen {
     fn apply(&self, _: Range<usize>, input: &Tile<'_>) -> Result<Tile<'static>> {
         Ok(Tile::computed(input.width(), input.values().to_vec()))
+    }
+}
+
+struct Narrow(Encoding, Shape);
+
+impl Map for Narrow {
+    fn apply(&self, rows: Range<usize>, input: &Tile<'_>) -> Result<Tile<'static>> {
+        let (Self(encoding, shape), width) = (self, input.width());
+        let values = finite(shape, &rows, input.values())?;
+        let mut bytes = vec![0; rows.len() * encoding.row_bytes(width)];
+        let request = Request { values, width, weights: None, effort: Effort::Default };
+        encoding.encode(request, &mut bytes).map_err(|Overflow(at)| {
+            fault!("{:e} at {} is too large for {encoding}", values[at], position(shape, &rows, at))
+        })?;
+        Ok(Tile::encoded(*encoding, width, bytes))
     }
 }
 

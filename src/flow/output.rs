@@ -37,6 +37,8 @@ pub(crate) enum Size {
 /// A tensor of an output, as the plan, the summary and the lock list it.
 pub(crate) struct Listed {
     pub name: String,
+    /// The name that it has in the model.
+    pub tensor: String,
     pub shape: Shape,
     pub encoding: Encoding,
     /// Where its bytes start in the file, if they lie together and the plan knows where.

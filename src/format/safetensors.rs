@@ -1,5 +1,6 @@
 //! Safetensors headers.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 pub(crate) use safetensors::Dtype;
@@ -83,19 +84,26 @@ impl Header {
         Ok(Self { metadata: header.metadata().clone().into_iter().flatten().collect(), tensors })
     }
 
-    /// Plans a file. The tensors stay in the order given, each with its offset. A metadata value may
-    /// be replaced later by one that is as long in JSON.
+    /// Plans a file. The tensors stay in the order given, each with its offset, and those of a group
+    /// lie together. A metadata value may be replaced later by one that is as long in JSON.
     pub fn lay_out(
         metadata: BTreeMap<String, String>,
-        tensors: impl IntoIterator<Item = (String, Shape, Dtype)>,
+        groups: impl IntoIterator<Item = Vec<(String, Shape, Dtype)>>,
     ) -> Self {
-        let unplaced = |(name, shape, dtype)| TensorInfo { name, shape, dtype, offset: 0 };
-        let mut header = Self { metadata, tensors: tensors.into_iter().map(unplaced).collect() };
-        // Wider types go first, which aligns every tensor: the format allows no gaps.
-        let mut placed: Vec<_> = header.tensors.iter_mut().collect();
-        placed.sort_by_key(|tensor| std::cmp::Reverse(tensor.dtype.bitsize()));
+        let (mut header, mut ranks) = (Self { metadata, tensors: Vec::new() }, Vec::new());
+        for (index, group) in groups.into_iter().enumerate() {
+            let widest = group.iter().map(|it| it.2.bitsize()).max();
+            for (name, shape, dtype) in group {
+                ranks.push((Reverse(widest), index, Reverse(dtype.bitsize())));
+                header.tensors.push(TensorInfo { name, shape, dtype, offset: 0 });
+            }
+        }
+        // The format allows no gaps. Wider types go first, which aligns every tensor so long as each
+        // group's size is a multiple of its widest type.
+        let mut placed: Vec<_> = ranks.into_iter().zip(&mut header.tensors).collect();
+        placed.sort_by_key(|it| it.0);
         let mut end = 0;
-        for tensor in placed {
+        for (_, tensor) in placed {
             tensor.offset = end;
             end += tensor.bytes();
         }
@@ -163,7 +171,7 @@ mod tests {
     #[test]
     fn the_reference_reader_accepts_a_planned_file_with_every_tensor_aligned() {
         let tensors = [("odd", vec![3], Dtype::F16), ("wide \"x\"", vec![2, 2], Dtype::F32)]
-            .map(|(name, shape, dtype)| (name.to_owned(), Shape::new(shape).unwrap(), dtype));
+            .map(|(name, shape, dtype)| vec![(name.to_owned(), Shape::new(shape).unwrap(), dtype)]);
         let mut header = Header::lay_out([("format".into(), "pt".into())].into(), tensors);
         let mut bytes = header.to_bytes();
         bytes.resize(header.file_bytes(), 0);

@@ -4,6 +4,7 @@ mod gather;
 pub(crate) mod matching;
 pub(crate) mod naming;
 mod origin;
+mod place;
 pub(crate) mod rotation;
 mod scale_groups;
 mod tensor;
@@ -12,15 +13,18 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 pub(crate) use origin::{Origin, Part};
+pub(crate) use place::Place;
 pub(crate) use scale_groups::{Group, OpenGroup, ScaleGroups};
 pub(crate) use tensor::{Calibrated, Change, Rounding, Tensor};
 
 use crate::arch;
-use crate::arch::role::Role;
-use crate::error::{Fault, Result};
+use crate::arch::role::{EMBEDDING, Role, block_of};
+use crate::error::{Fault, Result, fault};
+use crate::format::InputFile;
 use crate::format::gguf::{Array, Metadata, Value};
 use crate::format::mnn::Net;
 use crate::nn::Tower;
+use crate::quant::{Encoding, GgmlType, Loader};
 
 /// A model as some stage has it. It holds no weights, so a stage clones its input and edits that.
 #[derive(Clone, Default)]
@@ -48,13 +52,17 @@ pub(crate) struct Model {
     pub papers: Arc<Papers>,
 }
 
-/// What a checkpoint's folder says for a model card, and GGUF has no key for.
-#[derive(Default)]
+/// What a checkpoint's folder has for a model card or another folder, and GGUF has no key for.
+#[derive(Clone, Default)]
 pub(crate) struct Papers {
     /// The Hub's `pipeline_tag`.
     pub task: Option<String>,
+    /// The repository that it was loaded from.
+    pub repository: Option<String>,
     /// The name and the text of each file.
     pub licences: Vec<(String, String)>,
+    /// The tokenizer's files and the like, by name. They are opened only for a recipe that copies them.
+    pub companions: Vec<(String, Result<Arc<InputFile>>)>,
 }
 
 /// A setting of the checkpoint that GGUF cannot state, or that llama.cpp ignores.
@@ -111,6 +119,47 @@ impl Model {
     /// Whether the embedding is the output head too.
     pub fn is_tied(&self) -> bool {
         !self.tensors.iter().any(|tensor| Role::of(&tensor.name) == Role::Head)
+    }
+
+    pub fn is_draft(&self, tensor: &Tensor) -> bool {
+        let [blocks, drafts] = ["block_count", "nextn_predict_layers"]
+            .map(|key| self.hyperparameter(key).unwrap_or(0));
+        drafts > 0 && block_of(&tensor.name).is_some_and(|it| it + drafts >= blocks)
+    }
+
+    /// Its config.json. Fails unless it is a whole model from a checkpoint, as a folder needs.
+    pub fn checkpoint_config(
+        &self,
+        loader: Loader,
+    ) -> Result<&serde_json::Map<String, serde_json::Value>> {
+        let config = self.config.as_deref().filter(|_| self.tower().is_some_and(|it| it.is_ok()));
+        config.ok_or_else(|| {
+            let hint = match loader {
+                Loader::Transformers => "for the tensors alone, end `path` in `.safetensors`",
+                _ => "load the folder that holds config.json, and leave `part` out",
+            };
+            let format = loader.format();
+            fault!("a folder of {format} needs a whole Hugging Face checkpoint as its source")
+                .hint(hint)
+        })
+    }
+
+    /// The type that runtimes compute in: the 16-bit one of config.json, or else the embedding's.
+    pub fn float_type(&self) -> GgmlType {
+        let tables = self
+            .config
+            .iter()
+            .flat_map(|it| [Some(&**it), it.get("text_config").and_then(|it| it.as_object())]);
+        let names = tables
+            .flatten()
+            .flat_map(|it| ["dtype", "torch_dtype"].map(|key| it.get(key)?.as_str()));
+        let stored = self.origins.get(EMBEDDING).map(|origin| origin.parts[0].node.encoding());
+        match (names.flatten().next(), stored) {
+            (Some("bfloat16"), _) => GgmlType::BF16,
+            (Some("float16"), _) => GgmlType::F16,
+            (_, Some(Encoding::Ggml(kind @ (GgmlType::BF16 | GgmlType::F16)))) => kind,
+            _ => GgmlType::F32,
+        }
     }
 
     pub fn is_rotated_online(&self) -> bool {

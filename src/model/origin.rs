@@ -35,21 +35,12 @@ impl Origin {
             let nodes = origin.parts.iter().map(|part| part.node.clone()).collect();
             origin.loaded = gathered(shape, nodes, origin.pieces.clone());
         }
-        origin.loaded = match edit {
-            Edit::None => origin.loaded,
-            Edit::Widen => origin.loaded.widened(),
-            Edit::PlusOne => each_value(&origin.loaded, |value| value + 1.0),
-            Edit::NegatedExp => each_value(&origin.loaded, |value| -libm::exp(value)),
-            Edit::Softplus => each_value(&origin.loaded, |value| {
-                value.max(0.0) + libm::log1p(libm::exp(-value.abs()))
-            }),
-            Edit::Indices => origin.loaded.map(Encoding::Ggml(GgmlType::I32), AsI32),
-        };
+        origin.loaded = edited(&origin.loaded, edit);
         origin
     }
 
     /// Whether the tensor's values are all those of its parts, in their order.
-    pub fn is_in_order(&self) -> bool {
+    fn is_in_order(&self) -> bool {
         let sizes: Vec<_> = self.parts.iter().map(|part| part.node.shape().elements()).collect();
         self.pieces.are_in_order(&sizes)
     }
@@ -60,6 +51,15 @@ impl Origin {
         self.pieces.keeps_blocks(width) && self.parts[0].node.shape().width() == width
     }
 
+    pub fn adds_one(&self) -> bool {
+        self.edit == Edit::PlusOne
+    }
+
+    /// What a later state of the tensor loads as, once it is stored as `float` without the edit.
+    pub fn stored_as(&self, node: &Node, float: Encoding) -> Node {
+        edited(&self.unedited(node).cast(float), self.edit)
+    }
+
     /// Undoes `load`'s edit on a later state of the tensor. The values stay in GGUF's order.
     pub fn unedited(&self, node: &Node) -> Node {
         match self.edit {
@@ -68,6 +68,19 @@ impl Origin {
             Edit::NegatedExp => each_value(node, |value| libm::log(-value)),
             Edit::Softplus => each_value(node, |value| libm::log(libm::expm1(value))),
         }
+    }
+}
+
+fn edited(node: &Node, edit: Edit) -> Node {
+    match edit {
+        Edit::None => node.clone(),
+        Edit::Widen => node.widened(),
+        Edit::PlusOne => each_value(node, |value| value + 1.0),
+        Edit::NegatedExp => each_value(node, |value| -libm::exp(value)),
+        Edit::Softplus => {
+            each_value(node, |value| value.max(0.0) + libm::log1p(libm::exp(-value.abs())))
+        }
+        Edit::Indices => node.map(Encoding::Ggml(GgmlType::I32), AsI32),
     }
 }
 

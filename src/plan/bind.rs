@@ -12,6 +12,7 @@ use crate::allocate::TargetStatus;
 use crate::error::{Fault, Result};
 use crate::flow::{Given, Provenance, Step};
 use crate::model::Model;
+use crate::quant::Loader;
 use crate::recipe::{Graph, Instance};
 use crate::report::Catalogue;
 use crate::report::scores::Ladders;
@@ -31,6 +32,8 @@ struct Binding<'a> {
     graph: &'a Graph,
     setup: &'a Setup,
     overheads: &'a Overheads,
+    /// By instance, as in [`Binder::downstream`].
+    downstream: Vec<Option<Loader>>,
     ladders: Ladders,
     towers: Towers,
     /// By instance. Absent where it failed, follows a failure or is left out.
@@ -73,6 +76,7 @@ pub(super) fn bind(
         graph,
         setup,
         overheads,
+        downstream: downstream(graph.instances()),
         ladders: Ladders::default(),
         towers: Towers::default(),
         bound: Vec::new(),
@@ -114,6 +118,7 @@ impl<'a> Binding<'a> {
             towers: &mut self.towers,
             texts: &self.setup.texts,
             aim: None,
+            downstream: self.downstream[self.bound.len()],
             recipe_folder: self.setup.recipe.parent().unwrap_or(Path::new("")),
             from_command_line: &instance.from_command_line,
             moved: &self.setup.moved,
@@ -192,6 +197,16 @@ impl<'a> Binding<'a> {
     }
 }
 
+fn downstream(instances: &[Instance]) -> Vec<Option<Loader>> {
+    let mut loaders = Vec::from_iter(instances.iter().map(|it| it.stage.loader()));
+    for (index, instance) in instances.iter().enumerate().rev() {
+        if let Some(input) = instance.input {
+            loaders[input] = loaders[input].max(loaders[index]);
+        }
+    }
+    loaders
+}
+
 fn is_shared(artifact: &Artifact, instances: &[Instance]) -> bool {
     artifact.output.path.as_deref().is_some_and(|it| instances[artifact.instance].stage.shares(it))
 }
@@ -218,7 +233,8 @@ fn step(instance: &Instance, inputs: &[Input]) -> Step {
         let written =
             instance.stage.writes().into_iter().map(|(key, _)| key.trim_start_matches('/'));
         written.chain(for_weights.then_some("name")).for_each(|key| drop(keys.remove(key)));
-        let files = inputs.iter().filter(|it| !(for_weights && it.is_description));
+        let files =
+            inputs.iter().filter(|it| !(it.is_only_copied || for_weights && it.is_description));
         Given {
             keys: keys.into(),
             files: files.map(|it| (it.key.clone(), it.file.clone())).collect(),

@@ -135,6 +135,13 @@ impl Plan {
         self.graph.instances()[artifact.instance].stage.coverage()
     }
 
+    /// The folders of models that it writes, each with its stage.
+    pub fn folders(&self) -> impl Iterator<Item = (&str, &str)> {
+        let instances = self.stages.iter().map(|it| &self.graph.instances()[it.index]);
+        let writers = instances.filter(|it| it.stage.loader().is_some());
+        writers.filter_map(|it| Some((&*it.name, it.keys.get("path")?.as_str()?)))
+    }
+
     pub fn recipe_path(&self) -> &Path {
         &self.setup.recipe
     }
@@ -195,7 +202,7 @@ impl Artifact {
     }
 
     pub fn is_left_to_target(&self, tensor: &Listed) -> bool {
-        self.aim.as_ref().is_some_and(|aim| aim.tensors.contains(&tensor.name))
+        self.aim.as_ref().is_some_and(|aim| aim.tensors.contains(&tensor.tensor))
     }
 
     /// The bytes of a target's budget that are not yet allocated. `None` once the types are chosen.

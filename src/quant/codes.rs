@@ -56,6 +56,7 @@ impl Encoding {
         match self {
             Self::Ggml(kind) => legacy::affine(kind),
             Self::Grid(grid) => Some(grid.affine(width)),
+            Self::Scheme(_) => None,
         }
     }
 
@@ -72,6 +73,7 @@ impl Encoding {
         match self {
             Self::Ggml(kind) => legacy::for_each_block(kind, bytes, push),
             Self::Grid(grid) => grid.groups(bytes, width).for_each(|(scale, it)| push(scale, it)),
+            Self::Scheme(_) => unreachable!("it has no affine view"),
         }
         Codes { affine, codes, scales }
     }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{GgmlType, Grid, Weights};
+use super::{GgmlType, Grid, Scheme, Weights};
 use crate::tensor::Shape;
 
 /// Every row of a tensor takes the same number of bytes, so any range of rows stands alone.
@@ -10,6 +10,7 @@ use crate::tensor::Shape;
 pub(crate) enum Encoding {
     Ggml(GgmlType),
     Grid(Grid),
+    Scheme(Scheme),
 }
 
 /// How long the search for scales goes on.
@@ -45,11 +46,16 @@ impl Encoding {
         !matches!(self, Self::Ggml(kind) if !kind.is_quantized())
     }
 
+    pub fn scheme(self) -> Option<Scheme> {
+        if let Self::Scheme(scheme) = self { Some(scheme) } else { None }
+    }
+
     /// The estimated nanoseconds to encode a value.
     pub fn cost(self) -> f32 {
         match self {
             Self::Ggml(kind) => kind.cost(),
             Self::Grid(_) => 3.0,
+            Self::Scheme(_) => 6.0,
         }
     }
 
@@ -58,6 +64,7 @@ impl Encoding {
         match self {
             Self::Ggml(kind) => kind.bytes(width),
             Self::Grid(grid) => grid.row_bytes(width),
+            Self::Scheme(scheme) => scheme.row_bytes(width),
         }
     }
 
@@ -66,6 +73,7 @@ impl Encoding {
         match self {
             Self::Ggml(_) => shape.rows() * self.row_bytes(shape.width()),
             Self::Grid(grid) => grid.packed_bytes(shape.rows(), shape.width()),
+            Self::Scheme(scheme) => scheme.packed_bytes(shape),
         }
     }
 
@@ -73,6 +81,7 @@ impl Encoding {
         match self {
             Self::Ggml(kind) => kind.decode(bytes, values),
             Self::Grid(grid) => grid.decode(bytes, width, values),
+            Self::Scheme(scheme) => scheme.decode(bytes, width, values),
         }
     }
 
@@ -80,6 +89,7 @@ impl Encoding {
         match self {
             Self::Ggml(kind) => kind.encode(request, bytes),
             Self::Grid(grid) => grid.encode(request, bytes),
+            Self::Scheme(scheme) => scheme.encode(request, None, bytes),
         }
     }
 }
@@ -89,6 +99,7 @@ impl fmt::Display for Encoding {
         match self {
             Self::Ggml(kind) => kind.fmt(f),
             Self::Grid(grid) => grid.fmt(f),
+            Self::Scheme(scheme) => scheme.fmt(f),
         }
     }
 }

@@ -30,8 +30,13 @@ const E4M3_STEP: f32 = 1.0 / 512.0;
 /// An f32's exponent and first three mantissa bits, less this, are the E4M3 of the same value.
 const E4M3_REBIAS: i32 = 120 << 3;
 
+#[inline(always)]
+pub(super) fn e2m1(code: u8) -> f32 {
+    LEVELS[usize::from(code & 15)] / 2.0
+}
+
 #[derive(Clone, Copy)]
-enum Fp4 {
+pub(super) enum Fp4 {
     Mx,
     Nv,
 }
@@ -129,6 +134,31 @@ impl Fp4 {
         }
         best
     }
+
+    /// Rounds a sub-block. Returns its scale's byte, and half of the scale.
+    #[inline(always)]
+    pub(super) fn round<S: Simd>(
+        self,
+        simd: S,
+        cursor: &mut Cursor<'_, S>,
+        effort: Effort,
+        codes: &mut [U32s<S>],
+    ) -> (i32x16<S>, F32s<S>) {
+        let (code, scale) = self.scale(self.best_code(simd, cursor, effort));
+        let (inverse, none) = (reciprocal(scale), U32s::splat(simd, 0));
+        cursor.round(
+            self.sub_block(),
+            #[inline(always)]
+            |column, &[x], _| {
+                let level = magnitude(x, inverse);
+                let sign = (x.simd_lt(0.0) & level.simd_gt(0.0)).select(none + 8, none);
+                codes[column] =
+                    to_code(level.min(level * 0.5 + 2.0).min(level * 0.25 + 4.0)) | sign;
+                [(level * scale).copysign(x)]
+            },
+        );
+        (code, scale)
+    }
 }
 
 /// The level nearest to |x| · inverse.
@@ -168,19 +198,7 @@ impl Kernel for Fp4 {
         let (size, none) = (self.sub_block(), U32s::splat(simd, 0));
         let (sub_blocks, mut codes) = (self.kind().block() / size, [none; 32]);
         for index in 0..sub_blocks {
-            let (code, scale) = self.scale(self.best_code(simd, cursor, effort));
-            let inverse = reciprocal(scale);
-            cursor.round(
-                size,
-                #[inline(always)]
-                |column, &[x], _| {
-                    let level = magnitude(x, inverse);
-                    let sign = (x.simd_lt(0.0) & level.simd_gt(0.0)).select(none + 8, none);
-                    codes[column] =
-                        to_code(level.min(level * 0.5 + 2.0).min(level * 0.25 + 4.0)) | sign;
-                    [(level * scale).copysign(x)]
-                },
-            );
+            let (code, _) = self.round(simd, cursor, effort, &mut codes);
             out.put::<1, S>(index, code.bitcast());
             out.put_fields(sub_blocks + index * size / 2, &codes[..size], 0, 4);
         }

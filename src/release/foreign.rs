@@ -8,7 +8,9 @@ use sha2::{Digest, Sha256};
 use super::lock::Lock;
 use crate::error::{Fault, all_clear, fault, some_of};
 use crate::exec::Observer;
+use crate::export::folder::inside;
 use crate::plan::Plan;
+use crate::report::card;
 use crate::stage::Coverage;
 
 /// `locks` are all those in the output folder.
@@ -16,6 +18,8 @@ pub(super) fn check(plan: &Plan, locks: &[PathBuf]) -> Result<(), Vec<Fault>> {
     let cards = plan.artifacts.iter().filter(|it| plan.coverage(it) == Coverage::Release);
     let mut paths: Vec<_> = cards.filter_map(|it| it.output.path.as_ref()).collect();
     paths.extend((!paths.is_empty()).then_some(&plan.release.sums));
+    let in_folders = Vec::from_iter(plan.folders().map(|it| inside(it.1, card::NAME)));
+    paths.extend(&in_folders);
     let is_foreign = |path: &&String| {
         let Ok(bytes) = std::fs::read(plan.out.join(path)) else { return false };
         let sum = hex::encode(Sha256::digest(&bytes));

@@ -2,6 +2,7 @@
 
 mod cache;
 mod foreign;
+mod leftovers;
 pub(crate) mod lock;
 pub(crate) mod owner;
 mod prepare;

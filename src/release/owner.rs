@@ -7,8 +7,8 @@ use std::collections::HashSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::foreign;
 use super::lock::Lock;
+use super::{foreign, leftovers};
 use crate::error::{Fault, Result, all_clear, fault, some_of};
 use crate::exec::Observer;
 use crate::format::Stamp;
@@ -86,6 +86,7 @@ pub(crate) fn check(plan: &Plan, locked: bool, observer: &dyn Observer) -> Resul
         false => check_outputs(plan, lock, &replaced, observer),
     };
     all_clear(locks.iter().filter_map(|lock| check(lock).err()).collect())?;
+    leftovers::find(plan)?;
     foreign::check(plan, &locks)
 }
 

@@ -3,7 +3,7 @@
 use std::fs;
 
 use super::lock::{Lock, LockedOutput};
-use super::{Outcome, ReleasedFile, Settings, cache, foreign, owner, prepare, publish};
+use super::{Outcome, ReleasedFile, Settings, cache, foreign, leftovers, owner, prepare, publish};
 use crate::error::{Fault, Result};
 use crate::exec::{
     self, Access, Donors, Execution, InputHasher, Observer, OutputFolder, PartialFile, Shard,
@@ -161,6 +161,7 @@ impl Release<'_> {
         texts.extend(names.table.as_ref().map(|name| (name, listed.table())));
         texts.extend(self.expected.is_none().then(|| (&names.lock, lock.text())));
         owner::record(self.plan, self.expected.is_some())?;
+        leftovers::remove(self.plan)?;
         foreign::note_leftovers(self.plan, listed, self.pool.observer);
         files.iter().for_each(|file| Donors::record(self.folder, &self.plan.cache, file));
         publish::publish(self.folder, files, &texts)?;

@@ -1,14 +1,14 @@
 //! The summary that closes a run.
 
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde::Serialize;
 
 use super::{Outcome, ReleasedFile, Settings};
 use crate::plan::{Plan, ReleaseFiles};
-use crate::report::{Mix, columns, counted, fallback_bytes, shell_word, size};
+use crate::report::{Mix, columns, counted, fallback_bytes, file_stem, shell_word, size};
 
 #[derive(Debug, Serialize)]
 pub(crate) struct RunReport {
@@ -26,7 +26,7 @@ pub(crate) struct RunReport {
     seconds: f64,
     pub printed: Vec<String>,
     warnings: Vec<String>,
-    /// The command that publishes a folder with a card.
+    /// The commands that publish a release with a card, one on each line.
     upload: Option<String>,
 }
 
@@ -76,15 +76,29 @@ impl RunReport {
     }
 }
 
+/// A model's folder is a repository of its own.
 fn upload(plan: &Plan) -> Option<String> {
-    let repository = shell_word(plan.catalogue.contents().repository.as_ref()?);
-    let out = plan.out.to_string_lossy();
-    let out = shell_word(&if out.starts_with('-') { format!("./{out}") } else { out.into() });
-    let has_state = plan.out.join(ReleaseFiles::STATE).exists();
-    Some(format!(
-        "hf upload {repository} {out} .{}",
-        if has_state { " --exclude '.pipe/*'" } else { "" }
-    ))
+    let contents = plan.catalogue.contents();
+    let (repository, files) = (contents.repository.as_ref()?, || contents.files.values());
+    let command = |repository: &str, folder: &Path| {
+        let folder = folder.to_string_lossy();
+        let folder = if folder.starts_with('-') { format!("./{folder}") } else { folder.into() };
+        format!("hf upload {} {} .", shell_word(repository), shell_word(&folder))
+    };
+    let folders = files().filter(|it| it.loader.is_some() && it.path != "./");
+    let folders = Vec::from_iter(folders.map(|it| it.path.trim_end_matches('/')));
+    let mut excluded = folders.clone();
+    excluded.extend(plan.out.join(ReleaseFiles::STATE).exists().then_some(ReleaseFiles::STATE));
+    let excluded =
+        excluded.iter().map(|it| format!(" --exclude {}", shell_word(&format!("{it}/*"))));
+    let whole = (folders.is_empty() || folders.len() < files().count())
+        .then(|| command(repository, &plan.out) + &excluded.collect::<String>());
+    let owner = &repository[..repository.find('/').map_or(0, |slash| slash + 1)];
+    let own = |folder: &&str| {
+        let name = file_stem(folder.rsplit('/').next().unwrap_or(folder));
+        command(&format!("{owner}{name}"), &plan.out.join(folder))
+    };
+    Some(Vec::from_iter(whole.into_iter().chain(folders.iter().map(own))).join("\n"))
 }
 
 impl OutputReport {
@@ -120,8 +134,6 @@ impl fmt::Display for RunReport {
         let passes = counted(self.passes, "pass", "passes");
         let threads = counted(self.threads, "thread", "threads");
         write!(f, "{passes} in {:.2} s on {threads} with {}", self.seconds, self.simd)?;
-        self.upload
-            .iter()
-            .try_for_each(|command| write!(f, "\n\nTo publish the folder:\n{command}"))
+        self.upload.iter().try_for_each(|command| write!(f, "\n\nTo publish it:\n{command}"))
     }
 }

@@ -4,10 +4,13 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard};
 
+use super::Mix;
+use crate::allocate::label_of;
 use crate::flow::{Measurement, Output, Size};
 use crate::format::gguf::{Metadata, Value};
 use crate::measure::scores::Evaluation;
 use crate::model::Model;
+use crate::quant::Loader;
 
 #[derive(Clone, Default)]
 pub(crate) struct Catalogue(Arc<Mutex<Contents>>);
@@ -25,7 +28,7 @@ pub(crate) struct Contents {
 /// A model as it is written, in one file or in parts.
 #[derive(Clone, serde::Serialize)]
 pub(crate) struct ModelFile {
-    /// That of its first part.
+    /// That of its first part, or of its folder with a closing slash.
     pub path: String,
     pub parts: usize,
     /// Of all its parts.
@@ -40,6 +43,12 @@ pub(crate) struct ModelFile {
     /// Whether a size target chose its types.
     #[serde(skip)]
     pub is_mixed: bool,
+    /// What loads it, if it is a folder.
+    #[serde(skip)]
+    pub loader: Option<Loader>,
+    /// Its preset, or a folder's types with the most bytes first.
+    #[serde(skip)]
+    pub label: Option<String>,
 }
 
 impl Catalogue {
@@ -92,13 +101,26 @@ impl ModelFile {
         let values: f64 = tensors().map(|it| it.shape.elements() as f64).sum();
         Some(Self {
             path: outputs.first()?.path.clone()?,
-            parts: outputs.len(),
+            parts: if metadata.is_empty() { 1 } else { outputs.len() },
+            loader: None,
+            label: label_of(&metadata).map(str::to_owned),
             bytes: outputs.iter().map(exact).sum::<Option<_>>()?,
             weights,
             bits_per_weight: bits / values.max(1.0),
             metadata,
             is_mixed: false,
         })
+    }
+
+    pub fn into_folder(self, path: String, loader: Loader, outputs: &[Output]) -> Self {
+        let tensors = || outputs.iter().flat_map(Output::tensors);
+        let is_float = loader == Loader::Transformers;
+        let named = tensors().filter(|it| is_float || it.encoding.is_quantized());
+        let types = Mix::of(named.map(|it| (it.encoding.to_string(), 0, it.bytes))).types;
+        let label = Vec::from_iter(types.iter().take(3).map(|it| &*it.kind)).join(", ")
+            + if types.len() > 3 { " and others" } else { "" };
+        let path = if path.is_empty() { "./".into() } else { path };
+        Self { path, loader: Some(loader), label: Some(label), ..self }
     }
 
     pub fn text(&self, key: &str) -> Option<&str> {

@@ -2,7 +2,7 @@
 
 use super::Network;
 use crate::autograd::{
-    Linear, LinearOptions, Matmul, Orthogonal, Record, Tape, Var, Vector, activation_block,
+    InputRounding, Linear, LinearOptions, Matmul, Orthogonal, Record, Tape, Var, Vector,
 };
 use crate::error::Result;
 use crate::nn::{Block, Kind, Module, Param, Pass, Presence, Tower, Weights};
@@ -101,7 +101,7 @@ impl Network {
         let is_head = param.name == self.tower.head.name;
         let index = if is_head { self.head_index() } else { self.indices[&param.name] };
         let tensor = &self.model.tensors[index];
-        let activation_block = activation_block(tensor.node.encoding());
+        let input_rounding = InputRounding::of(tensor.node.encoding(), param.inputs());
         let backward = record != Record::Nothing;
         let biases = param.bias_name().map_or(Ok(None), |name| self.vector(&name))?;
         let load = |matrix: usize| {
@@ -112,10 +112,10 @@ impl Network {
                 matrix,
                 bias: biases.as_ref().map(|all| Vector { tensor: all.tensor, values: own(all) }),
                 rotation: self.rotation(index),
-                activation_block,
+                input_rounding,
                 backward,
                 keeps_gradient: !is_head,
-                refine_first_token: !backward && activation_block.is_none() && !is_head,
+                refine_first_token: !backward && input_rounding.is_none() && !is_head,
             };
             Linear::load(options, param.outputs(), tensor.node.row_multiple(), |rows| {
                 tensor.rows(rows)

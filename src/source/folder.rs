@@ -22,6 +22,8 @@ pub(crate) struct Member {
     /// The commit that an `hf:` address resolved to.
     pub commit: Option<String>,
     pub file: Arc<InputFile>,
+    /// Whether the model does not depend on it, since it was opened only to be copied.
+    pub is_only_copied: bool,
 }
 
 pub(crate) struct Folder {
@@ -87,9 +89,30 @@ impl Folder {
         Ok(file)
     }
 
+    pub(super) fn open_to_copy(&mut self, name: &str) -> Result<Arc<InputFile>> {
+        let owner = match self.overridden_by(name) {
+            Some(index) => &mut self.adapters[index],
+            None => self,
+        };
+        let (known, file) = (owner.members.len(), owner.open(name));
+        owner.members[known..].iter_mut().for_each(|it| it.is_only_copied = true);
+        file
+    }
+
+    pub(super) fn is_empty(&self, name: &str) -> bool {
+        let path = self.store_of(name).fetch(name);
+        path.is_ok_and(|path| std::fs::metadata(path).is_ok_and(|it| it.len() == 0))
+    }
+
     fn record(&mut self, name: &str, file: Arc<InputFile>) {
         let (key, commit) = (self.key.clone(), self.store.commit().map(str::to_owned));
-        self.members.push(Member { key, name: Some(name.to_owned()), commit, file });
+        self.members.push(Member {
+            key,
+            name: Some(name.to_owned()),
+            commit,
+            file,
+            is_only_copied: false,
+        });
     }
 
     pub(super) fn is_remote(&self, name: &str) -> bool {
@@ -124,9 +147,7 @@ impl Folder {
 
     /// The same, or nothing if the folder lacks it or it is empty.
     pub fn text_if_present(&mut self, name: &str) -> Result<String> {
-        if !self.has(name)
-            || std::fs::metadata(self.store_of(name).fetch(name)?).is_ok_and(|it| it.len() == 0)
-        {
+        if !self.has(name) || self.is_empty(name) {
             return Ok(String::new());
         }
         Ok(String::from_utf8_lossy(without_byte_order_mark(self.open(name)?.bytes())).into())

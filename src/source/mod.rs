@@ -85,10 +85,14 @@ pub(crate) fn load(
     source: &Location<'_>,
     adapters: &[Location<'_>],
     part: ReleasePart,
+    with_companions: bool,
     quiet: bool,
 ) -> Result<Opened> {
     let (mut folder, file) = locate_with(source, adapters, part, quiet)?;
-    let (model, format) = read(&mut folder, file.as_deref())?;
+    let (mut model, format) = read(&mut folder, file.as_deref())?;
+    if with_companions && model.config.is_some() {
+        Arc::make_mut(&mut model.papers).companions = checkpoint::companions::open(&mut folder);
+    }
     folder.download_weights()?;
     Ok(folder.finish(model, format))
 }

@@ -12,6 +12,7 @@ use crate::error::{Fault, Result};
 use crate::flow::{Output, Provenance};
 use crate::format::InputFile;
 use crate::model::Model;
+use crate::quant::Loader;
 use crate::report::scores::Ladders;
 use crate::report::{Catalogue, Subject};
 
@@ -36,6 +37,8 @@ pub(crate) struct Binder<'a> {
     /// The bytes that the largest file downstream adds to its tensors, once the planner knows.
     pub overhead: Option<u64>,
     pub aim: Option<TargetStatus>,
+    /// What loads a folder that is made of the stage's model. One with types of its own comes first.
+    pub downstream: Option<Loader>,
     /// Whether a target chose the input's types.
     pub is_mixed: bool,
     pub catalogue: &'a Catalogue,
@@ -65,6 +68,8 @@ pub(crate) struct Input {
     pub file: Arc<InputFile>,
     /// Whether it has no say in the weights.
     pub is_description: bool,
+    /// Whether it has no say in the model at all. The stage that copies it depends on it.
+    pub is_only_copied: bool,
 }
 
 impl Binder<'_> {
@@ -97,7 +102,14 @@ impl Binder<'_> {
     pub fn open(&mut self, key: &str, path: &str) -> Result<Arc<InputFile>> {
         let file = InputFile::open(&self.resolve(key, path)).map_err(|fault| fault.at(key))?;
         let (key, member, commit) = (key.into(), None, None);
-        self.inputs.push(Input { key, member, commit, file: file.clone(), is_description: false });
+        self.inputs.push(Input {
+            key,
+            member,
+            commit,
+            file: file.clone(),
+            is_description: false,
+            is_only_copied: false,
+        });
         Ok(file)
     }
 }

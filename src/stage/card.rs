@@ -25,7 +25,7 @@ pub(super) struct Card {
 }
 
 fn usual_path() -> String {
-    "README.md".into()
+    card::NAME.into()
 }
 
 impl Stage for Card {

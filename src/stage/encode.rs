@@ -8,10 +8,11 @@ use serde_json::{Value, json};
 
 use super::{Binder, Edge, Kind, Stage, unparsed};
 use crate::error::{Fault, Result, fault};
-use crate::export::{Export, Exporter, FORMATS, Format};
+use crate::export::{Export, Exporter, FORMATS, Format, folder, small_file};
 use crate::format::gguf::Metadata;
 use crate::model::Model;
-use crate::report::ModelFile;
+use crate::quant::Loader;
+use crate::report::{ModelFile, card};
 
 /// Its keys depend on [`FORMATS`], so its schema and its parser are not derived.
 pub(super) const KIND: Kind = Kind { name: "encode", takes_input: true, schema, parse };
@@ -32,7 +33,7 @@ static OWNERS: LazyLock<BTreeMap<String, Vec<&str>>> = LazyLock::new(|| {
 struct CommonKeys {
     #[schemars(schema_with = "format_names")]
     format: String,
-    /// The file to write, relative to `--out`.
+    /// The file or folder to write, relative to `--out`.
     path: String,
     #[serde(default)]
     runtime: Runtime,
@@ -57,6 +58,8 @@ enum Runtime {
 struct Encode {
     keys: CommonKeys,
     exporter: Box<dyn Exporter>,
+    /// The file, or the one that stands for a folder when paths are compared.
+    written: String,
     /// A fault for each key that belongs to other formats.
     misplaced: Vec<Fault>,
 }
@@ -74,7 +77,10 @@ fn format_names(generator: &mut SchemaGenerator) -> Schema {
 fn schema(generator: &mut SchemaGenerator) -> Schema {
     let mut schema = CommonKeys::json_schema(generator).to_value();
     for (key, value) in FORMATS.iter().flat_map(|format| format.keys(generator)) {
-        schema["properties"][key] = value;
+        // The first format with a key describes it for all.
+        if schema["properties"].get(&key).is_none() {
+            schema["properties"][key] = value;
+        }
     }
     schema["additionalProperties"] = false.into();
     schema.try_into().expect("it is an object")
@@ -88,7 +94,11 @@ fn parse(table: Value) -> Result<Box<dyn Stage>> {
     let given = table.as_object().into_iter().flatten().filter(|(_, value)| **value != json!({}));
     let misplaced = given.filter_map(|(key, _)| misplaced(key, format)).collect();
     let exporter = (format.parse)(&table).map_err(unparsed)?;
-    Ok(Box::new(Encode { keys, exporter, misplaced }))
+    let written = match exporter.loader(&keys.path, keys.bare) {
+        Some(_) if !keys.path.is_empty() => folder::inside(&keys.path, folder::CONFIG),
+        _ => keys.path.clone(),
+    };
+    Ok(Box::new(Encode { keys, exporter, written, misplaced }))
 }
 
 fn misplaced(key: &str, format: &Format) -> Option<Fault> {
@@ -128,9 +138,22 @@ impl Stage for Encode {
         self.exporter.export(input, &mut export).map_err(|fault| fault.at("/format"))?;
         let metadata = export.metadata;
         binder.is_reusable = !metadata.is_empty();
-        if let Some(file) = ModelFile::of(&binder.outputs, binder.ancestors.weights_key(), metadata)
-        {
-            let file = ModelFile { is_mixed: binder.is_mixed, ..file };
+        let file = ModelFile::of(&binder.outputs, binder.ancestors.weights_key(), metadata);
+        if let Some(mut file) = file.map(|it| ModelFile { is_mixed: binder.is_mixed, ..it }) {
+            if let Some(loader) = self.loader() {
+                file =
+                    file.into_folder(folder::inside(&self.keys.path, ""), loader, &binder.outputs);
+                let card = card::of_folder(input, &file);
+                file.bytes += card.len() as u64;
+                binder
+                    .outputs
+                    .push(small_file(folder::inside(&self.keys.path, card::NAME), card.into()));
+                let copied = input.papers.companions.iter();
+                let copied = copied
+                    .filter_map(|(name, it)| Some(format!("{name} {}", it.as_ref().ok()?.stamp.0)));
+                binder
+                    .depends_on(copied.chain(input.papers.repository.clone()).collect::<String>());
+            }
             binder.catalogue.contents().files.insert(file.path.clone(), file);
         }
         Ok(input.clone())
@@ -145,7 +168,11 @@ impl Stage for Encode {
     }
 
     fn writes(&self) -> Vec<(&'static str, &str)> {
-        vec![("/path", &self.keys.path)]
+        vec![("/path", &self.written)]
+    }
+
+    fn loader(&self) -> Option<Loader> {
+        self.exporter.loader(&self.keys.path, self.keys.bare)
     }
 }
 

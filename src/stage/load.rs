@@ -1,5 +1,7 @@
 //! `load`: opens a model.
 
+use std::sync::Arc;
+
 use super::binder::Input;
 use super::{Binder, Edge, Paths, Stage};
 use crate::arch::ReleasePart;
@@ -77,10 +79,17 @@ impl Stage for Load {
             text: binder.current(text),
             path: binder.resolve(key, text),
         }));
-        let opened = source::load(&locations[0], &locations[1..], self.part, binder.quiet);
+        let opened = source::load(
+            &locations[0],
+            &locations[1..],
+            self.part,
+            binder.downstream.is_some(),
+            binder.quiet,
+        );
         let opened = opened.map_err(|fault| fault.at(SOURCE))?;
         binder.inputs.extend(opened.files.into_iter().map(|member| Input {
             is_description: member.name.as_deref().is_some_and(source::checkpoint::is_description),
+            is_only_copied: member.is_only_copied,
             key: member.key,
             member: member.name,
             commit: member.commit,
@@ -91,7 +100,10 @@ impl Stage for Load {
         model::rotation::read(&opened.model).map_err(|fault| fault.at(SOURCE))?;
         // A model card says whether a model is a reranker, and so whether it has a classifier.
         binder.depends_on(opened.model.tensors.iter().map(|it| &*it.name).collect::<String>());
-        let model = self.named(opened.model, &mut binder.warnings);
+        let mut model = self.named(opened.model, &mut binder.warnings);
+        // With adapters, the last of them is what the model is known as.
+        let address = reads.last().and_then(|(_, text)| Address::parse(text).ok()?);
+        Arc::make_mut(&mut model.papers).repository = address.map(|it| it.repository);
         Ok(self.without_accepted(model, &mut binder.warnings))
     }
 

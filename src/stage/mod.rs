@@ -25,6 +25,7 @@ pub(crate) use towers::Towers;
 
 use crate::error::{Fault, Result};
 use crate::model::Model;
+use crate::quant::Loader;
 
 pub(crate) const KINDS: &[Kind] = &[
     Kind::source::<load::Load>("load"),
@@ -75,6 +76,11 @@ pub(crate) trait Stage: std::fmt::Debug + Send + Sync {
 
     fn changes_weights(&self) -> bool {
         true
+    }
+
+    /// What loads the folder that it writes.
+    fn loader(&self) -> Option<Loader> {
+        None
     }
 
     fn coverage(&self) -> Coverage {

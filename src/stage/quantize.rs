@@ -2,8 +2,8 @@
 
 use super::{Binder, Edge, Stage};
 use crate::allocate::{
-    self, Aim, Basis, Budget, Fallback, Planning, Policy, PresetName, Rounder, SizeTarget, Type,
-    TypeName, diagnostics,
+    self, Aim, Basis, Budget, Fallback, Limits, Planning, Policy, PresetName, Rounder, SizeTarget,
+    Type, TypeName, diagnostics,
 };
 use crate::error::{Fault, Result, fault};
 use crate::model::Model;
@@ -16,11 +16,12 @@ use crate::quant::Effort;
 pub(super) struct Quantize {
     /// One type for every quantizable matrix.
     r#type: Option<Type>,
-    /// llama.cpp's mix of this name.
+    /// llama.cpp's mix of this name, or a scheme of compressed-tensors or MLX.
     preset: Option<PresetName>,
     /// A budget, within which each tensor gets the type with the least predicted KL divergence.
     target: Option<Target>,
-    /// The types that `target` chooses from. By default, the IQ and K types, Q4_0, Q4_1, Q5_0, Q5_1 and Q8_0.
+    /// The types that `target` chooses from. By default, the IQ and K types, Q4_0, Q4_1, Q5_0, Q5_1 and Q8_0,
+    /// or the integers of the folder that is written.
     #[schemars(length(min = 1, max = 32))]
     types: Option<Vec<TypeName<false>>>,
     /// Exceptions to `type`, `preset` or `target`. The first rule that matches a tensor decides it.
@@ -72,11 +73,14 @@ impl Stage for Quantize {
 
     fn bind(&self, input: &Model, binder: &mut Binder<'_>) -> Result<Model> {
         let policy = self.policy().map_err(|mut faults| faults.swap_remove(0))?;
-        let (mut choices, preset) = (policy.choose(input), policy.preset());
+        let limits = policy.loader(binder.downstream).map(|loader| Limits::of(input, loader));
+        let limits = limits.transpose().map_err(|fault| fault.at("/input"))?;
+        let limits = limits.as_ref();
+        let (mut choices, preset) = (policy.choose(input, limits), policy.preset());
         let mut file_type = preset;
         if let Basis::Target(target) = &policy.basis {
             let Binder { label, overhead, task_cache, ref ancestors, .. } = *binder;
-            let planning = Planning { label, overhead, task_cache, ancestors };
+            let planning = Planning { label, overhead, task_cache, ancestors, limits };
             let rounders = Rounder::for_each(input, self.effort, ancestors);
             let aim = target.choose(input, &mut choices, &rounders, self.fallback, &planning);
             binder.aim = Some(aim.map_err(|fault| fault.at("/target"))?);
@@ -86,7 +90,10 @@ impl Stage for Quantize {
         binder.faults.extend(policy.unused_rules(input, &choices));
         binder.faults.extend(diagnostics::faults(input, &choices, preset, self.fallback));
         binder.warnings.extend(diagnostics::warnings(&choices, preset, self.fallback));
-        let mut model = allocate::round_all(input, &choices, self.effort, &binder.ancestors);
+        binder.faults.extend(limits.iter().flat_map(|it| it.faults(&choices)));
+        binder.warnings.extend(limits.and_then(|it| it.warning(&choices)));
+        let mut model =
+            allocate::round_all(input, &choices, limits, self.effort, &binder.ancestors);
         allocate::set_file_type(&mut model.metadata, &choices, file_type);
         Ok(model)
     }

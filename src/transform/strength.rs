@@ -9,7 +9,7 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use super::equalize::{column_factors, rescale};
-use crate::autograd::activation_block;
+use crate::autograd::InputRounding;
 use crate::calibrate::Feedback;
 use crate::error::Result;
 use crate::flow::{Fact, Job, TaskSpec};
@@ -180,8 +180,10 @@ fn loss(exact: &[f32], kind: Encoding, importance: &[f32], costs: &Costs, factor
         kind.decode(&bytes, width, &mut rounded);
     }
     let mut loss = Loss::of(&values, &rounded, width, weights(&damped));
-    loss.error += activation_block(kind)
-        .map_or(0.0, |block| input_noise(&values, &scaled(importance), block));
+    // The error of FP8 inputs is relative, so no scaling changes it.
+    if let Some(InputRounding::Int8(block)) = InputRounding::of(kind, width) {
+        loss.error += input_noise(&values, &scaled(importance), block);
+    }
     loss
 }
 

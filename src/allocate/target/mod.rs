@@ -1,5 +1,6 @@
 //! `target`: a type for each tensor, for the least predicted KL divergence within a budget.
 
+mod candidates;
 mod knapsack;
 mod prediction;
 mod summary;
@@ -7,29 +8,21 @@ mod summary;
 use std::collections::BTreeSet;
 use std::path::Path;
 
+use candidates::Unit;
 use knapsack::Item;
 use prediction::Subject;
 
-use super::choice::{Choice, Decider};
-use super::eligible::{Fallback, fitting, is_better_kept};
+use super::choice::Choice;
+use super::eligible::Fallback;
 use super::label::{bytes_in, nearest, total_bytes};
-use super::presets::{Preset, demands_importance};
+use super::limits::Limits;
+use super::presets::Preset;
 use super::rounding::Rounder;
 use crate::error::{Fault, Result, fault};
 use crate::flow::Job;
 use crate::flow::Provenance;
-use crate::model::{Model, Tensor};
-use crate::quant::{Encoding, GgmlType};
-
-/// Those that every runtime of GGUF has. The types with blocks of 32 are larger than similar ones,
-/// but llama.cpp quantizes their input activations in smaller blocks.
-const DEFAULT_TYPES: [GgmlType; 19] = {
-    use GgmlType::*;
-    [
-        IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, Q2_K, IQ3_XXS, IQ3_S, Q3_K, IQ4_XS, IQ4_NL, Q4_0,
-        Q4_K, Q4_1, Q5_0, Q5_K, Q5_1, Q6_K, Q8_0,
-    ]
-};
+use crate::model::Model;
+use crate::quant::{Encoding, Loader};
 
 /// A file aligns each tensor, so a change of type can add this many bytes of padding.
 const PADDING: u64 = 32;
@@ -42,7 +35,7 @@ const STEPS: u64 = 1024;
 
 pub(crate) struct SizeTarget {
     budget: Budget,
-    types: Vec<GgmlType>,
+    types: Option<Vec<Encoding>>,
 }
 
 #[derive(Clone, Copy)]
@@ -61,6 +54,7 @@ pub(crate) struct Planning<'a> {
     pub overhead: Option<u64>,
     pub task_cache: &'a Path,
     pub ancestors: &'a Provenance,
+    pub limits: Option<&'a Limits>,
 }
 
 /// What a stage with a target tells the planner.
@@ -81,8 +75,19 @@ pub(crate) struct TargetStatus {
 }
 
 impl SizeTarget {
-    pub fn new(budget: Budget, types: Option<Vec<GgmlType>>) -> Self {
-        Self { budget, types: types.unwrap_or_else(|| DEFAULT_TYPES.to_vec()) }
+    pub fn new(budget: Budget, types: Option<Vec<Encoding>>) -> Self {
+        Self { budget, types }
+    }
+
+    /// The loader whose types it chooses from, unless they are GGUF's.
+    pub(super) fn loader(&self, downstream: Option<Loader>) -> Option<Loader> {
+        let of_budget = if let Budget::Preset(preset) = self.budget { preset.scheme } else { None };
+        match &self.types {
+            Some(types) => types.iter().find_map(|it| Some(it.scheme()?.loader)),
+            None => downstream
+                .filter(|it| *it != Loader::Transformers)
+                .or(of_budget.map(|it| it.loader)),
+        }
     }
 
     /// Picks the types that no rule decides. Until the predictions are made and the planner knows
@@ -95,13 +100,18 @@ impl SizeTarget {
         fallback: Fallback,
         planning: &Planning<'_>,
     ) -> Result<TargetStatus> {
-        let (mut open, mut subjects) = (Vec::new(), Vec::new());
-        for (index, choice) in choices.iter_mut().enumerate() {
-            if choice.by == Decider::Target {
-                let types = self.types_for(choice.tensor, fallback)?;
-                (choice.encoding, choice.reason) = (types[0], "left to the target".into());
-                subjects.push(Subject::new(model, choice.tensor, &rounders[index], types));
-                open.push(index);
+        let units = candidates::units(choices, self.types.as_deref(), fallback, planning.limits)?;
+        let mut subjects = Vec::new();
+        for unit in &units {
+            for &index in &unit.members {
+                let choice = &mut choices[index];
+                (choice.encoding, choice.reason) = (unit.types[0], "left to the target".into());
+                subjects.push(Subject::new(
+                    model,
+                    choice.tensor,
+                    &rounders[index],
+                    unit.types.clone(),
+                ));
             }
         }
         let counts_files = matches!(self.budget, Budget::FileBytes(_));
@@ -122,9 +132,10 @@ impl SizeTarget {
         }
 
         let least = aim.bytes + planning.overhead.unwrap_or(0);
-        let budget = self.budget.bytes(model);
-        let spare = budget.checked_sub(least).ok_or_else(|| self.budget.too_small(model, least))?;
-        let extras: Vec<_> = subjects.iter().map(Subject::extra_bytes).collect();
+        let budget = self.budget.bytes(model)?;
+        let spare =
+            budget.checked_sub(least).ok_or_else(|| self.budget.too_small(model, budget, least))?;
+        let extras: Vec<_> = units.iter().map(|unit| unit.extra_bytes(choices)).collect();
         let most: u64 = extras.iter().filter_map(|extras| extras.last()).sum();
         let step = (budget / STEPS).max(1);
         let room = match self.budget {
@@ -134,15 +145,16 @@ impl SizeTarget {
         };
         if !is_predicted {
             // An even share for each gives the planner types that take about as long as the real ones.
-            let values = |it: &Subject| it.tensor.shape().elements() as u128;
-            let all = subjects.iter().map(values).sum::<u128>().max(1);
-            for ((&index, subject), extras) in open.iter().zip(&subjects).zip(&extras) {
-                let share = (u128::from(room) * values(subject) / all) as u64;
-                choices[index].encoding =
-                    subject.types[extras.partition_point(|&it| it <= share) - 1];
+            let values = |it: &Unit| it.shapes(choices).map(|it| it.elements() as u128).sum();
+            let values: Vec<u128> = units.iter().map(values).collect();
+            let all = values.iter().sum::<u128>().max(1);
+            for ((unit, values), extras) in units.iter().zip(values).zip(&extras) {
+                let share = (u128::from(room) * values / all) as u64;
+                let kind = unit.types[extras.partition_point(|&it| it <= share) - 1];
+                unit.members.iter().for_each(|&index| choices[index].encoding = kind);
             }
             let (bytes, growth) =
-                (total_bytes(choices), spare.min(most) + PADDING * open.len() as u64);
+                (total_bytes(choices), spare.min(most) + PADDING * subjects.len() as u64);
             let growth = if counts_files { growth.min(spare) } else { growth };
             return Ok(TargetStatus { unspent: Some(growth - (bytes - aim.bytes)), bytes, ..aim });
         }
@@ -150,14 +162,20 @@ impl SizeTarget {
         let items_of = |(extras, costs): (&Vec<u64>, &Vec<f64>)| {
             extras.iter().zip(costs).map(|(&bytes, &cost)| Item { bytes, cost }).collect()
         };
-        let costs = &predictions.get().value;
-        let items: Vec<_> = extras.iter().zip(costs).map(items_of).collect();
+        let mut of_tensors = predictions.get().value.iter().cloned();
+        let add =
+            |sums: Vec<f64>, costs: Vec<f64>| sums.iter().zip(costs).map(|(a, b)| a + b).collect();
+        let of_unit = |unit: &Unit| of_tensors.by_ref().take(unit.members.len()).reduce(add);
+        let costs: Vec<_> = units.iter().filter_map(of_unit).collect();
+        let items: Vec<_> = extras.iter().zip(&costs).map(items_of).collect();
         let picks =
             knapsack::pick(&items, room.saturating_sub((budget / 100).saturating_sub(step))..=room);
         let mut predicted = 0.0;
-        for (((&index, subject), costs), pick) in open.iter().zip(&subjects).zip(costs).zip(picks) {
-            choices[index].encoding = subject.types[pick];
-            choices[index].reason = summary::reason(&subject.types, costs, pick);
+        for ((unit, costs), pick) in units.iter().zip(&costs).zip(picks) {
+            for &index in &unit.members {
+                choices[index].encoding = unit.types[pick];
+                choices[index].reason = summary::reason(&unit.types, costs, pick);
+            }
             predicted += costs[pick];
         }
         aim.bytes = total_bytes(choices);
@@ -173,51 +191,24 @@ impl SizeTarget {
             _ => nearest(model, total_bytes(choices)),
         }
     }
-
-    /// The types that the tensor may get, smallest first. There is at least one.
-    fn types_for(&self, tensor: &Tensor, fallback: Fallback) -> Result<Vec<Encoding>> {
-        let (name, width) = (&tensor.name, tensor.shape().width());
-        let usable = |kind: &GgmlType| {
-            let fitting = fitting(Encoding::Ggml(*kind), width);
-            (fallback == Fallback::Auto || fitting == Encoding::Ggml(*kind)).then_some(fitting)
-        };
-        let mut types: Vec<_> = self.types.iter().filter_map(usable).collect();
-        if types.is_empty() {
-            return Err(fault!("no type has blocks that divide the rows of {width} in `{name}`")
-                .hint("add one to `types`, give the tensor a rule, or use `fallback = \"auto\"`"));
-        }
-        types.retain(|&kind| tensor.importance.is_some() || !demands_importance(kind, None));
-        if types.is_empty() {
-            return Err(fault!("each of `types` needs importance, and `{name}` has none")
-                .hint("calibrate first, add another type, or give the tensor a rule"));
-        }
-        if self.types == DEFAULT_TYPES {
-            let needless = types.iter_mut().filter(|kind| is_better_kept(tensor, **kind));
-            needless.for_each(|kind| *kind = tensor.node.encoding());
-        }
-        types.sort_by_key(|&kind| (kind.bytes(tensor.shape()), kind));
-        types.dedup();
-        Ok(types)
-    }
 }
 
 impl Budget {
-    fn bytes(self, model: &Model) -> u64 {
+    fn bytes(self, model: &Model) -> Result<u64> {
         match self {
-            Self::BitsPerWeight(bits) => (bits * parameters(model) / 8.0) as u64,
-            Self::FileBytes(bytes) => bytes,
+            Self::BitsPerWeight(bits) => Ok((bits * parameters(model) / 8.0) as u64),
+            Self::FileBytes(bytes) => Ok(bytes),
             Self::Preset(preset) => bytes_in(preset, model),
         }
     }
 
-    fn too_small(self, model: &Model, least: u64) -> Fault {
+    fn too_small(self, model: &Model, bytes: u64, least: u64) -> Fault {
         let fault = match self {
             Self::BitsPerWeight(bits) => fault!(
                 "{bits} bits per weight is out of reach: the smallest possible is {} bits, in {least} bytes",
                 (8000.0 * least as f64 / parameters(model)).ceil() / 1000.0
             ),
             Self::FileBytes(_) | Self::Preset(_) => {
-                let bytes = self.bytes(model);
                 fault!("{bytes} bytes is out of reach: the smallest possible is {least} bytes")
             }
         };

@@ -4,7 +4,7 @@ use rayon::prelude::*;
 
 use crate::allocate::rounding::Rounder;
 use crate::arch::role::{EMBEDDING, Role};
-use crate::autograd::activation_block;
+use crate::autograd::InputRounding;
 use crate::calibrate::{Calibration, Changes, Measured, Samples, Sensitivities};
 use crate::error::Result;
 use crate::flow::{Measurement, Provenance, TaskSpec};
@@ -52,12 +52,6 @@ impl Subject {
             is_multiplied,
             usual,
         }
-    }
-
-    /// Each type's size in bytes, minus the smallest type's.
-    pub fn extra_bytes(&self) -> Vec<u64> {
-        let bytes = |kind: &Encoding| kind.bytes(self.tensor.shape()) as u64;
-        self.types.iter().map(|kind| bytes(kind) - bytes(&self.types[0])).collect()
     }
 
     pub fn is_measured(&self) -> bool {
@@ -179,7 +173,15 @@ impl<'a> Probe<'a> {
         let count = self.inputs.rows();
         let mut products = Matrix::zeros(errors.rows(), count);
         Vectors::of(errors.view()).add_dots(&self.vectors, &mut products.values, count);
-        let noise = activation_block(kind).map_or(0.0, |block| self.noise(block));
+        let noise = match InputRounding::of(kind, errors.width) {
+            Some(InputRounding::Int8(block)) => self.noise(block),
+            Some(InputRounding::Fp8(_)) => {
+                let squares = self.inputs.column_squares();
+                InputRounding::FP8_NOISE
+                    * f64::from(dispatch!(simd => dot(simd, &squares, &self.columns)))
+            }
+            None => 0.0,
+        };
         (share_left * self.mean_square(&products) + noise) / count as f64
     }
 

@@ -70,7 +70,8 @@ pub struct Wishes {
         help = "A model's or an adapter's folder, a file, a URL on the Hub, or hf:owner/name[@revision][/file]"
     )]
     source: String,
-    /// A file for each: the best mix in that preset's bytes [default: Q4_K_M]
+    /// A GGUF for each, with the best mix in that preset's bytes, or a folder for one such as W4A16 or
+    /// MLX_4BIT [default: Q4_K_M]
     #[arg(value_name = "PRESET")]
     presets: Vec<String>,
     /// A file of at most this size, such as 4GB

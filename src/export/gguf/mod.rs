@@ -21,7 +21,8 @@ use crate::quant::{Encoding, GgmlType};
 /// For llama.cpp and the programs built on it.
 #[derive(Debug, serde::Deserialize, schemars::JsonSchema)]
 pub(super) struct Gguf {
-    /// The largest size of one GGUF file, such as "4GB". A larger model is written in parts.
+    /// The largest size of one file, such as "4GB". A larger model is written in parts. For a folder
+    /// it is 5GB by default.
     split: Option<String>,
     /// GGUF keys to set. A key keeps the type that the model has it in, or that llama.cpp reads it as.
     #[serde(default)]

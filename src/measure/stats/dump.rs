@@ -10,7 +10,7 @@ use crate::model::Tensor;
 
 pub(crate) fn output(path: &str, tensors: &[&Tensor]) -> Output {
     let listed = tensors.iter().map(|it| (it.name.clone(), it.shape().clone(), Dtype::F32));
-    let header = Header::lay_out(Default::default(), listed);
+    let header = Header::lay_out(Default::default(), [Vec::from_iter(listed)]);
     let destination = Destination::default();
     let jobs = tensors.iter().zip(&header.tensors).map(|(tensor, info)| {
         let sink = WriteValues { destination: destination.clone(), offset: info.offset };

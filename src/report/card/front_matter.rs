@@ -3,13 +3,20 @@
 use indexmap::IndexSet;
 use serde_json::{Value as Json, json};
 
-use super::Card;
 use crate::format::gguf::{Array, Metadata, Value};
+use crate::model::Model;
 
 /// Tags of the source that name its own format or library.
 const OUTDATED: [&str; 5] = ["safetensors", "onnx", "transformers", "transformers.js", "pytorch"];
 
-pub(super) fn of(card: &Card, metadata: &Metadata, has_gguf: bool) -> String {
+/// `formats` are the tags of what is published. The Hub's snippets go by `library`.
+pub(super) fn of(
+    model: &Model,
+    metadata: &Metadata,
+    base_model: Option<&str>,
+    formats: &[&str],
+    library: Option<&str>,
+) -> String {
     let get = |key: &str| metadata.get(&format!("general.{key}"));
     let text = |key| get(key).and_then(Value::as_str);
     let list = |key| match get(key).and_then(Value::as_array) {
@@ -18,19 +25,24 @@ pub(super) fn of(card: &Card, metadata: &Metadata, has_gguf: bool) -> String {
         }
         _ => Vec::new(),
     };
-    let task = card.model.papers.task.as_deref();
+    let task = model.papers.task.as_deref();
     let mut tags = IndexSet::<&str>::from_iter(list("tags"));
     tags.retain(|tag| !OUTDATED.contains(tag) && Some(*tag) != task);
-    tags.extend(has_gguf.then_some("gguf"));
-    tags.extend(metadata.contains_key("quantize.imatrix.entries_count").then_some("imatrix"));
+    tags.extend(formats);
+    let has_imatrix = library.is_none() && metadata.contains_key("quantize.imatrix.entries_count");
+    tags.extend(has_imatrix.then_some("imatrix"));
     // GGUF joins several licences with commas.
     let license = text("license").map(|it| Vec::from_iter(it.split(',')));
-    let entries: [(_, Json); 8] = [
+    let entries: [(_, Json); 9] = [
+        ("library_name", library.into()),
         ("license", license.map(|it| if it.len() == 1 { json!(it[0]) } else { json!(it) }).into()),
         ("license_name", text("license.name").into()),
         ("license_link", text("license.link").into()),
-        ("base_model", card.base_model.as_deref().into()),
-        ("base_model_relation", card.base_model.as_ref().map(|_| "quantized").into()),
+        ("base_model", base_model.into()),
+        (
+            "base_model_relation",
+            base_model.filter(|_| formats != ["safetensors"]).map(|_| "quantized").into(),
+        ),
         ("pipeline_tag", task.into()),
         ("language", list("languages").into()),
         ("tags", Vec::from_iter(tags).into()),

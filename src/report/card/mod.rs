@@ -8,10 +8,12 @@ use minijinja::{Environment, context};
 use super::catalogue::{Catalogue, ModelFile};
 use super::scores::plot;
 use super::{markdown, size};
-use crate::allocate::label_of;
 use crate::measure::scores::Evaluation;
 use crate::model::{Model, rotation};
+use crate::quant::Loader;
 use crate::transform::basis::TRANSFORMS;
+
+pub(crate) const NAME: &str = "README.md";
 
 pub(crate) struct Card {
     pub catalogue: Catalogue,
@@ -59,8 +61,7 @@ impl Card {
         let files = || rows.iter().map(|row| &row.0);
         let models = || files().filter(|it| !it.metadata.is_empty() && !is_projector(it));
         // The commands show Q4_K_M, or else the smallest.
-        let shown =
-            models().find(|it| label_of(&it.metadata) == Some("Q4_K_M")).or(models().next());
+        let shown = models().find(|it| it.label.as_deref() == Some("Q4_K_M")).or(models().next());
         let metadata = shown.map_or(&self.model.metadata, |it| &it.metadata);
         let name = shown.and_then(|it| it.text("general.name")).unwrap_or(self.model.name());
         let evaluation = rows.iter().find_map(|row| row.1.as_ref());
@@ -70,8 +71,11 @@ impl Card {
         };
         let is_pooled =
             self.model.tower().is_some_and(|it| it.is_ok_and(|it| it.pooling.is_some()));
+        let of_folders = files().filter_map(|it| Some(it.loader?.format()));
+        let formats = Vec::from_iter(shown.map(|_| "gguf").into_iter().chain(of_folders));
         let values = context! {
-            front_matter => front_matter::of(self, metadata, shown.is_some()),
+            front_matter => front_matter::of(&self.model, metadata, self.base_model.as_deref(), &formats, None),
+            folders => Vec::from_iter(files().filter_map(folder)),
             name,
             base_model => self.base_model.as_deref(),
             notes => self.notes.as_deref().map(str::trim),
@@ -80,7 +84,7 @@ impl Card {
             tokens => evaluation.map(|it| it.all.tokens),
             context => evaluation.map(|it| it.context),
             plot => self.plot.as_deref().map(|it| it.replace('<', "%3C").replace('>', "%3E")),
-            is_mixed => files().any(|it| it.is_mixed),
+            is_mixed => models().any(|it| it.is_mixed),
             is_transformed => any_key(|key| key == TRANSFORMS),
             is_rotated => any_key(rotation::is_key),
             is_pooled,
@@ -90,13 +94,47 @@ impl Card {
             projector => files().find(|it| is_projector(it)).map(|it| &*it.path),
             version => env!("CARGO_PKG_VERSION"),
         };
-        let mut environment = Environment::new();
-        environment.add_filter("text", |text: &str| markdown(text));
-        environment.add_filter("word", |word: &str| super::shell_word(word));
-        // A checkout with Windows line endings must give the same bytes.
-        let template = include_str!("card.md").replace("\r\n", "\n");
-        environment.render_str(&template, values).expect("the template is sound") + "\n"
+        render(include_str!("card.md"), values)
     }
+}
+
+/// The card inside a folder, which is a repository of its own on the Hub.
+pub(crate) fn of_folder(model: &Model, file: &ModelFile) -> String {
+    let (format, is_mlx) = (file.loader.map(Loader::format), file.loader == Some(Loader::Mlx));
+    let library = Some(if is_mlx { "mlx" } else { "transformers" });
+    let base_model = model.papers.repository.as_deref();
+    let values = context! {
+        front_matter => front_matter::of(model, &model.metadata, base_model, format.as_slice(), library),
+        name => model.name(),
+        base_model,
+        format,
+        label => file.label.as_deref(),
+        bits => format!("{:.2}", file.bits_per_weight),
+        is_transformed => model.metadata.contains_key(TRANSFORMS),
+        is_rotated => model.is_rotated_online(),
+        lacks_towers => is_mlx && model.has_towers(),
+        command => file.loader.map(command),
+        version => env!("CARGO_PKG_VERSION"),
+    };
+    render(include_str!("folder.md"), values)
+}
+
+/// What runs a folder, whose path follows it.
+fn command(loader: Loader) -> &'static str {
+    if loader == Loader::Mlx { "mlx_lm.chat --model" } else { "vllm serve" }
+}
+
+fn folder(file: &ModelFile) -> Option<minijinja::Value> {
+    Some(context! { command => command(file.loader?), path => &*file.path })
+}
+
+fn render(template: &str, values: minijinja::Value) -> String {
+    let mut environment = Environment::new();
+    environment.add_filter("text", |text: &str| markdown(text));
+    environment.add_filter("word", |word: &str| super::shell_word(word));
+    // A checkout with Windows line endings must give the same bytes.
+    let template = template.replace("\r\n", "\n");
+    environment.render_str(&template, values).expect("the template is sound") + "\n"
 }
 
 fn row((file, scores): &Row, texts: &[&str]) -> minijinja::Value {
@@ -108,7 +146,7 @@ fn row((file, scores): &Row, texts: &[&str]) -> minijinja::Value {
     context! {
         path => &*file.path,
         parts => file.parts,
-        label => label_of(&file.metadata),
+        label => file.label.as_deref(),
         size => size(file.bytes),
         bits => format!("{:.2}", file.bits_per_weight),
         kld => all.map(|it| format!("{:.4} ± {:.4}", it.kld, it.kld_stderr)),

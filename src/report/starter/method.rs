@@ -18,7 +18,8 @@ pub(super) struct Method {
     pub stages: Vec<String>,
     /// The input of `quantize`.
     pub last: &'static str,
-    pub evaluation: Option<String>,
+    /// The keys of `evaluate`, if it is to run.
+    evaluation: Option<String>,
     pub has_divergence: bool,
 }
 
@@ -85,14 +86,16 @@ impl Method {
             ));
         }
         let network = network.filter(|_| !wishes.is_fast);
-        let about = "Compares each size with the source, on another built-in text.";
         Ok(Self {
             stages,
             last,
-            evaluation: network
-                .as_ref()
-                .map(|_| stage(about, ["checked", "evaluate", "quantized"], &context)),
+            evaluation: network.as_ref().map(|_| context),
             has_divergence: network.is_some_and(|it| !it.is_pooled()),
         })
+    }
+
+    pub fn evaluation(&self, name: &str, input: &str) -> Option<String> {
+        let about = "Compares each size with the source, on another built-in text.";
+        Some(stage(about, [name, "evaluate", input], self.evaluation.as_ref()?))
     }
 }

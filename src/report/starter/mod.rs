@@ -5,6 +5,8 @@ mod outputs;
 mod subject;
 mod toml;
 
+use std::collections::BTreeMap;
+
 use self::toml::{comment, list, quoted, stage};
 use indexmap::IndexSet;
 use method::Method;
@@ -16,7 +18,7 @@ use crate::arch;
 use crate::error::{Fault, Result, fault};
 use crate::export;
 use crate::model::{Model, Tensor};
-use crate::quant::{Encoding, GgmlType};
+use crate::quant::{Encoding, GgmlType, Loader};
 
 /// What the user asks for.
 #[derive(Clone, Debug, Default)]
@@ -73,14 +75,17 @@ pub(crate) fn draft(wishes: &Wishes, place: &dyn Fn(&str) -> String) -> Result<D
     } else {
         let (mut obstacles, mut plot) = (Vec::new(), false);
         let sizes = if wishes.sizes.is_empty() { Sizes::usual(model) } else { sizes };
-        if !sizes.mixed.is_empty() {
+        if !(sizes.mixed.is_empty() && sizes.folders.is_empty()) {
             sections.extend(method.stages.clone());
+            plot = method.has_divergence;
+        }
+        if !sizes.mixed.is_empty() {
             let (quantize, variable) = mixed(model, &sizes.mixed, &method);
             let (release, refusals) =
                 outputs::encode(model, QUANTIZED, &format!("{stem}-${{{variable}}}"));
             sections.extend([quantize, release]);
-            sections.extend(method.evaluation.clone());
-            (obstacles, plot) = (refusals, method.has_divergence);
+            sections.extend(method.evaluation("checked", QUANTIZED[1]));
+            obstacles = refusals;
         }
         if !sizes.plain.is_empty() {
             let keys = format!(
@@ -91,8 +96,12 @@ pub(crate) fn draft(wishes: &Wishes, place: &dyn Fn(&str) -> String) -> Result<D
             sections.extend([stage("", [PLAIN[1], "quantize", "model"], &keys), release]);
             obstacles = refusals;
         }
+        for (&loader, presets) in &sizes.folders {
+            sections.extend(outputs::folders(model, loader, presets, &method, &stem)?);
+        }
         if obstacles.is_empty() {
             if model.has_towers()
+                && !(sizes.mixed.is_empty() && sizes.plain.is_empty())
                 && arch::of(&model.metadata).is_some_and(|it| it.projector.is_some())
             {
                 sections.extend(outputs::towers(&loading, &stem));
@@ -114,13 +123,18 @@ struct Sizes {
     mixed: Vec<String>,
     /// Floats, and the types of models that were trained in them. Any transform would harm those.
     plain: Vec<String>,
+    folders: BTreeMap<Loader, IndexSet<&'static str>>,
 }
 
 impl Sizes {
     fn of(given: &[String]) -> Result<Self> {
         let (mut mixed, mut plain) = (IndexSet::new(), IndexSet::new());
+        let mut folders = BTreeMap::<_, IndexSet<_>>::new();
         for size in given {
             match Aim::parse(size)? {
+                Aim::Preset(Preset { name, scheme: Some(scheme), .. }) => {
+                    folders.entry(scheme.loader).or_default().insert(*name)
+                }
                 Aim::Preset(preset) if !preset.gains_by_transforms() => {
                     plain.insert(preset.name.into())
                 }
@@ -128,7 +142,7 @@ impl Sizes {
                 Aim::Bytes(_) => mixed.insert(size.replace(' ', "")),
             };
         }
-        Ok(Self { mixed: mixed.into_iter().collect(), plain: plain.into_iter().collect() })
+        Ok(Self { mixed: mixed.into_iter().collect(), plain: plain.into_iter().collect(), folders })
     }
 
     /// Every block type needs rows that are a multiple of 32 wide.

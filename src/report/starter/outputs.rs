@@ -1,12 +1,17 @@
 //! The stages that write.
 
+use indexmap::IndexSet;
+
+use super::method::Method;
 use super::subject::Subject;
-use super::toml::{comment, quoted, stage};
+use super::toml::{comment, list, quoted, stage};
 use super::{Branch, Wishes};
-use crate::error::Fault;
+use crate::allocate::Limits;
+use crate::error::{Fault, Result};
 use crate::export;
 use crate::format::gguf;
 use crate::model::{self, Model};
+use crate::quant::Loader;
 
 /// Hugging Face takes no file above 50 GB.
 const SPLIT: &str = "split = \"48GB\"\n";
@@ -79,6 +84,27 @@ pub(super) fn unless_refused(
          recipe only measures the loss.\n\n{text}"
     )) + "\n"
         + &report
+}
+
+/// The stages that make a folder for each preset. Fails if the loader could not load them.
+pub(super) fn folders(
+    model: &Model,
+    loader: Loader,
+    presets: &IndexSet<&str>,
+    method: &Method,
+    stem: &str,
+) -> Result<Vec<String>> {
+    Limits::of(model, loader).map_err(|fault| fault.about(presets[0]))?;
+    let (name, about) =
+        if loader == Loader::Mlx { ("mlx", "For mlx-lm.") } else { ("vllm", "For vLLM.") };
+    let presets = list(&Vec::from_iter(presets));
+    let choosing = format!("for_each = {{ preset = {presets} }}\npreset = \"${{preset}}\"\n");
+    let writing = format!("format = \"{}\"\npath = \"{stem}-${{preset}}\"\n", loader.format());
+    let stages = [
+        stage(about, [name, "quantize", method.last], &choosing),
+        stage("", [&format!("{name}-release"), "encode", name], &writing),
+    ];
+    Ok(stages.into_iter().chain(method.evaluation(&format!("{name}-checked"), name)).collect())
 }
 
 /// `loading` has the keys that load the text model.

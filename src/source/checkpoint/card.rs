@@ -84,7 +84,7 @@ pub(super) fn describe(folder: &mut Folder, model: &mut Model) -> Result<()> {
         let all = names.map(|name| texts(&card[name])).concat();
         (!all.is_empty()).then(|| set(key, Array::strings(all).into()));
     }
-    let mut papers = Papers { task: texts(&card["pipeline_tag"]).pop(), licences: Vec::new() };
+    let mut papers = Papers { task: texts(&card["pipeline_tag"]).pop(), ..Papers::default() };
     for name in folder.list("", "").into_iter().filter(|name| is_licence(name)) {
         if !folder.list(&name, "").is_empty() {
             continue;

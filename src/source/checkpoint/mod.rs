@@ -2,6 +2,7 @@
 
 mod bare;
 mod card;
+pub(super) mod companions;
 mod general;
 mod head;
 mod header_keys;

@@ -24,6 +24,10 @@ const BUFFERS: &[&str] = &[
 /// classifier, and SigLIP's.
 const UNREAD: &[&str] = &["pooler.dense.", "vision_model.head.", "vision_tower.head."];
 
+fn is_unread(name: &str) -> bool {
+    UNREAD.iter().any(|part| name.contains(part))
+}
+
 fn quoted(names: Vec<&String>) -> Vec<String> {
     names.into_iter().map(|name| format!("`{name}`")).collect()
 }
@@ -31,7 +35,6 @@ fn quoted(names: Vec<&String>) -> Vec<String> {
 impl Converter<'_> {
     fn rest(&self) -> impl Iterator<Item = &String> {
         let is_buffer = |name: &str| BUFFERS.iter().any(|end| name.ends_with(end));
-        let is_unread = |name: &str| UNREAD.iter().any(|part| name.contains(part));
         self.parts
             .keys()
             .filter(move |it| !self.used.contains(*it) && !is_buffer(it) && !is_unread(it))
@@ -55,15 +58,16 @@ impl Converter<'_> {
         // When weights are missing, the unused tensors may be those weights under other names.
         let (extra, unknown) =
             rest.into_iter().partition(|name| self.absent.is_empty() && is_extra(name));
-        let in_towers: Vec<_> =
-            in_towers.into_iter().map(|name| Tensor::new(name, self.parts[name].clone())).collect();
+        let unread = self.parts.keys().filter(|it| is_unread(it) && !self.used.contains(*it));
+        let kept = in_towers.into_iter().chain(unread);
+        let kept = Vec::from_iter(kept.map(|name| Tensor::new(name, self.parts[name].clone())));
         let [extra, unknown] = [extra, unknown].map(quoted);
         self.check(&unknown)?;
         if !extra.is_empty() {
             let names = some_of(&extra);
             self.warnings.push(fault!("left out, since not part of the text model: {names}"));
         }
-        self.model.unconverted.extend(in_towers);
+        self.model.unconverted.extend(kept);
         Ok(())
     }
 

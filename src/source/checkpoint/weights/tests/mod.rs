@@ -30,7 +30,7 @@ impl File {
         let entries = self.0.iter().map(|(name, (dtype, extents, _))| {
             (name.clone(), Shape::new(extents.clone()).unwrap(), *dtype)
         });
-        let header = Header::lay_out(BTreeMap::new(), entries);
+        let header = Header::lay_out(BTreeMap::new(), [Vec::from_iter(entries)]);
         let mut bytes = header.to_bytes();
         let start = bytes.len();
         bytes.resize(header.file_bytes(), 0);

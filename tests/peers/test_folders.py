@@ -1,0 +1,212 @@
+"""Folders in compressed-tensors, MLX and floats, as transformers and mlx-lm run them.
+
+Each is compared with the same quantized weights as F32, so that a wrong layout is not lost in the rounding error.
+"""
+
+import json
+
+import checkpoints
+import numpy as np
+import published
+import pytest
+import torch
+import transformers
+import vllm_rules
+from checkpoints import MODELS, TOKENS, worst_error
+from compressed_tensors.compressors import BaseCompressor
+from compressed_tensors.quantization import QuantizationScheme
+
+# isort: split
+# MLX comes after torch, so that the newer libstdc++ is loaded.
+import mlx.core as mx
+import mlx_lm
+
+VLLM = ["W4A16", "W4A16_ASYM", "W8A16", "FP8_DYNAMIC", "FP8_BLOCK", "NVFP4A16", "MXFP4A16"]
+MLX = ["MLX_2BIT", "MLX_3BIT", "MLX_4BIT", "MLX_5BIT", "MLX_6BIT", "MLX_8BIT", "MLX_MXFP4"]
+
+# A dense, an expert and a hybrid model, wide enough for every group and block.
+WIDE = dict(hidden_size=256, intermediate_size=384)
+HYBRID = dict(linear_key_head_dim=128, linear_value_head_dim=128, linear_num_value_heads=4, head_dim=64)
+KINDS = {
+    "llama3": WIDE | dict(head_dim=256),
+    "qwen3moe": WIDE | dict(head_dim=64, moe_intermediate_size=128),
+    "qwen35": dict(text_config=MODELS["qwen35"][2]["text_config"] | WIDE | HYBRID | dict(
+        rope_parameters=dict(rope_type="default", rope_theta=1e3, mrope_section=[3, 3, 2], partial_rotary_factor=0.25))),
+}  # fmt: skip
+
+
+def recipe(source, format, quantize, calibrated=True, more=""):
+    text = f"""version = 1
+        [stages]
+        model = {{ kind = "load", source = {json.dumps(str(source))} }}
+        quantized = {{ kind = "quantize", input = "{"equalized" if calibrated else "model"}", {quantize} }}
+        folder = {{ kind = "encode", input = "quantized", format = "{format}", path = "folder", split = "150KB" }}
+        exact = {{ kind = "encode", input = "quantized", format = "safetensors", path = "exact/" }}
+        {more}
+    """
+    if calibrated:
+        text += """
+            calibrated = { kind = "calibrate", input = "model", context = 160, chunks = 2 }
+            equalized = { kind = "equalize", input = "calibrated", strength = 0.3 }
+        """
+    return text
+
+
+def in_transformers(folder, dtype=torch.float32):
+    config = transformers.AutoConfig.from_pretrained(folder)
+    model, report = checkpoints.auto_class(config).from_pretrained(
+        folder, dtype=dtype, attn_implementation="eager", output_loading_info=True
+    )
+    assert not any(report.values())
+    return model
+
+
+def logits(folder):
+    model = in_transformers(folder)
+    # FP4 is unpacked to BF16, whatever the model's type.
+    with torch.no_grad():
+        if hasattr(model, "hf_quantizer"):
+            model.hf_quantizer.compressor.decompress_model(model)
+        return checkpoints.transformers_logits(model.float())
+
+
+def mlx_logits(folder, tokens=TOKENS):
+    model, _ = mlx_lm.load(folder)
+    model.set_dtype(mx.float32)
+    return np.array(model(mx.array([list(map(int, tokens))]))[0])
+
+
+def unpacked(folder):
+    """Each weight as the compressed-tensors package decodes it."""
+    config, tensors = vllm_rules.read(folder)
+    config = config["quantization_config"]
+    for module in [it.removesuffix(".weight_scale") for it in tensors if it.endswith(".weight_scale")]:
+        scheme = QuantizationScheme.model_validate(config["config_groups"][vllm_rules.group_of(module, config)])
+        own = {it.rpartition(".")[2]: tensors.pop(it) for it in list(tensors) if it.startswith(f"{module}.weight")}
+        if own["weight_scale"].dtype == torch.bfloat16:
+            own["weight_scale"] = own["weight_scale"].float()
+        compressor = BaseCompressor.get_value_from_registry(scheme.format)
+        tensors[f"{module}.weight"] = compressor.decompress(own, scheme)["weight"]
+    return tensors
+
+
+def assert_same_weights(out):
+    found, expected = unpacked(out / "folder"), vllm_rules.read(out / "exact")[1]
+    for name in [it for it in expected if it not in found]:
+        stack, (experts, part) = expected.pop(name), stacked(name)
+        parts = ["gate_proj", "up_proj"] if part == "gate_up_proj" else [part]
+        for number, matrix in enumerate(stack):
+            halves = zip(parts, matrix.chunk(len(parts)), strict=True)
+            expected |= {f"{experts}.{number}.{part}.weight": half for part, half in halves}
+    assert found.keys() == expected.keys()
+    assert [it for it in found if not torch.allclose(found[it].float(), expected[it].float(), 1e-6, 1e-7)] == []
+
+
+def stacked(name):
+    for old, new in [("input_linear.weight", "gate_up_proj"), ("output_linear.weight", "down_proj")]:
+        name = name.replace(old, f"experts.{new}")
+    return name.rsplit(".", 1)
+
+
+@pytest.fixture(scope="module", params=KINDS)
+def wide(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    checkpoints.save(request.param, folder, KINDS[request.param])
+    return request.param, folder
+
+
+@pytest.mark.parametrize("preset", VLLM)
+def test_each_scheme_loads_in_transformers_and_keeps_vllms_rules(wide, preset, run_recipe):
+    name, source = wide
+    out = run_recipe(recipe(source, "compressed-tensors", f'preset = "{preset}", fallback = "error"'))
+    assert vllm_rules.check(out / "folder")["group_0"] >= 12
+    assert_same_weights(out)
+    if name == "qwen3moe" and preset in ("W4A16_ASYM", "FP8_BLOCK", "NVFP4A16"):
+        return  # transformers unpacks experts without their zero points, blocks or global scales.
+    if not preset.startswith("FP8"):
+        assert worst_error(logits(out / "folder"), logits(out / "exact")) < 1e-3
+    model = in_transformers(out / "folder", "auto")
+    assert model.generate(torch.tensor([TOKENS[:4]]), min_new_tokens=2, max_new_tokens=2).shape == (1, 6)
+
+
+@pytest.mark.parametrize("preset", MLX)
+def test_each_mlx_preset_runs_in_mlx_lm(wide, preset, run_recipe):
+    out = run_recipe(recipe(wide[1], "mlx", f'preset = "{preset}", fallback = "error"'))
+    assert worst_error(mlx_logits(out / "folder"), logits(out / "exact")) < 2e-2
+    assert len(list(mlx_lm.stream_generate(*mlx_lm.load(out / "folder"), TOKENS[:4], max_tokens=2))) > 0
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def saved(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    checkpoints.save(request.param, folder)
+    return request.param, folder
+
+
+NOT_COMPRESSED = {"gpt2": "Conv1D", "gpt-oss": "layouts of its own", "deepseek4": "published FP8 and FP4"}
+# transformers takes their experts only as stacks of floats.
+ONLY_IN_VLLM = ["qwen3vlmoe", "gemma4-moe", "granitemoe", "granitehybrid"]
+NOT_IN_MLX = dict.fromkeys(["qwen4exp", "glm5-next", "deepseek4"], "mlx-lm does not know") | {"glm-dsa": "indexer"}
+
+
+def test_each_architecture_as_compressed_tensors(saved, run_recipe):
+    name, source = saved
+    text = recipe(source, "compressed-tensors", 'preset = "W4A16"')
+    if name in NOT_COMPRESSED:
+        with pytest.raises(RuntimeError, match=NOT_COMPRESSED[name]):
+            run_recipe(text)
+        return
+    out = run_recipe(text)
+    assert vllm_rules.check(out / "folder").keys() - {None}
+    if name in ONLY_IN_VLLM:
+        assert_same_weights(out)
+    else:
+        assert worst_error(logits(out / "folder"), logits(out / "exact")) < 1e-3
+
+
+def test_each_architecture_in_mlx(saved, run_recipe):
+    name, source = saved
+    text = recipe(source, "mlx", 'preset = "MLX_4BIT"')
+    if name in NOT_IN_MLX:
+        with pytest.raises(RuntimeError, match=NOT_IN_MLX[name]):
+            run_recipe(text)
+        return
+    out = run_recipe(text)
+    # mlx-lm has no sliding window for Gemma 2.
+    length = 16 if name == "gemma2" else len(TOKENS)
+    assert worst_error(mlx_logits(out / "folder")[:length], logits(out / "exact")[:length]) < 2e-2
+
+
+@pytest.mark.parametrize("name", sorted(published.RESPELL.keys() - NOT_IN_MLX.keys()))
+def test_published_spellings_give_the_same_mlx_model(name, run_recipe, tmp_path):
+    expected = checkpoints.save(name, tmp_path / "saved")
+    source = published.respell(name, tmp_path / "saved", tmp_path / "published")
+    text = recipe(source, "mlx", 'preset = "MLX_8BIT"', calibrated=False)
+    out = run_recipe(text, "--only", "folder")
+    assert checkpoints.relative_error(mlx_logits(out / "folder"), expected) < 0.1
+    if name == "gpt-oss":
+        quantization = json.loads((out / "folder/config.json").read_text())["quantization"]
+        assert quantization["model.layers.0.mlp.experts.down_proj"]["mode"] == "mxfp4"
+
+
+@pytest.mark.parametrize("format", ["compressed-tensors", "mlx"])
+def test_a_target_chooses_a_mix_that_loads(wide, format, run_recipe):
+    out = run_recipe(recipe(wide[1], format, "target = { bpw = 7 }"))
+    config = json.loads((out / "folder/config.json").read_text())["quantization_config"]
+    if format == "mlx":
+        assert len(config) > 3
+        found = mlx_logits(out / "folder")
+    else:
+        assert len(vllm_rules.check(out / "folder")) > 2
+        found = logits(out / "folder")
+    assert worst_error(found, logits(out / "exact")) < 2e-2
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen35", "gemma3", "mixtral"])
+def test_a_float_folder_is_a_whole_checkpoint(name, run_recipe, tmp_path):
+    expected = checkpoints.save(name, tmp_path / "hf")
+    out = run_recipe(recipe("hf", "safetensors", 'type = "F32"'))
+    assert worst_error(logits(out / "folder"), expected) < 1e-4
+    ours, theirs = (transformers.AutoTokenizer.from_pretrained(it) for it in (out / "folder", tmp_path / "hf"))
+    chat = [dict(role="user", content="Hello there")]
+    assert ours.apply_chat_template(chat) == theirs.apply_chat_template(chat)
