@@ -121,6 +121,9 @@ fn keys(keys: &mut Keys<'_>) -> Result<()> {
         keys.experts("num_experts")?;
         keys.copy_counts(&[("expert_feed_forward_length", "moe_intermediate_size")])?;
         keys.in_blocks("ffn_gate_inp", |_| true)?;
+        // Quantized checkpoints have a module for each expert, with gate and up apart.
+        let is_apart = keys.checkpoint.tensors.keys().any(|name| name.contains(".experts.0."));
+        keys.in_blocks("ffn_gate_exps", |_| is_apart)?;
     }
     if config.text("use_bidirectional_attention") == Some("all") {
         keys.assume("use_bidirectional_attention", json!("vision"));

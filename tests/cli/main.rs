@@ -9,6 +9,7 @@ mod corrections;
 mod damage;
 mod evaluate;
 mod feedback;
+mod folders;
 mod gguf_output;
 mod importance;
 mod init;

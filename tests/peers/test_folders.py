@@ -7,6 +7,7 @@ import json
 
 import checkpoints
 import numpy as np
+import peers
 import published
 import pytest
 import torch
@@ -62,12 +63,18 @@ def in_transformers(folder, dtype=torch.float32):
 
 
 def logits(folder):
-    model = in_transformers(folder)
-    # FP4 is unpacked to BF16, whatever the model's type.
-    with torch.no_grad():
-        if hasattr(model, "hf_quantizer"):
-            model.hf_quantizer.compressor.decompress_model(model)
-        return checkpoints.transformers_logits(model.float())
+    return checkpoints.transformers_logits(in_transformers(folder))
+
+
+@torch.no_grad()
+def error_in_transformers(out):
+    found, expected = in_transformers(out / "folder"), in_transformers(out / "exact")
+    found.hf_quantizer.compressor.decompress_model(found)
+    # It unpacks FP4 and experts to BF16, whatever the model's type.
+    for name, parameter in expected.named_parameters():
+        if ".experts." in name and expected.config.model_type != "llama4_text":
+            parameter.copy_(parameter.bfloat16())
+    return worst_error(*map(checkpoints.transformers_logits, [torch.nn.Module.float(found), expected]))
 
 
 def mlx_logits(folder, tokens=TOKENS):
@@ -124,7 +131,7 @@ def test_each_scheme_loads_in_transformers_and_keeps_vllms_rules(wide, preset, r
     if name == "qwen3moe" and preset in ("W4A16_ASYM", "FP8_BLOCK", "NVFP4A16"):
         return  # transformers unpacks experts without their zero points, blocks or global scales.
     if not preset.startswith("FP8"):
-        assert worst_error(logits(out / "folder"), logits(out / "exact")) < 1e-3
+        assert error_in_transformers(out) < 1e-3
     model = in_transformers(out / "folder", "auto")
     assert model.generate(torch.tensor([TOKENS[:4]]), min_new_tokens=2, max_new_tokens=2).shape == (1, 6)
 
@@ -133,7 +140,7 @@ def test_each_scheme_loads_in_transformers_and_keeps_vllms_rules(wide, preset, r
 def test_each_mlx_preset_runs_in_mlx_lm(wide, preset, run_recipe):
     out = run_recipe(recipe(wide[1], "mlx", f'preset = "{preset}", fallback = "error"'))
     assert worst_error(mlx_logits(out / "folder"), logits(out / "exact")) < 2e-2
-    assert len(list(mlx_lm.stream_generate(*mlx_lm.load(out / "folder"), TOKENS[:4], max_tokens=2))) > 0
+    assert len(list(mlx_lm.stream_generate(*mlx_lm.load(out / "folder"), "Hello", max_tokens=2))) > 0
 
 
 @pytest.fixture(scope="module", params=MODELS)
@@ -144,8 +151,9 @@ def saved(request, tmp_path_factory):
 
 
 NOT_COMPRESSED = {"gpt2": "Conv1D", "gpt-oss": "layouts of its own", "deepseek4": "published FP8 and FP4"}
-# transformers takes their experts only as stacks of floats.
-ONLY_IN_VLLM = ["qwen3vlmoe", "gemma4-moe", "granitemoe", "granitehybrid"]
+# transformers takes the experts of the first four only as stacks of floats. In the others it loses float tensors that
+# it joins while loading.
+ONLY_IN_VLLM = ["qwen3vlmoe", "gemma4-moe", "granitemoe", "granitehybrid", "qwen4exp", "glm5-next"]
 NOT_IN_MLX = dict.fromkeys(["qwen4exp", "glm5-next", "deepseek4"], "mlx-lm does not know") | {"glm-dsa": "indexer"}
 
 
@@ -161,7 +169,7 @@ def test_each_architecture_as_compressed_tensors(saved, run_recipe):
     if name in ONLY_IN_VLLM:
         assert_same_weights(out)
     else:
-        assert worst_error(logits(out / "folder"), logits(out / "exact")) < 1e-3
+        assert error_in_transformers(out) < 1e-3
 
 
 def test_each_architecture_in_mlx(saved, run_recipe):
@@ -181,12 +189,16 @@ def test_each_architecture_in_mlx(saved, run_recipe):
 def test_published_spellings_give_the_same_mlx_model(name, run_recipe, tmp_path):
     expected = checkpoints.save(name, tmp_path / "saved")
     source = published.respell(name, tmp_path / "saved", tmp_path / "published")
-    text = recipe(source, "mlx", 'preset = "MLX_8BIT"', calibrated=False)
-    out = run_recipe(text, "--only", "folder")
-    assert checkpoints.relative_error(mlx_logits(out / "folder"), expected) < 0.1
+
+    def run(source):
+        return run_recipe(recipe(source, "mlx", 'preset = "MLX_8BIT"', calibrated=False), "--only", "folder") / "folder"
+
     if name == "gpt-oss":
-        quantization = json.loads((out / "folder/config.json").read_text())["quantization"]
+        quantization = json.loads((run(source) / "config.json").read_text())["quantization"]
         assert quantization["model.layers.0.mlp.experts.down_proj"]["mode"] == "mxfp4"
+        assert checkpoints.relative_error(mlx_logits(run(source)), expected) < 0.1
+    else:
+        assert worst_error(mlx_logits(run(source)), mlx_logits(run(tmp_path / "saved"))) < 1e-4
 
 
 @pytest.mark.parametrize("format", ["compressed-tensors", "mlx"])
@@ -195,11 +207,41 @@ def test_a_target_chooses_a_mix_that_loads(wide, format, run_recipe):
     config = json.loads((out / "folder/config.json").read_text())["quantization_config"]
     if format == "mlx":
         assert len(config) > 3
-        found = mlx_logits(out / "folder")
+        assert worst_error(mlx_logits(out / "folder"), logits(out / "exact")) < 2e-2
     else:
         assert len(vllm_rules.check(out / "folder")) > 2
-        found = logits(out / "folder")
-    assert worst_error(found, logits(out / "exact")) < 2e-2
+        assert error_in_transformers(out) < 1e-3
+
+
+def test_the_shipped_recipe_writes_all_three(pipe, tmp_path):
+    checkpoints.save("llama3", tmp_path / "hf", WIDE)
+    shipped = peers.ROOT / "pipelines/every-runtime.toml"
+    peers.run(pipe, "run", shipped, "--set=model=hf", "--set=name=tiny", "--set=chunks=2", cwd=tmp_path)
+    out = tmp_path / "dist"
+    found = [checkpoints.llama_cpp_logits(out / "tiny-Q4_K_M.gguf"), logits(out / "tiny-W4A16")]
+    for each in [*found, mlx_logits(out / "tiny-MLX_4BIT")]:
+        assert np.corrcoef(each.ravel(), logits(tmp_path / "hf").ravel())[0, 1] > 0.5
+
+
+@pytest.mark.parametrize("preset", ["W4A16", "FP8_DYNAMIC", "FP8_BLOCK", "MLX_4BIT"])
+def test_evaluate_gives_the_runtimes_divergence(preset, run_recipe, tmp_path):
+    checkpoints.save("llama3", tmp_path / "hf", WIDE)
+    text = "\n".join(checkpoints.TEXT)
+    (tmp_path / "text.txt").write_text(text)
+    scores = 'j = { kind = "evaluate", input = "quantized", text = "text.txt", context = 64, chunks = 24, json = "j" }'
+    format = "mlx" if preset in MLX else "compressed-tensors"
+    out = run_recipe(recipe("hf", format, f'preset = "{preset}"', more=scores))
+    tokens = transformers.AutoTokenizer.from_pretrained(tmp_path / "hf")(text)["input_ids"]
+    chunks = torch.tensor(tokens[: 24 * 64]).view(24, 64)
+    chunks[:, 0] = tokens[0]
+    with torch.no_grad():
+        expected = in_transformers(tmp_path / "hf")(chunks).logits
+        if preset in MLX:
+            found = torch.tensor(np.array([mlx_logits(out / "folder", it) for it in chunks]))
+        else:
+            found = in_transformers(out / "folder")(chunks).logits
+    p, q = (it[:, 32:63].log_softmax(-1) for it in (expected, found))
+    assert json.loads((out / "j").read_text())["kld"] == pytest.approx((p.exp() * (p - q)).sum(-1).mean(), rel=0.1)
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen35", "gemma3", "mixtral"])

@@ -45,14 +45,18 @@ impl Mlx {
     fn fill_in(&self, text: &mut Table) -> Result<()> {
         let parse = |json| serde_json::from_str::<Table>(json).expect("defaults are a JSON object");
         let (usual, config) = (parse(self.architecture.defaults), &self.config);
-        let aliased = self.architecture.aliases.iter().map(|it| it.0);
+        let aliased =
+            self.architecture.aliases.iter().filter(|it| config.get(it.1).is_some()).map(|it| it.0);
         for key in usual.keys().map(String::as_str).chain(aliased).chain(["vocab_size"]) {
             if !text.contains_key(key) {
                 copy(text, config, &[key]);
             }
         }
-        if self.architecture.aliases.iter().any(|it| it.1 == "num_experts") {
-            text.insert("num_experts".into(), config.count("num_local_experts")?.into());
+        if let Some(experts) = config
+            .get("num_local_experts")
+            .filter(|_| self.architecture.aliases.iter().any(|it| it.1 == "num_experts"))
+        {
+            text.insert("num_experts".into(), experts.clone());
         }
         for (key, value) in parse(self.family.defaults) {
             text.entry(key).or_insert(value);

@@ -67,8 +67,8 @@ impl Vllm {
 
     /// What a config lists for the module of a weight. transformers and vLLM rename the modules of
     /// some checkpoints, each in its own way, and a pattern serves both.
-    pub fn target(weight: &str) -> Option<String> {
-        let whole = |words: &str| Some(format!(r"re:(.*\.)?{words}\..*"));
+    pub fn target(weight: &str, has_towers: bool) -> Option<String> {
+        let whole = |words: &str| Some(format!(r"re:(.*\.)?{words}(\..*)?$"));
         if let Some(word) = weight.split('.').find(|it| towers::holds(it) || *it == "mtp") {
             return whole(word);
         }
@@ -81,7 +81,9 @@ impl Vllm {
                 whole(&format!(r"{}\.(.*\.)?experts", words[at..at + 2].join(r"\.")))
             }
             _ if module == weight || Role::of(weight) == Role::Embedding => None,
-            _ if module.starts_with("model.layers.") || words.len() == 1 => Some(module.into()),
+            _ if module.starts_with("model.layers.") && !has_towers || words.len() == 1 => {
+                Some(module.into())
+            }
             _ => Some(format!(
                 r"re:(.*\.)?{}$",
                 words[block.unwrap_or(words.len() - 1)..].join(r"\.")

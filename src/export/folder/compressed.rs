@@ -33,13 +33,16 @@ impl Exporter for CompressedTensors {
     fn export(&self, model: &Model, export: &mut Export<'_>) -> Result<()> {
         let limit = size_limit(self.split.as_deref())?;
         super::export(model, Loader::Vllm, limit, export, |mut config, groups, _| {
-            config.insert("quantization_config".into(), quantization_config(groups));
+            config.insert(
+                "quantization_config".into(),
+                quantization_config(groups, model.has_towers()),
+            );
             Ok(config)
         })
     }
 }
 
-fn quantization_config(groups: &[Group<'_>]) -> Value {
+fn quantization_config(groups: &[Group<'_>], has_towers: bool) -> Value {
     let mut targets = IndexMap::<String, (Scheme, IndexSet<String>)>::new();
     let mut ignore = IndexSet::from([Vllm::head().to_owned()]);
     // transformers unpacks experts by the first group with a pattern that mentions them.
@@ -49,7 +52,7 @@ fn quantization_config(groups: &[Group<'_>]) -> Value {
             &mut targets.entry(it.to_string()).or_insert((it, IndexSet::new())).1
         });
         let matrices = group.parts().iter().filter(|(_, shape)| shape.extents().len() > 1);
-        list.extend(matrices.filter_map(|(name, _)| Vllm::target(name)));
+        list.extend(matrices.filter_map(|(name, _)| Vllm::target(name, has_towers)));
     }
     let formats = IndexSet::<_>::from_iter(targets.values().map(|it| format(it.0)));
     let is_uniform = targets.len() == 1;
