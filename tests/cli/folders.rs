@@ -194,7 +194,8 @@ fn a_float_folder_states_its_type_and_may_be_the_output_folder() {
 fn one_command_makes_all_three_formats() {
     let project = Checkpoint::llama().project();
     let done = project.pipe(&["quantize", "hf", "Q8_0", "W4A16", "mlx_4bit", "--name", "Tiny"]).succeeds();
-    done.says(&["--exclude 'Tiny-MLX_4BIT/*'", "hf upload Tiny-W4A16 dist/Tiny-W4A16 ."]);
+    let lines = ["--exclude 'Tiny-MLX_4BIT/*'", "hf upload Tiny-W4A16 dist/Tiny-W4A16 ."];
+    assert!(lines.iter().all(|it| done.stdout.contains(it)), "{}", done.stdout);
     let text = |name| String::from_utf8(project.read(name)).unwrap();
     let card = text("dist/README.md");
     assert!(card.contains("vllm serve ./Tiny-W4A16/") && card.contains("Tiny-Q8_0.gguf"), "{card}");

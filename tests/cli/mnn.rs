@@ -179,7 +179,7 @@ fn what_mnn_cannot_hold_or_would_misread_is_refused_when_planning() {
         ("model.mnn", "type = 'Q8_0'", MNN, "`square.weight`: MNN's low-memory mode would misread"),
         ("model.mnn", &format!("{GRID}\nfallback = 'error'"), MNN, "do not divide the rows of 19"),
         ("model.mnn", "", gguf, "no runtime could load this GGUF"),
-        ("model.mnn", "", &format!("{MNN}\nsplit = '1GB'"), "only to `format = \"gguf\"`"),
+        ("model.mnn", "", &format!("{MNN}\nsplit = '1GB'"), "only to the formats `gguf`"),
         ("model.mnn", "type = { bits = 9 }", MNN, "bits"),
         (
             "model.gguf",
