@@ -13,10 +13,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+# torch comes first, so that the newer libstdc++ is loaded.
+import torch
+
+# isort: split
 import llama_cpp
 import numpy as np
 import peers
-import torch
 import transformers
 from divergence import CHUNK, SCORED, by_chunk, paired_ratio
 from speed import measure
@@ -29,7 +32,7 @@ vars = {{ model = "" }}
 
 [stages]
 model = {{ kind = "load", source = "${{model}}" }}
-calibrated = {{ kind = "calibrate", input = "model", covariance = true{text} }}
+calibrated = {{ kind = "calibrate", input = "model", covariance = true, {keys} }}
 equalized = {{ kind = "equalize", input = "calibrated" }}
 quantized = {{ kind = "quantize", input = "equalized", preset = "{preset}" }}
 release = {{ kind = "encode", input = "quantized", format = "{format}", path = "ours" }}
@@ -72,8 +75,8 @@ def weight_bytes(folder: Path) -> int:
 
 def their_command(preset: str, source: Path, out: Path, text: Path, chunks: int) -> list[object]:
     if preset.startswith("MLX"):
-        return [peers.PYTHON, "-m", "mlx_lm", "convert", "--hf-path", source, "--mlx-path", out, "-q",
-                "--q-bits", preset[4]]
+        script = "import torch; from mlx_lm.convert import main; main()"
+        return [peers.PYTHON, "-c", script, "--hf-path", source, "--mlx-path", out, "-q", "--q-bits", preset[4]]
     if not COMPRESSOR.exists():
         peers.run(peers.PYTHON, "-m", "venv", "--system-site-packages", COMPRESSOR.parent.parent)
         peers.run(COMPRESSOR, "-m", "pip", "install", "llmcompressor==0.15.0")
@@ -88,21 +91,26 @@ def main() -> None:
     parser.add_argument("--chunks", type=int, default=16, help="of each text")
     parser.add_argument("--calibration", type=Path, required=True, help="the text that both calibrate on")
     parser.add_argument("--calibration-chunks", type=int, default=32)
-    parser.add_argument("--built-in", action="store_true", help="let pipe calibrate on its own text instead")
+    parser.add_argument("--no-gradients", action="store_true", help="feed errors back along rows alone, as GPTQ does")
+    parser.add_argument("--resume", action="store_true", help="keep the folders that an earlier run finished")
     args = parser.parse_args()
     pipe, fixture = peers.build_pipe(), peers.fixture(args.model, args.calibration)
     source, text, root = fixture / "hf", args.calibration.resolve(), fixture / "folders"
-    shutil.rmtree(root, ignore_errors=True)
+    if not args.resume:
+        shutil.rmtree(root, ignore_errors=True)
     # The presets share one calibration, so only the first one's time includes it.
     os.environ["PIPE_CACHE"] = str(root / "cache")
 
     for preset in args.presets:
         folder = root / preset
-        folder.mkdir(parents=True)
+        if (folder / "theirs").exists():
+            continue
+        folder.mkdir(parents=True, exist_ok=True)
         (folder / "evaluation.txt").write_bytes(args.text[0].content)
-        own = "" if args.built_in else f", text = {json.dumps(str(text))}, chunks = {args.calibration_chunks}"
+        gradients = json.dumps(not args.no_gradients)
+        own = f"text = {json.dumps(str(text))}, chunks = {args.calibration_chunks}, gradients = {gradients}"
         kind = "mlx" if preset.startswith("MLX") else "compressed-tensors"
-        keys = dict(text=own, preset=preset, format=kind, evaluation='"evaluation.txt"', chunks=args.chunks)
+        keys = dict(keys=own, preset=preset, format=kind, evaluation='"evaluation.txt"', chunks=args.chunks)
         (folder / "recipe.toml").write_text(RECIPE.format(**keys))
         run: list[object] = [pipe, "run", folder / "recipe.toml", f"--set=model={source}", "--out", folder]
         ours, _ = measure([*run, "--only", "release"])
@@ -123,7 +131,7 @@ def main() -> None:
         ratios = [paired_ratio(*pair) for pair in zip(*found, strict=True)]
         cells = (f"{it.name} {peer.mean():.5f}; {ratio:.3f} ± {error:.3f}"
                  for it, peer, (ratio, error) in zip(args.text, found[1], ratios, strict=True))
-        print(preset, *cells, f"mean {np.mean([it[0] for it in ratios]):.3f}", sep=" | ")
+        print(preset, *cells, f"mean {np.mean([it[0] for it in ratios]):.3f}", sep=" | ", flush=True)
         stated = json.loads((root / preset / "scores.json").read_text())["kld"]
         print(f"{preset}: evaluate gives {stated:.5f}, and the runtime {found[0][0].mean():.5f}", flush=True)
 

@@ -56,10 +56,11 @@ impl Calibration {
         has_covariance: bool,
         has_gradients: bool,
     ) -> Self {
-        let key = format!("{name}-{has_covariance}");
-        let statistics = Arc::new(Statistics::new(network, &batch, &key, has_covariance));
-        let dampings = damping::task(statistics.clone(), &name);
-        let factors = factor::task(statistics.clone(), dampings.clone(), &name);
+        let key = format!("{name}-{has_covariance}-{}", has_covariance && has_gradients);
+        let statistics =
+            Arc::new(Statistics::new(network, &batch, &key, has_covariance, has_gradients));
+        let dampings = damping::task(statistics.clone(), &key);
+        let factors = factor::task(statistics.clone(), dampings.clone(), &key);
         Self { statistics, batch, name, dampings, factors, has_gradients }
     }
 

@@ -7,6 +7,7 @@
 //! accumulates over many similar tokens.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::sync::Arc;
 
 use rayon::prelude::*;
@@ -15,7 +16,7 @@ use super::split::Uses;
 use super::tally::{SAMPLES, Tally, output_spans};
 use crate::autograd::{Matmul, Record};
 use crate::error::Result;
-use crate::flow::{Measurement, TaskContext};
+use crate::flow::{Carry, Measurement, TaskContext};
 use crate::numeric::functions::{dot, softmax};
 use crate::numeric::matrix::{Matrix, stretches};
 use crate::numeric::random::Random;
@@ -64,66 +65,81 @@ pub(super) fn task(
         SAMPLES * network.model.tensors[index].shape().width()
             + outputs.map_or(0, |it| it.length() + SAMPLES * it.width)
     };
-    // Each block's states make way for its results.
-    spec.disk +=
-        (network.layers() * spec.disk).max(4 * network.matrices().map(numbers).sum::<usize>());
+    // Each block's states make way for its results. A checkpoint is replaced once the next is whole.
+    let results = 4 * network.matrices().map(numbers).sum::<usize>();
+    spec.disk = 2 * spec.disk + (network.layers() * spec.disk).max(results);
     (spec.cost, spec.memory) = (3.5 * spec.cost, 2 * spec.memory);
     spec.task(move |context| measure(&network, &batch, &uses, context))
 }
 
 /// Uses gradient checkpointing: the forward pass saves each block's input, and the backward pass
-/// runs each block again from it.
+/// runs each block again from it. The parts are the blocks, the head, and the blocks in reverse.
+/// They pass on each sequence's states, and from the head on its gradient.
 fn measure(
     network: &Network,
     batch: &Batch,
     uses: &[Uses],
     context: &TaskContext<'_>,
 ) -> Result<Sensitivities> {
-    let layers = network.layers();
-    let progress = |steps: f64| (context.progress)(steps / (3 * layers + 1) as f64);
-    let mut states = network.embed(batch)?;
-    for layer in 0..layers {
-        let values = states.iter().map(|state| &state.values[..]);
-        context.write_floats(&format!("states-{layer}"), values)?;
-        network.advance(layer, &mut states, &mut (), &|part| progress(layer as f64 + part))?;
-    }
-    let share = 0.5 / if network.is_pooled() { states.len() } else { batch.n_scored() } as f64;
-    let mut found = Sensitivities::default();
-    // Takes each sequence's gradient back through one part of the model, in `steps` of progress.
-    let mut carry_back =
-        |gradients: &mut [Matrix],
-         steps: [usize; 2],
-         each: &(dyn Fn(usize, &Matrix) -> Carried + Sync)| {
-            let (mut tally, count) = (Tally::default(), gradients.len());
-            for some in stretches(0..count, at_once()) {
-                let work = some.clone().into_par_iter().map(|at| each(at, &gradients[at]));
-                for (at, (gradient, matmuls)) in some.clone().zip(work.collect::<Vec<_>>()) {
-                    gradients[at] = gradient;
-                    tally.add(network, matmuls, uses[at]);
+    let (layers, sequences) = (network.layers(), batch.sequences());
+    let share = 0.5 / if network.is_pooled() { sequences.len() } else { batch.n_scored() } as f64;
+    let start = || Ok(Carry { value: Sensitivities::default(), matrices: network.embed(batch)? });
+    let carry = context.in_parts(2 * layers + 1, start, |part, carry, progress| {
+        let Carry { value: found, matrices } = carry;
+        if part < layers {
+            let values = matrices.iter().map(|state| &state.values[..]);
+            context.write_floats(&format!("states-{part}"), values)?;
+            return network.advance(part, matrices, &mut (), progress);
+        }
+        let mut carry_back =
+            |matrices: &mut [Matrix], each: &(dyn Fn(usize, &Matrix) -> Carried + Sync)| {
+                let mut tally = Tally::default();
+                for some in stretches(0..matrices.len(), at_once()) {
+                    let work = some.clone().into_par_iter().map(|at| each(at, &matrices[at]));
+                    for (at, (gradient, matmuls)) in some.clone().zip(work.collect::<Vec<_>>()) {
+                        matrices[at] = gradient;
+                        tally.add(network, matmuls, uses[at]);
+                    }
+                    progress(some.end as f64 / matrices.len() as f64)?;
                 }
-                progress(steps[0] as f64 + (steps[1] * some.end) as f64 / count as f64)?;
-            }
-            tally.write(network, share, context, &mut found)
-        };
-
-    let (head, mut gradients) =
-        (network.head(Record::Activations)?, vec![Matrix::zeros(0, 1); states.len()]);
-    carry_back(&mut gradients, [layers, 1], &|at, _| match network.is_pooled() {
-        true => from_random_signs(&head, &states[at], network.gives_scores(), at as u64),
-        false => from_sampled_labels(&head, &states[at], &batch.sequences()[at], at as u64),
-    })?;
-    drop(head);
-    for index in (0..layers).rev() {
+                tally.write(network, share, context, found)
+            };
+        if part == layers {
+            let head = network.head(Record::Activations)?;
+            return carry_back(matrices, &|at, state| match network.is_pooled() {
+                true => from_random_signs(&head, state, network.gives_scores(), at as u64),
+                false => from_sampled_labels(&head, state, &sequences[at], at as u64),
+            });
+        }
+        let index = 2 * layers - part;
         let block = network.block(index, Record::Activations)?;
-        let inputs = context.take_floats(&format!("states-{index}"))?;
-        let values = states.iter_mut().flat_map(|it| &mut it.values);
-        values.zip(inputs).for_each(|(to, from)| *to = from);
-        carry_back(&mut gradients, [3 * layers - 1 - 2 * index, 2], &|at, gradient| {
+        let mut inputs = context.take_floats(&format!("states-{index}"))?.into_iter();
+        let like = |it: &Matrix| Matrix {
+            width: it.width,
+            values: inputs.by_ref().take(it.values.len()).collect(),
+        };
+        let states = Vec::from_iter(matrices.iter().map(like));
+        drop(inputs);
+        carry_back(matrices, &|at, gradient| {
             let (mut tape, output) = block.forward(states[at].clone());
             (tape.backward(&output, gradient.clone()).input, tape.matmuls)
         })?;
-    }
-    for (table, channels) in network.tables() {
+        if index == 0 {
+            found.lookups = of_lookups(network, &states, matrices, share);
+        }
+        Ok(())
+    });
+    Ok(carry?.value)
+}
+
+/// From the states before the first block, and the gradients there.
+fn of_lookups(
+    network: &Network,
+    states: &[Matrix],
+    gradients: &[Matrix],
+    share: f64,
+) -> BTreeMap<usize, f64> {
+    let of_table = |(table, channels): (usize, Range<usize>)| {
         let tokens = states
             .iter()
             .flat_map(Matrix::each_row)
@@ -131,11 +147,9 @@ fn measure(
         let of_token = |(state, gradient): (&[f32], &[f32])| {
             mean_square(&state[channels.clone()]) * mean_square(&gradient[channels.clone()])
         };
-        found
-            .lookups
-            .insert(table, share * tokens.map(of_token).sum::<f64>() * channels.len() as f64);
-    }
-    Ok(found)
+        (table, share * tokens.map(of_token).sum::<f64>() * channels.len() as f64)
+    };
+    network.tables().map(of_table).collect()
 }
 
 /// For a pooled model, whose loss is half the squared error of its scores, or 1 − the cosine of its

@@ -19,7 +19,7 @@ pub(super) struct Uses {
     pub samples: bool,
 }
 
-pub(super) fn split(batch: &Batch, has_covariance: bool) -> Vec<Uses> {
+pub(super) fn split(batch: &Batch, has_covariance: bool, has_fisher: bool) -> Vec<Uses> {
     let count = batch.sequences().len();
     let chunks_of = |tokens: usize| (tokens * count).div_ceil(batch.n_tokens());
     let sampled = match has_covariance && count >= 4 {
@@ -31,7 +31,8 @@ pub(super) fn split(batch: &Batch, has_covariance: bool) -> Vec<Uses> {
     if has_covariance {
         let mut fitted: Vec<_> = uses.iter_mut().filter(|it| count < 4 || !it.samples).collect();
         fitted.iter_mut().for_each(|it| it.hessian = true);
-        spread(fitted.len(), chunks_of(FISHER_TOKENS)).for_each(|at| fitted[at].fisher = true);
+        spread(fitted.len(), chunks_of(FISHER_TOKENS))
+            .for_each(|at| fitted[at].fisher = has_fisher);
     }
     uses
 }

@@ -31,8 +31,14 @@ pub(crate) struct Samples {
 }
 
 impl Statistics {
-    pub(super) fn new(network: Network, batch: &Batch, name: &str, has_covariance: bool) -> Self {
-        let (network, uses) = (Arc::new(network), split(batch, has_covariance));
+    pub(super) fn new(
+        network: Network,
+        batch: &Batch,
+        name: &str,
+        has_covariance: bool,
+        has_gradients: bool,
+    ) -> Self {
+        let (network, uses) = (Arc::new(network), split(batch, has_covariance, has_gradients));
         Self {
             moments: moments::task(network.clone(), batch.clone(), uses.clone(), name),
             sensitivities: sensitivity::task(network.clone(), batch, &uses, name),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use rayon::prelude::*;
 
 use crate::autograd::Record;
-use crate::flow::{Measurement, TaskSpec};
+use crate::flow::{Carry, Measurement, TaskSpec};
 use crate::numeric::functions::softmax;
 use crate::numeric::matrix::{Matrix, View, stretches};
 use crate::numeric::simd::dispatch;
@@ -122,7 +122,11 @@ pub(crate) fn task(
 /// Those of the scored positions. They are far smaller than logits, and a ladder shares the reference's.
 fn last_states(network: Arc<Network>, name: &str, batch: Batch) -> Measurement<()> {
     network.task_spec(format!("states-{name}"), PHASE, &batch).task(move |context| {
-        let states = network.run(&batch, &mut (), context.progress)?;
+        let start = || Ok(Carry { value: (), matrices: network.embed(&batch)? });
+        let carry = context.in_parts(network.layers(), start, |layer, carry, progress| {
+            network.advance(layer, &mut carry.matrices, &mut (), progress)
+        });
+        let states = carry?.matrices;
         let each = states.iter().zip(batch.sequences());
         let rows = each.flat_map(|(states, sequence)| {
             sequence.scored().map(|at| &states.row(at)[..network.stream()])

@@ -73,6 +73,21 @@ pub(crate) struct Difference {
     pub fault: Fault,
 }
 
+impl Difference {
+    pub fn refusal(&self) -> Fault {
+        let Self { setting, fault } = self;
+        let mend = fault.hint.as_ref().map_or(String::new(), |hint| format!("{hint}. Or, "));
+        fault.clone().hint(format!(
+            "{mend}to convert it all the same, say `accept = [{setting:?}]` in the `load` stage"
+        ))
+    }
+
+    /// Whether `load` left out a head or biases for it, so that no format has the whole model.
+    pub fn loses_tensors(&self) -> bool {
+        self.setting == arch::config::TIED || self.setting.contains("bias")
+    }
+}
+
 impl Model {
     /// Records a [`Difference`]. The fault says what would differ, and its hint how to fix that.
     pub fn differ(&mut self, setting: &str, fault: Fault) {
@@ -81,12 +96,7 @@ impl Model {
 
     /// The errors for the differences that the recipe has not accepted.
     pub fn refusals(&self) -> impl Iterator<Item = Fault> {
-        self.differences.iter().map(|Difference { setting, fault }| {
-            let mend = fault.hint.as_ref().map_or(String::new(), |hint| format!("{hint}. Or, "));
-            fault.clone().hint(format!(
-                "{mend}to convert it all the same, say `accept = [{setting:?}]` in the `load` stage"
-            ))
-        })
+        self.differences.iter().map(Difference::refusal)
     }
 
     pub fn tensor(&self, name: &str) -> Option<&Tensor> {

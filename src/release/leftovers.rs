@@ -31,7 +31,12 @@ pub(super) fn find(plan: &Plan) -> Result<Vec<PathBuf>> {
     let mut leftovers = Vec::new();
     for (stage, folder) in plan.folders() {
         let start = inside(folder, "");
-        let own = earlier.iter().filter(|it| it.stage == stage && it.path.starts_with(&start));
+        // Another repeat of the stage may have its folder inside this one.
+        let is_inside =
+            |name: &str| !name.contains('/') || name.starts_with("additional_chat_templates/");
+        let own = earlier
+            .iter()
+            .filter(|it| it.stage == stage && it.path.strip_prefix(&start).is_some_and(is_inside));
         let own = own.filter(|it| !planned.contains(&*it.path)).filter(is_as_written);
         let own = Vec::from_iter(own.map(|it| &it.path));
         let names = fs::read_dir(plan.out.join(folder)).into_iter().flatten().flatten();

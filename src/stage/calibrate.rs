@@ -36,8 +36,8 @@ pub(super) struct Calibrate {
     /// Whether to measure the covariances of each matrix's inputs and gradients, for error feedback.
     /// It loses less, takes longer and needs scratch space. By default, only without `text`.
     covariance: Option<bool>,
-    /// Whether a `target` has this model's gradients measured. Without them it is quicker, and goes
-    /// by what each kind of tensor usually costs. By default true.
+    /// Whether to measure this model's gradients. Without them it is quicker: a `target` goes by what
+    /// each kind of tensor usually costs, and errors are fed back only along rows. By default true.
     gradients: Option<bool>,
     /// A file for the importance as a GGUF imatrix, relative to `--out`.
     save: Option<String>,
@@ -63,12 +63,6 @@ impl Stage for Calibrate {
                 "/input",
                 "importance is already attached",
                 "keep one stage that attaches it",
-            ),
-            (
-                self.covariance == Some(true) && self.gradients == Some(false),
-                "/gradients",
-                "`covariance` needs gradients",
-                "remove one of the two keys",
             ),
             (
                 input.transformed && self.save.is_some(),

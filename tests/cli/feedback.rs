@@ -59,6 +59,13 @@ fn errors_move_into_the_outputs_that_the_head_cannot_see() {
     let [plain, fed] = [false, true].map(|it| divergence(&project, "*.ffn_down.weight", it));
     let left = reported(&project, "blk.0.ffn_down.weight")["share_left"].as_f64().unwrap();
     assert!(left < 0.3 && fed < 0.3 * plain, "{left} predicted, and {fed} against {plain}");
+
+    // Without gradients, errors stay in their rows. The cache holds the other measurements by now.
+    let recipe = String::from_utf8(project.read("recipe.toml")).unwrap();
+    project.recipe(recipe.replace("covariance = true", "covariance = true\ngradients = false"));
+    project.run(&[]).succeeds();
+    let one_sided = project.json("dist/scores.json")["kld"].as_f64().unwrap();
+    assert!(2.0 * fed < one_sided && one_sided < plain, "{one_sided}");
 }
 
 #[test]

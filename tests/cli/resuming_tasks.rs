@@ -32,6 +32,52 @@ fn an_interrupted_calibration_goes_on_from_its_last_finished_block() {
     assert!(!project.files(".cache/dist").iter().any(|name| name.contains("checkpoint")));
 }
 
+#[test]
+fn interrupted_gradients_and_evaluations_go_on_too() {
+    let model = Llama { layers: 3, width: 64, ffn_width: 64, ..Llama::READER };
+    let project = Project::with_text(&model.build());
+    project.recipe(chain(&[
+        ("load", "source = 'model.gguf'"),
+        ("calibrate", "text = 'text.txt'\ncontext = 256\ncovariance = true"),
+        ("quantize", "target = { bpw = 6 }"),
+        ("encode", "format = 'gguf'\npath = 'm.gguf'"),
+        ("evaluate", "chunks = 2\ncontext = 64\njson = 'scores.json'"),
+    ]));
+    project.run(&["--out", "plain"]).succeeds();
+    let (recipe, notes) = (Recipe::read(project.path("recipe.toml")).unwrap(), Mutex::default());
+    let run = |stop: &dyn Observer| recipe.plan(&project.options()).unwrap().run(stop);
+    // Each stops after one more part: in the forward pass, after the head, and on the way back.
+    for done in 1..7 {
+        let stop =
+            StopIn("sensitivity-", StopAfter(&project, &format!("/checkpoint-{done}"), &notes));
+        assert_eq!(run(&stop).unwrap_err().to_string(), "interrupted");
+    }
+    run(&StopIn("states-", StopAfter(&project, "/checkpoint-1", &notes))).unwrap_err();
+    run(&StopAfter(&project, "/never", &notes)).unwrap();
+    let places = (1..7).map(|done| (done, 7)).chain([(1, 3)]);
+    let resumed =
+        places.map(|(done, all)| format!("resuming a measurement after {done} of {all} parts"));
+    assert_eq!(*notes.lock().unwrap(), Vec::from_iter(resumed));
+    assert!(release(&project, "dist") == release(&project, "plain"));
+    let is_scratch = |name: &String| name.contains("checkpoint") || name.ends_with("/states-0");
+    assert!(!project.files(".cache/dist").iter().any(is_scratch));
+}
+
+/// The same, for a file of the task whose name starts this way.
+struct StopIn<'a>(&'a str, StopAfter<'a>);
+
+impl Observer for StopIn<'_> {
+    fn note(&self, message: &str) {
+        self.1.note(message);
+    }
+
+    fn interrupted(&self) -> bool {
+        let StopAfter(project, ending, _) = self.1;
+        let is_it = |name: &String| name.contains(self.0) && name.ends_with(ending);
+        project.files(".cache/dist").iter().any(is_it)
+    }
+}
+
 /// Stops a run once it has written a file whose path ends this way, and collects its notes.
 struct StopAfter<'a>(&'a Project, &'a str, &'a Mutex<Vec<String>>);
 

@@ -18,7 +18,7 @@ use super::{Export, config};
 use crate::arch::dialect;
 use crate::error::{Fault, Result, fault};
 use crate::format::parse_size;
-use crate::model::Model;
+use crate::model::{Difference, Model};
 use crate::quant::Loader;
 
 type Config = Map<String, Value>;
@@ -56,6 +56,8 @@ pub(super) fn export(
     if loader != Loader::Transformers {
         check_types(model, loader)?;
     }
+    let losses = model.differences.iter().filter(|it| it.loses_tensors());
+    export.faults.extend(losses.map(Difference::refusal));
     let groups = checkpoint::groups(model, &*dialect, loader);
     let config = config::for_folder(model, loader, checkpoint::main_float(&groups))?;
     let config = finish(config, &groups, export)?;

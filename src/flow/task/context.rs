@@ -45,11 +45,11 @@ impl<'a> TaskContext<'a> {
         Ok(())
     }
 
-    /// Reads a file that this task wrote, and removes it.
+    /// Reads a file that this task wrote, for the last time. The file stays until the next
+    /// checkpoint, since the one before lists it.
     pub fn take_floats(&self, name: &str) -> Result<Vec<f32>> {
         let path = self.folder.join(name);
-        let bytes = fs::read(&path).and_then(|bytes| fs::remove_file(&path).map(|()| bytes));
-        let bytes = bytes.map_err(|cause| Fault::io("read", &path, cause))?;
+        let bytes = fs::read(&path).map_err(|cause| Fault::io("read", &path, cause))?;
         let expected = self.checksums().remove(name);
         if expected != Some(crc32fast::hash(&bytes)) {
             return Err(changed(&path));
@@ -60,12 +60,18 @@ impl<'a> TaskContext<'a> {
     /// Writes the task's value, and removes its checkpoint and what earlier attempts left.
     pub(super) fn write_result(&self, value: &impl Serialize) -> Result<()> {
         (self.require_unchanged)()?;
+        self.sweep(None);
+        self.write_record(RESULT, value)
+    }
+
+    /// Removes the files that have no checksum, except one record.
+    pub(super) fn sweep(&self, record: Option<&str>) {
         for entry in fs::read_dir(self.folder).into_iter().flatten().flatten() {
-            if !self.checksums().contains_key(&*entry.file_name().to_string_lossy()) {
+            let name = entry.file_name().to_string_lossy().into_owned();
+            if Some(&*name) != record && !self.checksums().contains_key(&name) {
                 let _ = fs::remove_file(entry.path());
             }
         }
-        self.write_record(RESULT, value)
     }
 
     /// Writes a value with the checksums of the files so far. A failure leaves the old record

@@ -102,7 +102,7 @@ impl TaskContext<'_> {
         self.checksums().remove(&matrices_after(earlier));
         let shapes = carry.matrices.iter().map(|matrix| (matrix.rows(), matrix.width)).collect();
         self.write_record(CHECKPOINT, &Checkpoint { parts_done, shapes, value: &carry.value })?;
-        self.remove(&matrices_after(earlier));
+        self.sweep(Some(CHECKPOINT));
         Ok(())
     }
 

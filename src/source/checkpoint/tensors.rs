@@ -210,6 +210,10 @@ impl<'a> Converter<'a> {
             };
             let setting = rule.and_then(|rule| rule.1).unwrap_or("bias");
             self.odd_biases.entry((setting, problem)).or_default().push(format!("`{name}`"));
+        } else if is_loaded && gguf.is_none() {
+            // It is all zeros, and a checkpoint without it would not be whole.
+            let parts = origin.parts.iter().map(|it| Tensor::new(&it.name, it.node.clone()));
+            self.model.unconverted.extend(parts);
         }
         self.made.extend(gguf.map(|gguf| (gguf, origin)));
         Ok(())
