@@ -127,7 +127,7 @@ def main() -> None:
         found = []
         for folder in (root / preset / "ours", root / preset / "theirs"):
             model = from_mlx(folder, source) if preset.startswith("MLX") else in_transformers(folder)
-            found.append([by_chunk(it, predictions(model, tokens)) for it, tokens in zip(expected, chunks, strict=True)])
+            found.append([by_chunk(it, predictions(model, ids)) for it, ids in zip(expected, chunks, strict=True)])
         ratios = [paired_ratio(*pair) for pair in zip(*found, strict=True)]
         cells = (f"{it.name} {peer.mean():.5f}; {ratio:.3f} ± {error:.3f}"
                  for it, peer, (ratio, error) in zip(args.text, found[1], ratios, strict=True))

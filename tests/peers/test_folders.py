@@ -16,6 +16,8 @@ import vllm_rules
 from checkpoints import MODELS, TOKENS, worst_error
 from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationScheme
+from huggingface_hub import ModelCard
+from tiny_configs import HALF_M_ROPE
 
 # isort: split
 # MLX comes after torch, so that the newer libstdc++ is loaded.
@@ -28,12 +30,12 @@ MLX = ["MLX_2BIT", "MLX_3BIT", "MLX_4BIT", "MLX_5BIT", "MLX_6BIT", "MLX_8BIT", "
 # A dense, an expert and a hybrid model, wide enough for every group and block.
 WIDE = dict(hidden_size=256, intermediate_size=384)
 HYBRID = dict(linear_key_head_dim=128, linear_value_head_dim=128, linear_num_value_heads=4, head_dim=64)
+HYBRID["rope_parameters"] = HALF_M_ROPE | dict(partial_rotary_factor=0.25)
 KINDS = {
     "llama3": WIDE | dict(head_dim=256),
     "qwen3moe": WIDE | dict(head_dim=64, moe_intermediate_size=128),
-    "qwen35": dict(text_config=MODELS["qwen35"][2]["text_config"] | WIDE | HYBRID | dict(
-        rope_parameters=dict(rope_type="default", rope_theta=1e3, mrope_section=[3, 3, 2], partial_rotary_factor=0.25))),
-}  # fmt: skip
+    "qwen35": dict(text_config=MODELS["qwen35"][2]["text_config"] | WIDE | HYBRID),
+}
 
 
 def recipe(source, format, quantize, calibrated=True, more=""):
@@ -168,6 +170,8 @@ def test_each_architecture_as_compressed_tensors(saved, run_recipe):
     assert vllm_rules.check(out / "folder").keys() - {None}
     if name in ONLY_IN_VLLM:
         assert_same_weights(out)
+        again = 'version = 1\nstages.a = { kind = "load", source = "dist/folder" }\n'
+        run_recipe(again + 'stages.b = { kind = "stats", input = "a" }', "--out", "again")
     else:
         assert error_in_transformers(out) < 1e-3
 
@@ -213,6 +217,31 @@ def test_a_target_chooses_a_mix_that_loads(wide, format, run_recipe):
         assert error_in_transformers(out) < 1e-3
 
 
+@pytest.mark.parametrize("format", ["compressed-tensors", "mlx"])
+def test_a_fused_rotation_gives_the_folder_a_head_of_its_own(format, run_recipe, tmp_path):
+    checkpoints.save("llama3", tmp_path / "hf", WIDE)
+    rotations = '[{ application = { fused = "residual" } }, { application = { fused = "values" } }]'
+    rotate = f'rotated = {{ kind = "rotate", input = "equalized", hadamard = {rotations} }}'
+    text = recipe("hf", format, f'preset = "{"MLX_8BIT" if format == "mlx" else "W8A16"}"', more=rotate)
+    out = run_recipe(text.replace('"quantize", input = "equalized"', '"quantize", input = "rotated"'))
+    found = (mlx_logits if format == "mlx" else logits)(out / "folder")
+    assert worst_error(found, logits(out / "exact")) < 2e-2
+    assert checkpoints.relative_error(found, logits(tmp_path / "hf")) < 0.2
+
+
+def test_an_embedding_model_keeps_its_pooling(run_recipe):
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    out = run_recipe(recipe(f"hf:{name}", "compressed-tensors", 'preset = "W8A16"', calibrated=False))
+    assert vllm_rules.check(out / "folder")["group_0"] == 36
+    assert ModelCard.load(out / "folder/README.md").data.base_model == name
+    assert json.loads((out / "folder/1_Pooling/config.json").read_text())["pooling_mode_mean_tokens"]
+    model, report = transformers.AutoModel.from_pretrained(out / "folder", output_loading_info=True)
+    assert not any(report.values())
+    tokens = transformers.AutoTokenizer.from_pretrained(out / "folder")("A line of text", return_tensors="pt")
+    found, expected = (it(**tokens)[0].mean(1) for it in (model, transformers.AutoModel.from_pretrained(name)))
+    assert torch.cosine_similarity(found, expected) > 0.999
+
+
 def test_the_shipped_recipe_writes_all_three(pipe, tmp_path):
     checkpoints.save("llama3", tmp_path / "hf", WIDE)
     shipped = peers.ROOT / "pipelines/every-runtime.toml"
@@ -241,7 +270,8 @@ def test_evaluate_gives_the_runtimes_divergence(preset, run_recipe, tmp_path):
         else:
             found = in_transformers(out / "folder")(chunks).logits
     p, q = (it[:, 32:63].log_softmax(-1) for it in (expected, found))
-    assert json.loads((out / "j").read_text())["kld"] == pytest.approx((p.exp() * (p - q)).sum(-1).mean(), rel=0.1)
+    measured = (p.exp() * (p - q)).sum(-1).mean().item()
+    assert json.loads((out / "j").read_text())["kld"] == pytest.approx(measured, rel=0.1)
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen35", "gemma3", "mixtral"])

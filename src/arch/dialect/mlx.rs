@@ -3,7 +3,7 @@
 use serde_json::{Map, Value};
 
 use super::mlx_families::{FAMILIES, Family};
-use super::{Dialect, as_published, parts_of, recognised, split_at_block};
+use super::{CONTAINERS, Dialect, as_published, parts_of, recognised, split_at_block};
 use crate::arch::config::Config;
 use crate::arch::role::{HEAD_NAMES, Role, is_experts};
 use crate::arch::{Architecture, towers};
@@ -17,9 +17,6 @@ pub(crate) struct Mlx {
     /// The `model_type` around the text model, if it has one there.
     pub(super) wrapper: Option<&'static str>,
 }
-
-/// Modules that only hold the text model.
-const CONTAINERS: [&str; 4] = ["model", "language_model", "transformer", "backbone"];
 
 /// Tensors that mlx-lm's converter leaves in their own float type.
 const UNCAST: [&str; 3] = ["A_log", "e_score_correction_bias", "expert_bias"];

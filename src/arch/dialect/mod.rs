@@ -16,6 +16,10 @@ use crate::error::Result;
 use crate::quant::Loader;
 use crate::tensor::Shape;
 
+/// Modules that only hold the text model.
+const CONTAINERS: [&str; 6] =
+    ["model", "language_model", "transformer", "backbone", "bert", "roberta"];
+
 /// In these methods `gguf` is a tensor's name in GGUF, and `stored` its name in the checkpoint.
 pub(crate) trait Dialect {
     /// Its name in the folder, or `None` if it is left out.

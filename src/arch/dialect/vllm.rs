@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value};
 
-use super::{Dialect, as_published, parts_of, recognised, split_at_block};
+use super::{CONTAINERS, Dialect, as_published, parts_of, recognised, split_at_block};
 use crate::arch::role::{HEAD_NAMES, Role, is_experts};
 use crate::arch::{Architecture, towers};
 use crate::error::{Result, fault};
@@ -84,10 +84,10 @@ impl Vllm {
             _ if module.starts_with("model.layers.") && !has_towers || words.len() == 1 => {
                 Some(module.into())
             }
-            _ => Some(format!(
-                r"re:(.*\.)?{}$",
-                words[block.unwrap_or(words.len() - 1)..].join(r"\.")
-            )),
+            _ => {
+                let first = block.or(words.iter().position(|it| !CONTAINERS.contains(it)))?;
+                Some(format!(r"re:(.*\.)?{}$", words[first..].join(r"\.")))
+            }
         }
     }
 
