@@ -8,7 +8,7 @@ use super::limits::Limits;
 use super::peaks::Peaks;
 use crate::calibrate::Feedback;
 use crate::error::{Result, fault};
-use crate::flow::{Fact, Fold, Job, Map, Node, Provenance, Tile, finite, position};
+use crate::flow::{Fact, Fold, Job, Map, Memory, Node, Provenance, Tile, finite, position};
 use crate::model::{Model, Place, Rounding, Tensor};
 use crate::numeric::matrix::{View, stretches};
 use crate::quant::{Effort, Encoding, Importance, Loss, Overflow, Request, Weights};
@@ -139,6 +139,10 @@ impl Rounder {
     pub fn needs(&self) -> Vec<Job> {
         let own = self.peaks.iter().flat_map(Peaks::needs).chain(self.rows.needs());
         self.feedback.iter().flat_map(Feedback::needs).chain(own).collect()
+    }
+
+    pub fn memory(&self) -> Memory {
+        self.feedback.as_ref().map(Feedback::memory).unwrap_or_default()
     }
 
     /// The same without feedback between rows, for rounding a sample of them. Also returns the share
@@ -284,6 +288,10 @@ impl Map for Round {
 
     fn cost(&self) -> f32 {
         self.rounder.cost(self.encoding)
+    }
+
+    fn memory(&self) -> usize {
+        self.rounder.memory().on(1)
     }
 }
 

@@ -25,6 +25,11 @@ pub fn starter_recipe(source: &str) -> Result<String, Error> {
     Starter::new(source).recipe(".")
 }
 
+/// The bytes of a size as recipes write it, such as `8GB` or `512MiB`.
+pub fn parse_size(text: &str) -> Result<u64, Error> {
+    Ok(crate::format::parse_size(text)? as u64)
+}
+
 fn json(document: &impl serde::Serialize) -> String {
     format!("{:#}", serde_json::json!(document))
 }

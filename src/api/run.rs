@@ -7,12 +7,13 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::{Diagnostic, Error, json};
-use crate::exec::{Observer, Shard};
-use crate::flow::Cache;
+use crate::exec::{self, Observer, Shard};
+use crate::flow::{Cache, Division};
 use crate::plan::{self, PlanReport, ReleaseFiles, Setup};
 use crate::recipe::{self, Graph, Text};
 use crate::release::lock::Lock;
 use crate::release::{self, RunReport, Settings};
+use crate::source::Downloads;
 
 /// A recipe that has passed every check that needs no model.
 pub struct Recipe {
@@ -42,9 +43,14 @@ impl Recipe {
         let lock = options.locked.then(|| Lock::read(&out.join(ReleaseFiles::of(&recipe).lock)));
         let lock = lock.transpose().map_err(|fault| fault.hint(hint))?;
         let moved = lock.as_ref().map(Lock::pins).unwrap_or_default();
-        let (quiet, cache) = (options.quiet, options.cache.clone());
-        let setup = Setup { recipe, out, only, moved, quiet, cache, ..Setup::default() };
+        let cache = options.cache.clone();
+        let downloads = Downloads::new(options.quiet, options.stream, cache.clone());
+        let shards = options.shard.map(Shard::count).filter(|&count| count > 1);
+        let division = shards.map_or(Division::Whole, Division::Shared);
+        let setup =
+            Setup { recipe, out, only, moved, downloads, cache, division, ..Setup::default() };
         let plan = plan::Plan::new(self.graph.clone(), setup)
+            .and_then(|plan| release::room::arrange(plan, &options.settings()))
             .map_err(|faults| Error::in_recipe(faults, Some(&self.text)))?;
         let warnings = plan.warnings.iter().filter(|it| !options.quiet || it.is_always_shown);
         let warnings = Diagnostic::warnings(warnings, &self.text);
@@ -60,8 +66,11 @@ pub struct Options {
     threads: Option<NonZeroUsize>,
     locked: bool,
     quiet: bool,
+    stream: bool,
     shard: Option<Shard>,
     cache: Cache,
+    memory: Option<u64>,
+    scratch: Option<u64>,
 }
 
 impl Options {
@@ -73,8 +82,11 @@ impl Options {
             threads: None,
             locked: false,
             quiet: false,
+            stream: false,
             shard: None,
             cache: Cache::default(),
+            memory: None,
+            scratch: None,
         }
     }
 
@@ -105,6 +117,13 @@ impl Options {
         Self { quiet, ..self }
     }
 
+    /// Whether weights from the Hub stay on the disk only while they are read, a shard or two at a
+    /// time. Each pass over them then downloads them again.
+    #[must_use]
+    pub fn stream(self, stream: bool) -> Self {
+        Self { stream, ..self }
+    }
+
     /// Makes only a share of the tensors, for a later run without this option to assemble.
     #[must_use]
     pub fn shard(self, shard: Shard) -> Self {
@@ -117,8 +136,23 @@ impl Options {
         Self { cache: Cache(folder.into()), ..self }
     }
 
+    /// Keeps the run within this many bytes of memory, by working on fewer threads where it must.
+    /// By default, within the machine's.
+    #[must_use]
+    pub fn memory(self, bytes: u64) -> Self {
+        Self { memory: Some(bytes), ..self }
+    }
+
+    /// Keeps what the run adds to the cache within this many bytes, by measuring a few blocks at a
+    /// time where it must. By default, within the free disk.
+    #[must_use]
+    pub fn scratch(self, bytes: u64) -> Self {
+        Self { scratch: Some(bytes), ..self }
+    }
+
     fn settings(&self) -> Settings {
-        Settings { threads: self.threads, shard: self.shard, expected: None }
+        let Self { threads, shard, memory, scratch, .. } = *self;
+        Settings { threads, shard, memory, scratch, expected: None }
     }
 }
 
@@ -159,6 +193,23 @@ impl Plan {
         Ok(release::owner::check(&self.plan, self.lock.is_some(), &())?)
     }
 
+    /// Fails if the run would not fit this machine's memory and disks, or the options' limits.
+    /// [`run`](Self::run) checks that too.
+    pub fn check_room(&self) -> Result<(), Error> {
+        Ok(release::room::require(&self.plan, &self.options.settings())?)
+    }
+
+    /// Brings the weights of `hf:` sources into their cache, unless they are streamed. A run does
+    /// that as it goes.
+    pub fn download(&self) -> Result<(), Error> {
+        Ok(exec::download(&self.plan)?)
+    }
+
+    /// Whether shards that run a second time, after all have finished, have an evaluation to share.
+    pub fn has_evaluation(&self) -> bool {
+        self.plan.stages.iter().any(|stage| stage.kind == "evaluate")
+    }
+
     /// Makes and publishes the outputs and the lock. If it fails, earlier outputs stay as they were.
     pub fn run(mut self, observer: &dyn Observer) -> Result<Summary, Error> {
         let settings = Settings { expected: self.lock.take(), ..self.options.settings() };
@@ -167,7 +218,7 @@ impl Plan {
     }
 
     fn report(&self) -> PlanReport<'_> {
-        PlanReport::of(&self.plan, self.options.settings().threads())
+        PlanReport::of(&self.plan, self.options.settings().capacity())
     }
 }
 

@@ -1,12 +1,9 @@
 //! Operations that move rows and columns.
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use super::{Tape, Var};
-use crate::numeric::functions::dot;
 use crate::numeric::matrix::{Matrix, add_multiple};
-use crate::numeric::simd::dispatch;
 
 impl Tape<'_> {
     pub fn columns(&mut self, input: &Var, columns: Range<usize>) -> Var {
@@ -86,32 +83,6 @@ impl Tape<'_> {
                     (jump / ramp, -jump / ramp);
             }
             [gradient, of_logits]
-        })
-    }
-
-    /// For the i-th place `(row, slot)`: `total[row] += weights[row, slot] · part[i]`.
-    pub fn scatter_add(
-        &mut self,
-        total: Var,
-        part: &Var,
-        weights: &Var,
-        places: Vec<(usize, usize)>,
-    ) -> Var {
-        let inputs = [total.step, part.step, weights.step];
-        let (part, weights) = (part.value.clone(), weights.value.clone());
-        let mut sum = Arc::unwrap_or_clone(total.value);
-        for (&(row, slot), part) in places.iter().zip(part.each_row()) {
-            add_multiple(sum.row_mut(row), part, weights.row(row)[slot]);
-        }
-        self.weighted_step(inputs, sum, move |gradient, _| {
-            let mut to_part = Matrix::zeros(part.rows(), part.width);
-            let mut to_weights = Matrix::zeros(weights.rows(), weights.width);
-            for (at, (row, slot)) in places.into_iter().enumerate() {
-                add_multiple(to_part.row_mut(at), gradient.row(row), weights.row(row)[slot]);
-                to_weights.row_mut(row)[slot] =
-                    dispatch!(simd => dot(simd, gradient.row(row), part.row(at)));
-            }
-            [gradient, to_part, to_weights]
         })
     }
 }

@@ -59,7 +59,7 @@ pub(crate) struct LinearOptions<'a> {
     pub refine_first_token: bool,
 }
 
-/// One weight matrix in memory.
+/// One weight matrix in memory, or some of its rows.
 pub(crate) struct Linear<'a> {
     options: LinearOptions<'a>,
     outputs: usize,
@@ -88,11 +88,11 @@ impl<'a> Linear<'a> {
     /// `read` computes some of the tensor's rows, and is cheapest for multiples of `row_multiple`.
     pub fn load(
         options: LinearOptions<'a>,
-        outputs: usize,
+        rows: Range<usize>,
         row_multiple: usize,
         read: impl Fn(Range<usize>) -> Result<Matrix> + Sync,
     ) -> Result<Self> {
-        let rows = options.matrix * outputs..(options.matrix + 1) * outputs;
+        let outputs = rows.len();
         let parts: Vec<_> = stretches(rows, least_common_multiple(SLAB, row_multiple)).collect();
         let slabs_of = |rows| {
             let Matrix { width, values } = read(rows)?;

@@ -6,6 +6,7 @@
 mod attention;
 mod broadcast;
 mod convolution;
+mod detour;
 mod indexing;
 mod input_rounding;
 mod linear;
@@ -16,10 +17,11 @@ mod scan;
 mod tape;
 
 pub(crate) use attention::{AttentionOp, Mask};
+pub(crate) use detour::Detour;
 pub(crate) use input_rounding::InputRounding;
-pub(crate) use linear::{Linear, LinearOptions, Matmul, Orthogonal};
+pub(crate) use linear::{Backward, Linear, LinearOptions, Matmul, Orthogonal};
 pub(crate) use norm::NormKind;
 pub(crate) use pointwise::{Activation, softplus};
 pub(crate) use rotary::{RopeStyle, RopeTable, Rotation};
 pub(crate) use scan::ScanOp;
-pub(crate) use tape::{Record, Tape, Var, Vector};
+pub(crate) use tape::{Record, Tape, Var, Vector, WeightGradients};

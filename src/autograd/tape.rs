@@ -38,11 +38,24 @@ pub(crate) enum Record {
     Weights,
 }
 
+/// By tensor, and by matrix within a stacked tensor. Empty unless the tape recorded weights.
+#[derive(Default)]
+pub(crate) struct WeightGradients(pub BTreeMap<(usize, usize), Matrix>);
+
+impl WeightGradients {
+    fn add(&mut self, key: (usize, usize), gradient: Matrix) {
+        self.0.entry(key).and_modify(|sum| sum.add(&gradient)).or_insert(gradient);
+    }
+
+    pub fn merge(&mut self, other: Self) {
+        other.0.into_iter().for_each(|(key, gradient)| self.add(key, gradient));
+    }
+}
+
 pub(crate) struct Gradients {
     /// At the tape's input.
     pub input: Matrix,
-    /// By tensor, and by matrix within a stacked tensor. Empty unless the tape recorded weights.
-    pub weights: BTreeMap<(usize, usize), Matrix>,
+    pub weights: WeightGradients,
     wants_weights: bool,
 }
 
@@ -50,9 +63,7 @@ impl Gradients {
     /// Adds to a weight's gradient. `compute` runs only if the tape recorded weights.
     pub(super) fn add(&mut self, tensor: usize, matrix: usize, compute: impl FnOnce() -> Matrix) {
         if self.wants_weights {
-            let gradient = compute();
-            let sum = self.weights.entry((tensor, matrix));
-            sum.and_modify(|sum| sum.add(&gradient)).or_insert(gradient);
+            self.weights.add((tensor, matrix), compute());
         }
     }
 }
@@ -114,7 +125,7 @@ impl<'a> Tape<'a> {
         let steps = std::mem::take(&mut self.steps);
         let mut found = Gradients {
             input: Matrix::zeros(0, 1),
-            weights: BTreeMap::new(),
+            weights: WeightGradients::default(),
             wants_weights: self.record == Record::Weights,
         };
         let mut pending: Vec<Option<Matrix>> = vec![None; steps.len() + 1];

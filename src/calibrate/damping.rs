@@ -7,9 +7,10 @@ use std::sync::Arc;
 use super::Statistics;
 use super::hessian::damped;
 use crate::error::Result;
-use crate::flow::{Measurement, TaskSpec};
+use crate::flow::{Measurement, Memory, TaskSpec};
 use crate::numeric::cholesky::Factor;
 use crate::quant::RowFactor;
+use crate::runner::{in_order, within};
 
 /// Without held-out chunks, the last is taken.
 const CANDIDATES: [f32; 5] = [0.03, 0.1, 0.3, 1.0, 3.0];
@@ -17,9 +18,9 @@ const CANDIDATES: [f32; 5] = [0.03, 0.1, 0.3, 1.0, 3.0];
 /// Feedback between rows must leave less than this share of the loss.
 const WORTH_ROWS: f64 = 0.98;
 
-#[derive(Default, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Default, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Dampings {
-    /// Of each Hessian, by the tensor that owns it.
+    /// By tensor. A Hessian has that of the tensor that owns it.
     pub inputs: BTreeMap<usize, f32>,
     /// By tensor, where feedback between rows pays.
     pub outputs: BTreeMap<usize, Outputs>,
@@ -32,35 +33,61 @@ pub(crate) struct Outputs {
     pub share_left: f64,
 }
 
-pub(super) fn task(statistics: Arc<Statistics>, name: &str) -> Measurement<Dampings> {
-    let widest = statistics.network.widest_input();
+impl Dampings {
+    pub(super) fn extend(&mut self, other: Self) {
+        self.inputs.extend(other.inputs);
+        self.outputs.extend(other.outputs);
+    }
+}
+
+/// Factoring is slow, so the middle layer stands for all matrices of its kind. Returns the matrices
+/// of each kind whose middle is in the window, by that middle.
+fn kinds(statistics: &Statistics) -> BTreeMap<usize, Vec<usize>> {
+    let (network, mut kinds) = (&statistics.network, BTreeMap::<_, Vec<_>>::new());
+    for index in network.matrices() {
+        let tensor = &network.model.tensors[index];
+        let kind = tensor.name.replace(|letter: char| letter.is_ascii_digit(), "");
+        kinds.entry((kind, tensor.shape().width())).or_default().push(index);
+    }
+    let own = Vec::from_iter(network.matrices_in(statistics.window.parts.clone()));
+    kinds
+        .into_values()
+        .map(|all| (all[all.len() / 2], all))
+        .filter(|it| own.contains(&it.0))
+        .collect()
+}
+
+pub(super) fn task(statistics: Arc<Statistics>) -> Measurement<Dampings> {
+    let kinds = kinds(&statistics);
+    let widest = kinds.keys().map(|&index| statistics.input_spans(index).span).max().unwrap_or(0);
     let spec = TaskSpec {
-        name: format!("dampings-{name}"),
+        name: format!("dampings-{}", statistics.window.name),
         phase: "factoring covariances",
-        disk: 0,
         needs: statistics.needs(),
-        cost: 0.04 * libm::pow(widest as f64, 3.0) + 2e8 * statistics.network.layers() as f64,
-        memory: 10 * widest * widest,
+        cost: 0.04 * libm::pow(widest as f64, 3.0) + 2e8 * statistics.window.parts.len() as f64,
+        memory: Memory {
+            fixed: 9 * widest * widest,
+            each: 8192 * statistics.widest_span().max(2048),
+        },
+        ..TaskSpec::default()
     };
     spec.task(move |context| {
-        let (tensors, sums) = (&statistics.network.model.tensors, &statistics.moments.get().value);
-        // Factoring is slow, so the middle layer stands for all matrices of its kind.
-        let mut kinds = BTreeMap::<_, Vec<_>>::new();
-        for (&index, _) in sums.iter().filter(|(index, sums)| sums.hessian == Some(**index)) {
-            let kind = tensors[index].name.replace(|letter: char| letter.is_ascii_digit(), "");
-            kinds.entry((kind, tensors[index].shape().width())).or_default().push(index);
+        let (sums, mut by_owner) =
+            (&statistics.moments.get().value, BTreeMap::<_, Vec<usize>>::new());
+        for (&middle, members) in &kinds {
+            by_owner.entry(statistics.owner(middle)).or_default().extend(members);
         }
-        let (mut found, steps) = (Dampings::default(), (kinds.len() + sums.len()) as f64);
-        for (done, owners) in kinds.values_mut().enumerate() {
-            (context.progress)(done as f64 / steps)?;
-            owners.sort_by_key(|&index| (tensors[index].name.len(), &tensors[index].name));
-            let damping = of_inputs(&statistics, owners[owners.len() / 2])?;
-            found.inputs.extend(owners.iter().map(|&owner| (owner, damping)));
+        let mut found = Dampings::default();
+        for (done, (&owner, members)) in by_owner.iter().enumerate() {
+            (context.progress)(0.5 * done as f64 / by_owner.len() as f64)?;
+            let damping = of_inputs(&statistics, owner)?;
+            found.inputs.extend(members.iter().map(|&index| (index, damping)));
         }
-        for (done, &index) in (kinds.len()..).zip(sums.keys()) {
-            (context.progress)(done as f64 / steps)?;
-            found.outputs.extend(of_outputs(&statistics, index)?.map(|it| (index, it)));
-        }
+        let work =
+            |_, index: &mut usize| Ok(of_outputs(&statistics, *index)?.map(|it| (*index, it)));
+        let keep = |_, chosen: Result<_>| chosen.map(|chosen| found.outputs.extend(chosen));
+        let mut indices = Vec::from_iter(sums.keys().copied());
+        in_order(&mut indices, &within(context.progress, 1, 2), work, keep)?;
         Ok(found)
     })
 }

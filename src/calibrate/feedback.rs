@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::hessian::damped;
 use super::{Measured, factor};
 use crate::error::Result;
-use crate::flow::{Job, Measurement, TaskSpec};
+use crate::flow::{Job, Measurement, Memory, TaskSpec};
 use crate::model::Tensor;
 use crate::numeric::matrix::View;
 use crate::quant::{CholeskyFactor, RowFactor};
@@ -32,7 +32,7 @@ impl Feedback {
     pub fn of(tensor: &Tensor, name: impl FnOnce() -> String) -> Option<Self> {
         let measured = Measured::of(tensor).cloned().filter(|_| tensor.has_covariance())?;
         let mixed = measured.output_changes(tensor, 0).row_multiple(tensor.shape());
-        let spans = measured.calibration.statistics.output_spans(measured.index);
+        let spans = measured.statistics().output_spans(measured.index);
         let row_span = spans.map(|it| it.span).filter(|span| span.is_multiple_of(mixed));
         let mut feedback = Self { measured, tensor: tensor.clone(), rotated: None, row_span };
         if feedback.measured.input_changes(tensor, 0).has_rotation() {
@@ -43,7 +43,9 @@ impl Feedback {
                 phase: "factoring covariances",
                 disk: 4 * CholeskyFactor::length(width),
                 cost: factor::cost(width),
-                memory: 11 * width * width,
+                memory: factor::memory(width),
+                turn: feedback.measured.statistics().window.turn,
+                ..TaskSpec::default()
             };
             feedback.rotated = Some(spec.task(move |context| {
                 context.write_floats(FILE, [&own.rotated_numbers()?[..]])?;
@@ -55,14 +57,25 @@ impl Feedback {
 
     fn common_needs(&self) -> Vec<Job> {
         let calibration = &self.measured.calibration;
-        [calibration.statistics.needs(), calibration.dampings.needs(), self.tensor.node.needs()]
+        [self.measured.statistics().needs(), calibration.dampings.needs(), self.tensor.node.needs()]
             .concat()
     }
 
     pub fn needs(&self) -> Vec<Job> {
-        let shared = Some(&self.measured.calibration.factors).filter(|_| self.is_dense());
+        let shared = Some(self.measured.factors()).filter(|_| self.is_dense());
         let factor = self.rotated.as_ref().or(shared);
         [self.common_needs(), factor.map(Measurement::needs).unwrap_or_default()].concat()
+    }
+
+    /// The bytes that rounding holds: the factor for the columns, and the matrices for a span of rows.
+    pub fn memory(&self) -> Memory {
+        let (width, span) = (self.tensor.shape().width(), self.column_span());
+        let (factor, rows) = (2 * width * span, self.row_span.unwrap_or(0));
+        let each = 4 * (width * (CholeskyFactor::NEAR + 2 * rows) + 4 * rows * rows);
+        match self.is_dense() {
+            true => Memory { fixed: factor, each },
+            false => Memory { fixed: 0, each: each + factor + factor::memory(span).fixed },
+        }
     }
 
     fn is_dense(&self) -> bool {
@@ -71,11 +84,11 @@ impl Feedback {
 
     /// The count of columns that pass errors on to each other.
     pub fn column_span(&self) -> usize {
-        self.measured.calibration.statistics.input_spans(self.measured.index).span
+        self.measured.statistics().input_spans(self.measured.index).span
     }
 
     fn owner(&self) -> usize {
-        self.measured.calibration.statistics.owner(self.measured.index)
+        self.measured.statistics().owner(self.measured.index)
     }
 
     fn damping(&self) -> f32 {
@@ -84,9 +97,8 @@ impl Feedback {
 
     /// Damping comes before the rotation, while each channel still has its own importance.
     fn rotated_numbers(&self) -> Result<Vec<f32>> {
-        let (Measured { calibration, index }, width) =
-            (&self.measured, self.tensor.shape().width());
-        let hessian = calibration.statistics.hessian(*index, 0, &(0..width))?;
+        let (Measured { index, .. }, width) = (&self.measured, self.tensor.shape().width());
+        let hessian = self.measured.statistics().hessian(*index, 0, &(0..width))?;
         let (changes, _) = self.measured.input_changes(&self.tensor, 0).split();
         let mut covariance = changes.input_covariance(damped(hessian, self.damping()))?;
         let mean = (0..width).map(|at| covariance.row(at)[at]).sum::<f32>() / width as f32;
@@ -100,16 +112,15 @@ impl Feedback {
         expert: usize,
         work: impl FnOnce(&CholeskyFactor<'_>) -> Result<T>,
     ) -> Result<T> {
-        let (Measured { calibration, index }, width) =
-            (&self.measured, self.tensor.shape().width());
+        let (Measured { index, .. }, width) = (&self.measured, self.tensor.shape().width());
         let (_, scalings) = self.measured.input_changes(&self.tensor, expert).split();
         let (scales, span) = (scalings.column_scales(width)?, self.column_span());
         let stored = match &self.rotated {
             Some(own) => own.get().floats(FILE, CholeskyFactor::length(width))?,
-            None if self.is_dense() => (calibration.factors.get())
+            None if self.is_dense() => (self.measured.factors().get())
                 .floats(&self.owner().to_string(), CholeskyFactor::length(width))?,
             None => {
-                let (statistics, mut numbers) = (&calibration.statistics, Vec::new());
+                let (statistics, mut numbers) = (self.measured.statistics(), Vec::new());
                 let damping = self.damping() * statistics.scarcity(*index, expert);
                 for part in statistics.input_spans(*index).parts() {
                     let hessian = statistics.hessian(*index, expert, &part)?;
@@ -124,26 +135,37 @@ impl Feedback {
     /// What an error in each column costs on the held-out chunks once feedback has made up for it,
     /// in the units of importance. `None` for experts, and once the columns have changed.
     pub fn held_out_costs(&self) -> Result<Option<Vec<f32>>> {
-        let Measured { calibration, .. } = &self.measured;
-        let is_sampled =
-            calibration.sensitivities().get().value.products.contains_key(&self.owner());
+        let is_sampled = self
+            .measured
+            .statistics()
+            .sensitivities
+            .get()
+            .value
+            .products
+            .contains_key(&self.owner());
         let is_unchanged = self.measured.input_changes(&self.tensor, 0).list.is_empty();
-        if !(is_sampled && is_unchanged && self.is_dense() && calibration.statistics.has_held_out) {
+        if !(is_sampled
+            && is_unchanged
+            && self.is_dense()
+            && self.measured.statistics().has_held_out)
+        {
             return Ok(None);
         }
         let file = factor::held_out_file(self.owner());
-        Ok(Some(calibration.factors.get().floats(&file, self.tensor.shape().width())?.get().into()))
+        Ok(Some(
+            self.measured.factors().get().floats(&file, self.tensor.shape().width())?.get().into(),
+        ))
     }
 
     /// The factor for a span of the tensor's rows, which have these values. `None` where it does not
     /// pay.
     pub fn rows(&self, rows: Range<usize>, values: View<'_>) -> Result<Option<RowFactor>> {
-        let (Measured { calibration, index }, height) =
+        let (Measured { calibration, index, .. }, height) =
             (&self.measured, self.tensor.shape().matrix_rows());
         let (first, chosen) =
             (rows.start % height, calibration.dampings.get().value.outputs.get(index));
         let fisher =
-            chosen.map(|_| calibration.statistics.fisher(*index, &(first..first + rows.len())));
+            chosen.map(|_| self.measured.statistics().fisher(*index, &(first..first + rows.len())));
         let Some((chosen, fisher)) = chosen.zip(fisher.transpose()?.flatten()) else {
             return Ok(None);
         };

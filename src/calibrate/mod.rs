@@ -7,14 +7,18 @@ mod factor;
 mod feedback;
 mod hessian;
 pub(crate) mod imatrix;
+mod labels;
 mod moments;
+mod reservoir;
 mod sensitivity;
 mod split;
 mod statistics;
 mod tally;
 pub(crate) mod text;
+mod windows;
 
 use std::any::Any;
+use std::path::Path;
 use std::sync::Arc;
 
 pub(crate) use basis::Changes;
@@ -25,17 +29,27 @@ pub(crate) use sensitivity::Sensitivities;
 pub(crate) use statistics::Samples;
 use statistics::Statistics;
 
-use crate::flow::Measurement;
+use crate::flow::{Division, Job, Measurement, gathered};
 use crate::model::{Calibrated, Model, Tensor};
 use crate::runner::{Batch, Network};
 
 pub(crate) struct Calibration {
-    pub statistics: Arc<Statistics>,
+    network: Arc<Network>,
     pub batch: Batch,
     /// A fingerprint of the model and the tokens.
     pub name: String,
+    pub method: Method,
+    /// What all windows found, without their files.
+    pub moments: Measurement<Moments>,
+    pub sensitivities: Measurement<Sensitivities>,
     pub dampings: Measurement<Dampings>,
-    factors: Measurement<()>,
+    /// Each window's, with its factors.
+    windows: Vec<(Arc<Statistics>, Measurement<()>)>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Method {
+    pub has_covariance: bool,
     /// Whether a target may ask for the sensitivities.
     pub has_gradients: bool,
 }
@@ -46,22 +60,49 @@ pub(crate) struct Measured {
     pub calibration: Arc<Calibration>,
     /// Its index among the tensors of the model that was run.
     pub index: usize,
+    pub window: usize,
 }
 
 impl Calibration {
+    /// One that `task_cache` holds is taken as it was divided.
     pub fn new(
         network: Network,
         batch: Batch,
         name: String,
-        has_covariance: bool,
-        has_gradients: bool,
+        method: Method,
+        (division, task_cache): (Division, &Path),
     ) -> Self {
+        let (network, Method { has_covariance, has_gradients }) = (Arc::new(network), method);
         let key = format!("{name}-{has_covariance}-{}", has_covariance && has_gradients);
-        let statistics =
-            Arc::new(Statistics::new(network, &batch, &key, has_covariance, has_gradients));
-        let dampings = damping::task(statistics.clone(), &key);
-        let factors = factor::task(statistics.clone(), dampings.clone(), &key);
-        Self { statistics, batch, name, dampings, factors, has_gradients }
+        let (kind, uses) =
+            (moments::kind(has_covariance), split::split(&batch, has_covariance, has_gradients));
+        let division = windows::cached(task_cache, &format!("{kind}-{key}")).unwrap_or(division);
+        let key = windows::key(&key, division);
+        let windows = windows::divide(&network, &batch, division, &key);
+        let descents = sensitivity::tasks(&network, (&batch, &uses), &windows, division);
+        let of_window = |(window, sensitivities): (windows::Window, _)| {
+            let moments =
+                moments::task(network.clone(), batch.clone(), uses.clone(), window.clone());
+            let (network, has_held_out) = (network.clone(), split::has_held_out(&uses));
+            Arc::new(Statistics { network, window, moments, sensitivities, has_held_out })
+        };
+        let all = Vec::from_iter(windows.into_iter().zip(descents).map(of_window));
+        let named = |kind: &str| format!("{kind}-{key}-all");
+        let moments = all.iter().map(|it| it.moments.clone()).collect();
+        let sensitivities = all.iter().map(|it| it.sensitivities.clone()).collect();
+        let dampings = all.iter().cloned().map(damping::task).collect();
+        let dampings = gathered(named("dampings"), dampings, Dampings::extend);
+        let with_factors = |it: Arc<_>| (Arc::clone(&it), factor::task(it, dampings.clone()));
+        Self {
+            moments: gathered(named(kind), moments, Moments::extend),
+            sensitivities: gathered(named("sensitivity"), sensitivities, Sensitivities::extend),
+            windows: all.into_iter().map(with_factors).collect(),
+            network,
+            batch,
+            name,
+            method,
+            dampings,
+        }
     }
 
     /// The one that gave the model its importance.
@@ -70,21 +111,32 @@ impl Calibration {
     }
 
     pub fn network(&self) -> &Network {
-        &self.statistics.network
+        &self.network
     }
 
-    pub fn moments(&self) -> &Measurement<Moments> {
-        &self.statistics.moments
+    /// One for each matrix of the network.
+    pub fn measured(self: &Arc<Self>) -> impl Iterator<Item = Measured> {
+        self.windows.iter().enumerate().flat_map(move |(window, (statistics, _))| {
+            let matrices = self.network.matrices_in(statistics.window.parts.clone());
+            matrices.map(move |index| Measured { calibration: self.clone(), index, window })
+        })
     }
 
-    pub fn sensitivities(&self) -> &Measurement<Sensitivities> {
-        &self.statistics.sensitivities
+    /// Where windows take turns, the tasks that need them all. A sweep over the windows must finish
+    /// these before any window is used.
+    pub fn surveys(&self) -> Vec<Job> {
+        match self.windows[0].0.window.turn {
+            Some(_) => {
+                [self.moments.needs(), self.sensitivities.needs(), self.dampings.needs()].concat()
+            }
+            None => Vec::new(),
+        }
     }
 }
 
 impl Calibrated for Measured {
     fn has_covariance(&self) -> bool {
-        self.calibration.statistics.has_covariance
+        self.calibration.method.has_covariance
     }
 }
 
@@ -92,6 +144,14 @@ impl Measured {
     /// Absent unless `calibrate` gave the tensor its importance.
     pub fn of(tensor: &Tensor) -> Option<&Self> {
         (tensor.measured.as_deref()? as &dyn Any).downcast_ref()
+    }
+
+    pub fn statistics(&self) -> &Statistics {
+        &self.calibration.windows[self.window].0
+    }
+
+    fn factors(&self) -> &Measurement<()> {
+        &self.calibration.windows[self.window].1
     }
 
     /// The changes of basis on the tensor's columns since it was measured.

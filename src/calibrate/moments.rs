@@ -1,15 +1,17 @@
 //! The second moments of every matrix's inputs.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::sync::Arc;
 
 use rayon::prelude::*;
 
 use super::hessian::Spans;
 use super::split::Uses;
+use super::windows::Window;
 use crate::autograd::Matmul;
 use crate::error::{Result, some_of};
-use crate::flow::{Carry, Measurement, TaskContext};
+use crate::flow::{Carry, FloatFile, Measurement, TaskContext};
 use crate::numeric::matrix::add_multiple;
 use crate::quant::Importance;
 use crate::runner::{Batch, Hook, Network};
@@ -18,7 +20,7 @@ use crate::tensor::Shape;
 /// The sums for each matrix, by tensor index.
 pub(crate) type Moments = BTreeMap<usize, Sums>;
 
-#[derive(serde::Serialize, serde::Deserialize)]
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Sums {
     /// The number of tokens that each expert saw.
     pub counts: Vec<u32>,
@@ -49,36 +51,50 @@ impl Sums {
     }
 }
 
+/// What the cache calls the task.
+pub(super) fn kind(has_covariance: bool) -> &'static str {
+    if has_covariance { "covariance" } else { "importance" }
+}
+
 pub(super) fn task(
     network: Arc<Network>,
     batch: Batch,
     uses: Vec<Uses>,
-    name: &str,
+    window: Window,
 ) -> Measurement<Moments> {
-    let covariance = uses.iter().any(|it| it.hessian);
-    let mut spec = network.task_spec(
-        format!("{}-{name}", if covariance { "covariance" } else { "importance" }),
-        "calibrating",
-        &batch,
-    );
+    let (covariance, parts) = (uses.iter().any(|it| it.hessian), window.parts.clone());
+    let mut spec = window.task_spec(kind(covariance), &network, batch.n_tokens());
+    let shape = |index: usize| network.model.tensors[index].shape();
+    let channels =
+        network.matrices_in(parts.clone()).map(shape).map(|it| it.matrices() * it.width());
+    // As JSON, a sum takes up to 12 bytes.
+    let json = 12 * channels.sum::<usize>();
+    (spec.disk, spec.scratch) = (json, spec.scratch + json);
+    spec.memory.fixed += 3 * json;
     if covariance {
-        let numbers = |it: &Shape| it.matrices() * Spans::of_inputs(it).length();
-        let sizes = Vec::from_iter(network.distinct_inputs().map(numbers));
+        let bytes = |parts, most: usize| -> usize {
+            let count = |it: &Shape| it.matrices().min(most) + usize::from(it.matrices() > 1);
+            network
+                .distinct_inputs(parts)
+                .map(|it| 4 * count(it) * Spans::of_inputs(it).length())
+                .sum()
+        };
         spec.cost *= 1.6;
-        spec.memory += 6 * sizes.iter().max().unwrap_or(&0);
-        spec.disk += 4 * sizes.iter().sum::<usize>();
+        spec.memory.fixed += parts.clone().map(|at| bytes(at..at + 1, 1)).max().unwrap_or(0);
+        spec.disk += bytes(parts.clone(), usize::MAX);
     }
     spec.task(move |context| {
-        let start = || Ok(Carry { value: Moments::new(), matrices: network.embed(&batch)? });
-        // The parts are the blocks, and then the head.
-        let carry = context.in_parts(network.layers() + 1, start, |part, carry, progress| {
+        let all = Vec::from_iter(0..uses.len());
+        let start = || {
+            Ok(Carry { value: Moments::new(), matrices: window.states(&network, &batch, &all)? })
+        };
+        let carry = context.in_parts(parts.len(), start, |part, carry, progress| {
             let Carry { value: moments, matrices: states } = carry;
-            let (uses, hessians) = (uses.iter(), BTreeMap::new());
-            let mut summing = Summing { network: &network, context, uses, moments, hessians };
-            match part < network.layers() {
-                true => network.advance(part, states, &mut summing, progress),
-                false => network.hook_head(states, &mut summing),
-            }
+            let (uses, (hessians, files)) = (&uses, Default::default());
+            let mut summing =
+                Summing { network: &network, context, uses, moments, hessians, files };
+            network.advance(parts.start + part, states, &mut summing, progress)?;
+            summing.files.into_values().try_for_each(HessianFile::finish)
         });
         let moments = carry?.value;
         let mut unseen = Vec::new();
@@ -104,17 +120,50 @@ struct Summing<'a> {
     network: &'a Network,
     context: &'a TaskContext<'a>,
     moments: &'a mut Moments,
-    /// Those of the sequences that are still to come.
-    uses: std::slice::Iter<'a, Uses>,
-    /// The current block's Hessians, expert after expert, by the tensor that owns them.
-    hessians: BTreeMap<usize, Vec<f32>>,
+    uses: &'a [Uses],
+    /// The Hessians that are being summed, by the tensor that owns them and their matrix in it.
+    hessians: BTreeMap<(usize, usize), Vec<f32>>,
+    files: BTreeMap<usize, HessianFile<'a>>,
+}
+
+/// A tensor's Hessians, expert after expert. After those of a stack comes their sum.
+struct HessianFile<'a> {
+    file: FloatFile<'a>,
+    experts: usize,
+    written: usize,
+    /// Empty unless it is a stack.
+    sum: Vec<f32>,
+}
+
+impl HessianFile<'_> {
+    /// Writes zeros for the experts before this one that no token reached.
+    fn skip_to(&mut self, expert: usize) -> Result<()> {
+        (self.written..expert).try_for_each(|_| self.file.append(&vec![0.0; self.sum.len()]))
+    }
+
+    fn add(&mut self, expert: usize, hessian: &[f32]) -> Result<()> {
+        self.skip_to(expert)?;
+        add_multiple(&mut self.sum, hessian, 1.0);
+        self.written = expert + 1;
+        self.file.append(hessian)
+    }
+
+    fn finish(mut self) -> Result<()> {
+        self.skip_to(self.experts)?;
+        self.file.append(&self.sum)?;
+        self.file.finish()
+    }
 }
 
 impl Hook for Summing<'_> {
-    fn on_matmuls(&mut self, matmuls: &[Matmul]) {
+    fn kind_of(&self, sequence: usize) -> usize {
+        self.uses[sequence].hessian.into()
+    }
+
+    fn on_matmuls(&mut self, sequence: usize, matmuls: &[Matmul]) {
         let squares: Vec<_> =
             matmuls.par_iter().map(|matmul| matmul.input.column_squares()).collect();
-        let has_hessian = self.uses.next().is_some_and(|it| it.hessian);
+        let has_hessian = self.uses[sequence].hessian;
         let shape = |matmul: &Matmul| self.network.model.tensors[matmul.tensor].shape();
         for (matmul, squares) in matmuls.iter().zip(squares) {
             let (experts, width) = (shape(matmul).matrices(), matmul.input.width);
@@ -141,19 +190,24 @@ impl Hook for Summing<'_> {
             let first = matmuls.iter().find(shares_input).unwrap_or(matmul).tensor;
             if *sums.hessian.get_or_insert(first) == matmul.tensor {
                 let spans = Spans::of_inputs(shape(matmul));
-                let all = self.hessians.entry(first);
-                let all = all.or_insert_with(|| vec![0.0; experts * spans.length()]);
-                spans.add(&mut all[expert * spans.length()..][..spans.length()], &matmul.input);
+                let own = self.hessians.entry((first, expert));
+                spans.add(own.or_insert_with(|| vec![0.0; spans.length()]), &matmul.input);
             }
         }
     }
 
-    fn on_block_end(&mut self) -> Result<()> {
-        for (owner, all) in std::mem::take(&mut self.hessians) {
-            let experts = self.network.model.tensors[owner].shape().matrices();
-            let mut layer = vec![0.0; if experts > 1 { all.len() / experts } else { 0 }];
-            all.chunks(all.len() / experts).for_each(|it| add_multiple(&mut layer, it, 1.0));
-            self.context.write_floats(&owner.to_string(), [&all[..], &layer])?;
+    fn on_matrices_end(&mut self) -> Result<()> {
+        for ((owner, expert), hessian) in std::mem::take(&mut self.hessians) {
+            let file = match self.files.entry(owner) {
+                Entry::Occupied(open) => open.into_mut(),
+                Entry::Vacant(place) => {
+                    let experts = self.network.model.tensors[owner].shape().matrices();
+                    let sum = vec![0.0; if experts > 1 { hessian.len() } else { 0 }];
+                    let file = self.context.create(&owner.to_string())?;
+                    place.insert(HessianFile { file, experts, written: 0, sum })
+                }
+            };
+            file.add(expert, &hessian)?;
         }
         Ok(())
     }

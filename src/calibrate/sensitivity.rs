@@ -10,28 +10,22 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
 
-use rayon::prelude::*;
-
+use super::labels::first_gradients;
+use super::reservoir::SAMPLES;
 use super::split::Uses;
-use super::tally::{SAMPLES, Tally, output_spans};
-use crate::autograd::{Matmul, Record};
+use super::tally::{Tally, output_spans};
+use super::windows::{Boundary, Window, boundary_file};
+use crate::autograd::Record;
 use crate::error::Result;
-use crate::flow::{Carry, Measurement, TaskContext};
-use crate::numeric::functions::{dot, softmax};
-use crate::numeric::matrix::{Matrix, stretches};
-use crate::numeric::random::Random;
+use crate::flow::{Carry, Division, Measurement, Memory, TaskContext, TaskSpec, even_parts};
+use crate::numeric::functions::dot;
+use crate::numeric::matrix::Matrix;
 use crate::numeric::simd::dispatch;
-use crate::runner::{Batch, Loaded, Network, Sequence, at_once};
-
-/// The tokens whose logits a thread holds at once.
-const BAND: usize = 128;
-
-/// A sequence's gradient at the input of a part of the model, and that part's products.
-type Carried = (Matrix, Vec<Matmul>);
+use crate::runner::{Batch, Hook, Network, Sequence};
 
 /// Each sensitivity is the KL divergence per unit of relative squared error, for an error that is
 /// spread evenly over the channels. All are by tensor index.
-#[derive(Default, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Default, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Sensitivities {
     pub products: BTreeMap<usize, Product>,
     /// The sensitivity of each table's lookup.
@@ -40,96 +34,168 @@ pub(crate) struct Sensitivities {
     pub(super) fishers: BTreeSet<usize>,
 }
 
-#[derive(serde::Serialize, serde::Deserialize)]
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Product {
     pub sensitivity: f64,
     /// The busiest expert, whose tokens are sampled.
     pub expert: usize,
 }
 
-pub(super) fn task(
-    network: Arc<Network>,
-    all: &Batch,
-    uses: &[Uses],
-    name: &str,
-) -> Measurement<Sensitivities> {
-    let used = all.sequences().iter().zip(uses).filter(|(_, uses)| uses.fisher || uses.samples);
-    // More labels cost little. Only the first positions are left out, which have no context.
-    let labelled = |it: &Sequence| Sequence::new(it.tokens.clone(), |at| at >= it.tokens.len() / 8);
-    let (batch, uses): (Vec<_>, Vec<_>) = used.map(|(it, uses)| (labelled(it), *uses)).unzip();
-    let batch = Batch::from_iter(batch);
-    let mut spec = network.task_spec(format!("sensitivity-{name}"), "measuring gradients", &batch);
-    let has_fisher = uses.iter().any(|it| it.fisher);
-    let numbers = |index: usize| {
-        let outputs = output_spans(&network, index).filter(|_| has_fisher);
-        SAMPLES * network.model.tensors[index].shape().width()
-            + outputs.map_or(0, |it| it.length() + SAMPLES * it.width)
-    };
-    // Each block's states make way for its results. A checkpoint is replaced once the next is whole.
-    let results = 4 * network.matrices().map(numbers).sum::<usize>();
-    spec.disk = 2 * spec.disk + (network.layers() * spec.disk).max(results);
-    (spec.cost, spec.memory) = (3.5 * spec.cost, 2 * spec.memory);
-    spec.task(move |context| measure(&network, &batch, &uses, context))
+impl Sensitivities {
+    pub(super) fn extend(&mut self, other: Self) {
+        self.products.extend(other.products);
+        self.lookups.extend(other.lookups);
+        self.fishers.extend(other.fishers);
+    }
 }
 
-/// Uses gradient checkpointing: the forward pass saves each block's input, and the backward pass
-/// runs each block again from it. The parts are the blocks, the head, and the blocks in reverse.
-/// They pass on each sequence's states, and from the head on its gradient.
-fn measure(
-    network: &Network,
-    batch: &Batch,
-    uses: &[Uses],
-    context: &TaskContext<'_>,
-) -> Result<Sensitivities> {
-    let (layers, sequences) = (network.layers(), batch.sequences());
-    let share = 0.5 / if network.is_pooled() { sequences.len() } else { batch.n_scored() } as f64;
-    let start = || Ok(Carry { value: Sensitivities::default(), matrices: network.embed(batch)? });
-    let carry = context.in_parts(2 * layers + 1, start, |part, carry, progress| {
-        let Carry { value: found, matrices } = carry;
-        if part < layers {
-            let values = matrices.iter().map(|state| &state.values[..]);
-            context.write_floats(&format!("states-{part}"), values)?;
-            return network.advance(part, matrices, &mut (), progress);
+/// One task for each window.
+pub(super) fn tasks(
+    network: &Arc<Network>,
+    (all, uses): (&Batch, &[Uses]),
+    windows: &[Window],
+    division: Division,
+) -> Vec<Measurement<Sensitivities>> {
+    let used = Vec::from_iter((0..uses.len()).filter(|&at| uses[at].fisher || uses[at].samples));
+    let descent = |window: &Window, share: Range<usize>| Descent {
+        network: network.clone(),
+        all: all.clone(),
+        used: used[share.clone()].into(),
+        first_seed: share.start,
+        window: window.clone(),
+        end: None,
+        stored: Vec::new(),
+        uses: None,
+    };
+    let of_share = |share: Range<usize>| {
+        let name = format!("{}-from-{}", windows[0].name, share.start);
+        let whole = Window { parts: network.parts(), name, turn: None, start: None };
+        let stored = windows[1..].iter().map(|it| it.parts.start).collect();
+        (Descent { stored, ..descent(&whole, share.clone()) }.task(), share)
+    };
+    let shared = match division {
+        Division::Shared(count) => {
+            even_parts(used.len(), count).into_iter().map(of_share).collect()
         }
-        let mut carry_back =
-            |matrices: &mut [Matrix], each: &(dyn Fn(usize, &Matrix) -> Carried + Sync)| {
-                let mut tally = Tally::default();
-                for some in stretches(0..matrices.len(), at_once()) {
-                    let work = some.clone().into_par_iter().map(|at| each(at, &matrices[at]));
-                    for (at, (gradient, matmuls)) in some.clone().zip(work.collect::<Vec<_>>()) {
-                        matrices[at] = gradient;
-                        tally.add(network, matmuls, uses[at]);
-                    }
-                    progress(some.end as f64 / matrices.len() as f64)?;
-                }
-                tally.write(network, share, context, found)
-            };
-        if part == layers {
-            let head = network.head(Record::Activations)?;
-            return carry_back(matrices, &|at, state| match network.is_pooled() {
-                true => from_random_signs(&head, state, network.gives_scores(), at as u64),
-                false => from_sampled_labels(&head, state, &sequences[at], at as u64),
-            });
-        }
-        let index = 2 * layers - part;
-        let block = network.block(index, Record::Activations)?;
-        let mut inputs = context.take_floats(&format!("states-{index}"))?.into_iter();
-        let like = |it: &Matrix| Matrix {
-            width: it.width,
-            values: inputs.by_ref().take(it.values.len()).collect(),
+        _ => Vec::new(),
+    };
+    let (uses, mut tasks) = (Vec::from_iter(used.iter().map(|&at| uses[at])), Vec::new());
+    for window in windows.iter().rev() {
+        let end = tasks.last().cloned().map(|later| Boundary {
+            part: window.parts.end,
+            tasks: if shared.is_empty() { vec![(later, 0..used.len())] } else { shared.clone() },
+        });
+        let stored = Vec::from_iter(window.turn.and(window.start.as_ref()).map(|it| it.part));
+        let uses = Some(uses.clone());
+        tasks.push(Descent { end, stored, uses, ..descent(window, 0..used.len()) }.task());
+    }
+    tasks.into_iter().rev().collect()
+}
+
+/// A backward pass of some sequences through a window.
+struct Descent {
+    network: Arc<Network>,
+    /// The calibration's sequences, and the numbers of those that take part.
+    all: Batch,
+    used: Vec<usize>,
+    first_seed: usize,
+    window: Window,
+    /// The gradients at the window's end, unless it has the head.
+    end: Option<Boundary<Sensitivities>>,
+    /// The parts before which the gradients are stored.
+    stored: Vec<usize>,
+    /// What each of its sequences serves. Without it, only the gradients are wanted.
+    uses: Option<Vec<Uses>>,
+}
+
+impl Descent {
+    /// More labels cost little. Only the first positions are left out, which have no context.
+    fn batch(&self) -> Batch {
+        let labelled =
+            |it: &Sequence| Sequence::new(it.tokens.clone(), |at| at >= it.tokens.len() / 8);
+        self.used.iter().map(|&at| labelled(&self.all.sequences()[at])).collect()
+    }
+
+    fn task(self) -> Measurement<Sensitivities> {
+        self.spec().task(move |context| self.measure(context))
+    }
+
+    fn spec(&self) -> TaskSpec {
+        let (network, parts, tokens) = (&self.network, &self.window.parts, self.batch().n_tokens());
+        let mut spec = self.window.task_spec("sensitivity", network, tokens);
+        spec.needs.extend(self.end.iter().flat_map(Boundary::needs));
+        let has_fisher = self.uses.iter().flatten().any(|it| it.fisher);
+        let bytes = |index: usize| {
+            let outputs = output_spans(network, index).filter(|_| has_fisher);
+            let numbers = SAMPLES * network.model.tensors[index].shape().width()
+                + outputs.map_or(0, |it| it.length() + SAMPLES * it.width);
+            4 * numbers * usize::from(self.uses.is_some())
         };
-        let states = Vec::from_iter(matrices.iter().map(like));
-        drop(inputs);
-        carry_back(matrices, &|at, gradient| {
-            let (mut tape, output) = block.forward(states[at].clone());
-            (tape.backward(&output, gradient.clone()).input, tape.matmuls)
-        })?;
-        if index == 0 {
-            found.lookups = of_lookups(network, &states, matrices, share);
+        let results = |part: usize| network.matrices_in(part..part + 1).map(bytes).sum::<usize>();
+        let (states, has_head) = (network.state_bytes(tokens), self.end.is_none());
+        let disk = parts.clone().map(results).sum::<usize>() + self.stored.len() * states;
+        let head = Memory::fixed(2 * states) + network.head_memory(true);
+        let passes = if network.slices().len() > 1 { 3.0 } else { 2.0 };
+        TaskSpec {
+            phase: "measuring gradients",
+            cost: 3.3 * spec.cost + if has_head { passes * network.head_cost(tokens) } else { 0.0 },
+            memory: Memory::fixed(parts.clone().map(results).max().unwrap_or(0))
+                + network.memory(tokens, parts.clone(), true).max(head),
+            // Each block's states make way for its results.
+            scratch: spec.scratch + (parts.len() * states).saturating_sub(disk).max(states),
+            disk,
+            ..spec
         }
-        Ok(())
-    });
-    Ok(carry?.value)
+    }
+
+    /// Uses gradient checkpointing: the forward pass saves each block's input, and the backward pass
+    /// runs each block again from it. The steps are the window's parts, and then the same in reverse.
+    /// They pass on each sequence's states, and on the way back its gradient.
+    fn measure(&self, context: &TaskContext<'_>) -> Result<Sensitivities> {
+        let (network, parts, batch) = (&*self.network, &self.window.parts, self.batch());
+        let count = if network.is_pooled() { self.used.len() } else { batch.n_scored() };
+        let (share, blocks) = (0.5 / count as f64, parts.start..parts.end.min(network.layers()));
+        let start = || {
+            let matrices = self.window.states(network, &self.all, &self.used)?;
+            Ok(Carry { value: Sensitivities::default(), matrices })
+        };
+        let carry = context.in_parts(blocks.len() + parts.len(), start, |step, carry, progress| {
+            let Carry { value: found, matrices } = carry;
+            if let Some(part) = blocks.clone().nth(step) {
+                context.write_matrices(&format!("states-{part}"), matrices)?;
+                return match self.end.as_ref().filter(|end| end.part == part + 1) {
+                    Some(end) => {
+                        matrices.clear();
+                        end.read(&batch, network.state_width(), |_| true).map(|it| *matrices = it)
+                    }
+                    None => network.advance(part, matrices, &mut (), progress),
+                };
+            }
+            let part = parts.end - 1 - (step - blocks.len());
+            let mut tally = self.uses.as_ref().map(|uses| Tally::new(network, uses));
+            let hook: &mut dyn Hook = if let Some(tally) = &mut tally { tally } else { &mut () };
+            if part == network.layers() {
+                first_gradients(network, (&batch, self.first_seed), matrices, hook, progress)?;
+            } else {
+                let states = context.take_matrices(&format!("states-{part}"), matrices)?;
+                network.carry_back(
+                    part,
+                    Record::Activations,
+                    (&states, matrices),
+                    hook,
+                    progress,
+                )?;
+                if part == 0 {
+                    found.lookups = of_lookups(network, &states, matrices, share);
+                }
+            }
+            if self.stored.contains(&part) {
+                context.write_matrices(&boundary_file(part), matrices)?;
+            }
+            tally.map_or(Ok(()), |tally| tally.write(share, context, found))
+        });
+        Ok(carry?.value)
+    }
 }
 
 /// From the states before the first block, and the gradients there.
@@ -150,53 +216,6 @@ fn of_lookups(
         (table, share * tokens.map(of_token).sum::<f64>() * channels.len() as f64)
     };
     network.tables().map(of_table).collect()
-}
-
-/// For a pooled model, whose loss is half the squared error of its scores, or 1 − the cosine of its
-/// embeddings. With random signs g, (g·error)² is the squared error on average.
-fn from_random_signs(head: &Loaded<'_>, state: &Matrix, are_scores: bool, seed: u64) -> Carried {
-    let (mut tape, output) = head.forward(state.clone());
-    let (mut random, width) = (Random::new(seed), output.width);
-    let length = if are_scores {
-        1.0
-    } else {
-        (mean_square(&output.values) * width as f64).sqrt().max(1e-30)
-    };
-    let values =
-        (0..width).map(|_| (1.0 / length as f32).copysign(random.uniform() - 0.5)).collect();
-    (tape.backward(&output, Matrix { width, values }).input, tape.matmuls)
-}
-
-/// Samples labels from the model's own predictions, and returns the gradient of their negative
-/// log-likelihood with respect to the sequence's final hidden states.
-fn from_sampled_labels(
-    head: &Loaded<'_>,
-    state: &Matrix,
-    sequence: &Sequence,
-    seed: u64,
-) -> Carried {
-    let (mut whole, mut matmuls) = (Matrix::zeros(state.rows(), state.width), Vec::new());
-    let mut random = Random::new(seed);
-    for positions in Vec::from_iter(sequence.scored()).chunks(BAND) {
-        let (mut tape, logits) = head.forward(state.gather(positions.iter().copied()));
-        let mut gradient = Matrix::clone(&logits);
-        for row in gradient.each_row_mut() {
-            dispatch!(simd => softmax(simd, row));
-            let mut left =
-                f64::from(random.uniform()) * row.iter().copied().map(f64::from).sum::<f64>();
-            let label = row.iter().position(|&probability| {
-                left -= f64::from(probability);
-                left < 0.0
-            });
-            row[label.unwrap_or(0)] -= 1.0;
-        }
-        let scored = tape.backward(&logits, gradient).input;
-        for (&position, row) in positions.iter().zip(scored.each_row()) {
-            whole.row_mut(position).copy_from_slice(row);
-        }
-        matmuls.extend(tape.matmuls);
-    }
-    (whole, matmuls)
 }
 
 pub(super) fn mean_square(values: &[f32]) -> f64 {

@@ -1,24 +1,25 @@
-//! Reads back what the forward and the backward pass measured.
+//! Reads back what the forward and the backward pass measured in one window of blocks.
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use super::hessian::Spans;
-use super::moments::{self, Moments};
-use super::sensitivity::{self, Sensitivities};
-use super::split::{has_held_out, split};
-use super::tally::{self, SAMPLES};
+use super::moments::Moments;
+use super::reservoir::SAMPLES;
+use super::sensitivity::Sensitivities;
+use super::tally;
+use super::windows::Window;
 use crate::error::Result;
 use crate::flow::{Job, Measurement};
 use crate::numeric::matrix::{Matrix, add_multiple};
-use crate::runner::{Batch, Network};
+use crate::runner::Network;
 
 pub(crate) struct Statistics {
-    pub network: Arc<Network>,
-    pub moments: Measurement<Moments>,
-    pub sensitivities: Measurement<Sensitivities>,
-    pub has_covariance: bool,
-    pub has_held_out: bool,
+    pub(super) network: Arc<Network>,
+    pub(super) window: Window,
+    pub(super) moments: Measurement<Moments>,
+    pub(super) sensitivities: Measurement<Sensitivities>,
+    pub(super) has_held_out: bool,
 }
 
 /// Tokens of one expert, drawn in proportion to what an error costs at them.
@@ -31,26 +32,15 @@ pub(crate) struct Samples {
 }
 
 impl Statistics {
-    pub(super) fn new(
-        network: Network,
-        batch: &Batch,
-        name: &str,
-        has_covariance: bool,
-        has_gradients: bool,
-    ) -> Self {
-        let (network, uses) = (Arc::new(network), split(batch, has_covariance, has_gradients));
-        Self {
-            moments: moments::task(network.clone(), batch.clone(), uses.clone(), name),
-            sensitivities: sensitivity::task(network.clone(), batch, &uses, name),
-            network,
-            has_covariance,
-            has_held_out: has_held_out(&uses),
-        }
-    }
-
     /// The jobs of both passes. A cached task does not load what it needed, so each reader lists them.
     pub fn needs(&self) -> Vec<Job> {
         [self.moments.needs(), self.sensitivities.needs()].concat()
+    }
+
+    /// The most columns of any Hessian.
+    pub(super) fn widest_span(&self) -> usize {
+        let shapes = self.network.distinct_inputs(self.window.parts.clone());
+        shapes.map(|shape| Spans::of_inputs(shape).span).max().unwrap_or(0)
     }
 
     pub(super) fn input_spans(&self, index: usize) -> Spans {
@@ -63,7 +53,7 @@ impl Statistics {
 
     /// The tensor under which the Hessian of this one's input is kept.
     pub(super) fn owner(&self, index: usize) -> usize {
-        self.moments.get().value[&index].hessian.unwrap_or(index)
+        self.moments.get().value.get(&index).and_then(|sums| sums.hessian).unwrap_or(index)
     }
 
     /// An expert counts as having seen this many more tokens, with its layer's covariance.
@@ -112,6 +102,10 @@ impl Statistics {
                 .unpack(measured.floats(&tally::fisher_file(index), spans.length())?.get(), part))
         };
         spans.map(unpack).transpose()
+    }
+
+    pub fn samples_need(&self) -> Vec<Job> {
+        self.sensitivities.needs()
     }
 
     /// `None` for a matrix that no gradient reaches.

@@ -3,15 +3,13 @@
 use std::collections::BTreeMap;
 
 use super::hessian::Spans;
+use super::reservoir::Reservoir;
 use super::sensitivity::{Product, Sensitivities, mean_square};
 use super::split::Uses;
 use crate::autograd::Matmul;
 use crate::error::Result;
 use crate::flow::TaskContext;
-use crate::runner::Network;
-
-/// How many tokens are sampled for each matrix.
-pub(super) const SAMPLES: usize = 256;
+use crate::runner::{Hook, Network};
 
 pub(super) fn inputs_file(tensor: usize) -> String {
     format!("inputs-{tensor}")
@@ -30,70 +28,92 @@ pub(super) fn output_spans(network: &Network, tensor: usize) -> Option<Spans> {
     Spans::of_outputs(network.model.tensors[tensor].shape()).filter(|_| !network.is_head(tensor))
 }
 
-#[derive(Default)]
-pub(super) struct Tally(BTreeMap<usize, Sums>);
+pub(super) struct Tally<'a> {
+    network: &'a Network,
+    uses: &'a [Uses],
+    sums: BTreeMap<usize, Sums>,
+    /// Those of the matrices that may still get tokens, by tensor and expert.
+    open: BTreeMap<(usize, usize), Reservoir<Sample>>,
+}
 
 #[derive(Default)]
 struct Sums {
     /// Of the tokens' weights.
     total: f64,
     fisher: Option<Vec<f32>>,
-    /// The products of the chunks that are sampled from.
-    sampled: Vec<Matmul>,
+    /// The busiest expert so far, and its tokens.
+    expert: usize,
+    samples: Reservoir<Sample>,
 }
 
-/// What a relative error in the matrix costs at each token.
-fn weights(matmul: &Matmul) -> impl Iterator<Item = f64> {
-    let fisher = matmul.backward.get().into_iter().flat_map(|it| &it.fisher);
-    matmul.input.each_row().zip(fisher).map(|(input, it)| f64::from(*it) * mean_square(input))
-}
+/// A token's input, and the gradient at its output if that is kept. Each has a mean square of 1.
+type Sample = [Vec<f32>; 2];
 
-impl Tally {
-    /// Takes one sequence's products.
-    pub fn add(&mut self, network: &Network, matmuls: Vec<Matmul>, uses: Uses) {
+impl Hook for Tally<'_> {
+    fn kind_of(&self, sequence: usize) -> usize {
+        let Uses { fisher, samples, .. } = self.uses[sequence];
+        2 * usize::from(fisher) + usize::from(samples)
+    }
+
+    fn on_matmuls(&mut self, sequence: usize, matmuls: &[Matmul]) {
+        let uses = self.uses[sequence];
         for matmul in matmuls {
             let Some(backward) = matmul.backward.get() else { continue };
-            let sums = self.0.entry(matmul.tensor).or_default();
-            sums.total += weights(&matmul).sum::<f64>();
-            let spans = output_spans(network, matmul.tensor).filter(|_| uses.fisher);
-            if let Some((spans, gradient)) = spans.zip(backward.gradient.as_ref())
-                && gradient.width == spans.width
-            {
+            // What a relative error in the matrix costs at each token.
+            let weight = |(input, fisher): (_, &f32)| f64::from(*fisher) * mean_square(input);
+            let weights = Vec::from_iter(matmul.input.each_row().zip(&backward.fisher).map(weight));
+            let sums = self.sums.entry(matmul.tensor).or_default();
+            sums.total += weights.iter().sum::<f64>();
+            let spans = output_spans(self.network, matmul.tensor);
+            let gradient =
+                backward.gradient.as_ref().zip(spans).filter(|it| it.0.width == it.1.width);
+            if let Some((gradient, spans)) = gradient.filter(|_| uses.fisher) {
                 spans.add(sums.fisher.get_or_insert_with(|| vec![0.0; spans.length()]), gradient);
             }
-            sums.sampled.extend(uses.samples.then_some(matmul));
+            if uses.samples && !weights.is_empty() {
+                let experts = self.network.model.tensors[matmul.tensor].shape().matrices();
+                let sample = |token| {
+                    let gradient = gradient.map_or(&[][..], |it| it.0.row(token));
+                    [matmul.input.row(token), gradient].map(normalized)
+                };
+                let key = (matmul.tensor, matmul.matrix % experts);
+                self.open.entry(key).or_default().add(&weights, sample);
+            }
         }
+    }
+
+    fn on_matrices_end(&mut self) -> Result<()> {
+        for ((tensor, expert), samples) in std::mem::take(&mut self.open) {
+            let sums = self.sums.entry(tensor).or_default();
+            if samples.tokens > sums.samples.tokens {
+                (sums.expert, sums.samples) = (expert, samples);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl<'a> Tally<'a> {
+    pub fn new(network: &'a Network, uses: &'a [Uses]) -> Self {
+        Self { network, uses, sums: BTreeMap::new(), open: BTreeMap::new() }
     }
 
     /// `share` turns a sum of weights into a KL divergence.
     pub fn write(
         self,
-        network: &Network,
         share: f64,
         context: &TaskContext<'_>,
         found: &mut Sensitivities,
     ) -> Result<()> {
-        for (index, Sums { total, fisher, sampled }) in self.0 {
-            let experts = network.model.tensors[index].shape().matrices();
-            let mut counts = vec![0; experts];
-            sampled.iter().for_each(|it| counts[it.matrix % experts] += it.input.rows());
-            let expert = (0..experts).rev().max_by_key(|&it| counts[it]).unwrap_or(0);
-            let tokens: Vec<_> = (sampled.iter().filter(|it| it.matrix % experts == expert))
-                .flat_map(|it| weights(it).enumerate().map(move |(row, weight)| (it, row, weight)))
-                .collect();
-            if tokens.is_empty() {
+        for (index, Sums { total, fisher, expert, samples }) in self.sums {
+            if samples.tokens == 0 {
                 continue;
             }
             found.products.insert(index, Product { sensitivity: share * total, expert });
-            let drawn = draw(&Vec::from_iter(tokens.iter().map(|it| it.2)));
-            let drawn = || drawn.iter().map(|&at| tokens[at]);
-            let inputs = normalized(drawn().map(|(it, row, _)| it.input.row(row)));
-            context.write_floats(&inputs_file(index), [&inputs[..]])?;
+            let side = |side: usize| samples.drawn.iter().map(move |sample| &sample[side][..]);
+            context.write_floats(&inputs_file(index), side(0))?;
             if let Some(fisher) = fisher {
-                let gradients = normalized(drawn().filter_map(|(it, row, _)| {
-                    Some(it.backward.get()?.gradient.as_ref()?.row(row))
-                }));
-                context.write_floats(&gradients_file(index), [&gradients[..]])?;
+                context.write_floats(&gradients_file(index), side(1))?;
                 context.write_floats(&fisher_file(index), [&fisher[..]])?;
                 found.fishers.insert(index);
             }
@@ -102,23 +122,7 @@ impl Tally {
     }
 }
 
-/// Systematic sampling: takes the tokens at even steps through their cumulative weights.
-fn draw(weights: &[f64]) -> Vec<usize> {
-    let (total, mut at, mut passed) = (weights.iter().sum::<f64>(), 0, 0.0);
-    let next = |sample: usize| {
-        let wanted = (sample as f64 + 0.5) / SAMPLES as f64 * total;
-        while at + 1 < weights.len() && passed + weights[at] < wanted {
-            (passed, at) = (passed + weights[at], at + 1);
-        }
-        at
-    };
-    (0..SAMPLES).map(next).collect()
-}
-
-fn normalized<'a>(rows: impl Iterator<Item = &'a [f32]>) -> Vec<f32> {
-    let scaled = |row: &'a [f32]| {
-        let root = mean_square(row).sqrt().max(1e-30) as f32;
-        row.iter().map(move |value| value / root)
-    };
-    rows.flat_map(scaled).collect()
+fn normalized(row: &[f32]) -> Vec<f32> {
+    let root = mean_square(row).sqrt().max(1e-30) as f32;
+    row.iter().map(|value| value / root).collect()
 }

@@ -33,12 +33,11 @@ pub(crate) fn measure(pool: &WorkerPool<'_>, jobs: Vec<Job>) -> Result<()> {
     execute(pool, jobs, &[], None).fault.map_or(Ok(()), Err)
 }
 
-/// The estimated share of a run that goes by before its targets have chosen their types.
-pub(crate) fn share_of_deciding(plan: &Plan) -> f64 {
-    tasks::load_results(&plan.decisions, &plan.cache.measurements());
-    let [before, after] = [schedule(plan.decisions.clone()), plan.passes_once_decided()];
-    let [before, after] = [before, after].map(|passes| Estimate::of(&passes).cost());
-    before / (before + after).max(1.0)
+/// The estimated shares of a run that go to its surveys, and to choosing its targets' types.
+pub(crate) fn shares_of_preparing(plan: &Plan) -> [f64; 2] {
+    tasks::load_results(&[&plan.surveys[..], &plan.decisions].concat(), &plan.cache.measurements());
+    let costs = plan.sweeps(&|_| false, plan.jobs().collect()).map(|it| Estimate::of(&it).cost());
+    [costs[0], costs[1]].map(|cost| cost / costs.iter().sum::<f64>().max(1.0))
 }
 
 /// Runs the jobs that the files lack. With a `hasher`, it also finalizes and syncs each file.
@@ -62,7 +61,10 @@ fn execute(
     let (sender, receiver) = mpsc::channel();
     let result = std::thread::scope(|scope| {
         let recorder = scope.spawn(move || tracker::record(files, &receiver));
+        let ((running, end), workers) = (mpsc::channel(), &workers);
+        scope.spawn(move || workers.follow_downloads(&end));
         let written = workers.run(&passes, PieceTracker::new(files, sender));
+        drop(running);
         let finalized = written.and_then(|()| workers.finalize());
         let recorded = recorder.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
         finalized.and(recorded)

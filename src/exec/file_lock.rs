@@ -43,3 +43,9 @@ pub(super) fn lock_file(
     let locked = file.metadata().map_err(|cause| Fault::io("read", path, cause))?;
     Ok((Stamp::of(path) == Some(Stamp::new(path, &locked))).then_some(file))
 }
+
+/// Locks the file for this process alone, if that can be done at once.
+pub(super) fn try_lock_file(path: &Path) -> Option<File> {
+    let file = File::options().read(true).append(true).create(true).open(path).ok()?;
+    file.try_lock().ok().map(|()| file)
+}

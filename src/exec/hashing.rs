@@ -33,8 +33,8 @@ impl InputHasher {
         let mut unknown = indexmap::IndexMap::<_, Vec<_>>::new();
         for file in sources.iter().map(|source| &source.file) {
             // Binding has read the file's header, whose pages are no longer needed.
-            file.release(0..file.bytes().len());
-            let empty = file.bytes().is_empty().then(|| Sha256::digest([]).into());
+            file.release(0..file.len());
+            let empty = (file.len() == 0).then(|| Sha256::digest([]).into());
             match empty.or(file.sha256.get().copied()) {
                 Some(sum) => _ = file.sha256.set(sum),
                 None => unknown.entry((&file.stamp, file.path())).or_default().push(file.clone()),
@@ -81,7 +81,7 @@ impl InputHasher {
 
 impl FileHasher {
     fn length(&self) -> usize {
-        self.files[0].bytes().len()
+        self.files[0].len()
     }
 
     fn step(&self, state: &mut Sha256) -> Option<Extent> {

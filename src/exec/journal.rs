@@ -10,7 +10,7 @@ use crate::format::checksum;
 use crate::quant::Loss;
 
 /// A finished piece.
-#[derive(serde::Serialize, serde::Deserialize)]
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub(super) struct Entry {
     /// The key of the model's weights, if another file may copy the piece.
     pub weights: Option<String>,

@@ -5,7 +5,7 @@
 //! | `folder`, `cleanup`, `upkeep` | Lock the output folder and the cache, and free what no run needs |
 //! | `partial`, `resume`, `donors` | Open each output's partial file, with the pieces that earlier runs finished |
 //! | `execute` | Schedule the jobs that are left, in passes |
-//! | `workers`, `tasks` | Run each pass's tiles, then its tasks, and hash inputs and outputs meanwhile |
+//! | `workers`, `tasks`, `prefetch` | Run each pass's tiles, then its tasks, and download and hash meanwhile |
 //! | `tracker`, `journal` | Record each finished piece for the next run |
 
 pub(crate) mod cleanup;
@@ -22,6 +22,7 @@ mod pages;
 mod partial;
 mod piece;
 mod pool;
+mod prefetch;
 mod queue;
 mod resume;
 mod shard;
@@ -32,7 +33,7 @@ mod workers;
 
 pub(crate) use digest::{CHUNK, Digester};
 pub(crate) use donors::Donors;
-pub(crate) use execute::{Counts, Execution, measure, share_of_deciding, write};
+pub(crate) use execute::{Counts, Execution, measure, shares_of_preparing, write};
 pub(crate) use file_lock::Access;
 pub(crate) use folder::OutputFolder;
 pub(crate) use hashing::InputHasher;
@@ -40,6 +41,7 @@ pub use observer::Observer;
 pub(crate) use observer::{Stretch, interruption};
 pub(crate) use partial::PartialFile;
 pub(crate) use pool::{WorkerPool, thread_pool};
+pub(crate) use prefetch::download;
 pub use shard::Shard;
 pub(crate) use shard::write_shard;
 

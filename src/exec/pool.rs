@@ -9,15 +9,17 @@ use super::{Observer, interruption};
 use crate::error::{Result, fault};
 use crate::flow::{Job, Task};
 use crate::format::InputFile;
-use crate::plan::Plan;
+use crate::plan::{Capacity, Plan, remote_inputs};
 
 pub(crate) struct WorkerPool<'a> {
     pub observer: &'a dyn Observer,
+    pub(super) capacity: Capacity,
     pub(super) threads: rayon::ThreadPool,
     pub(super) pages: MappedPages,
     /// The folder of the tasks' results.
     pub(super) task_cache: PathBuf,
     inputs: Vec<Arc<InputFile>>,
+    pub(super) remote: Vec<Arc<InputFile>>,
 }
 
 pub(crate) fn thread_pool(threads: usize) -> Result<rayon::ThreadPool> {
@@ -26,15 +28,17 @@ pub(crate) fn thread_pool(threads: usize) -> Result<rayon::ThreadPool> {
 }
 
 impl<'a> WorkerPool<'a> {
-    pub fn new(threads: usize, plan: &Plan, observer: &'a dyn Observer) -> Result<Self> {
+    pub fn new(capacity: Capacity, plan: &Plan, observer: &'a dyn Observer) -> Result<Self> {
         // Freeing one large block raises glibc's mmap threshold, so that it keeps freed tiles for
         // reuse. Otherwise it returns them to the kernel, and every tile faults its pages in again.
         drop(std::hint::black_box(Vec::<u8>::with_capacity(24 << 20)));
         Ok(Self {
             observer,
-            threads: thread_pool(threads)?,
+            capacity,
+            threads: thread_pool(capacity.threads)?,
             pages: MappedPages::default(),
             task_cache: plan.cache.measurements(),
+            remote: remote_inputs(plan),
             inputs: plan.sources.iter().map(|source| source.file.clone()).collect(),
         })
     }

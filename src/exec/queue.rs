@@ -30,7 +30,8 @@ struct State {
 /// A tile that a worker has taken. Dropping it gives up its place in the window.
 pub(super) struct Ticket<'a> {
     queue: &'a Queue<'a>,
-    index: usize,
+    /// Its group's number in the pass.
+    pub index: usize,
     pub group: &'a Group,
     pub tile: usize,
     /// Its place among all the tiles of the run.

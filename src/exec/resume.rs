@@ -1,10 +1,10 @@
 //! Takes over the pieces that shards and earlier runs finished, once their checksums match.
 
 use std::collections::{BTreeSet, HashMap};
-use std::fs;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
+use super::cleanup::entries;
 use super::digest::CHUNK;
 use super::journal::{self, Entry};
 use super::piece::Piece;
@@ -31,11 +31,8 @@ pub(super) fn from_shards(
     destination: &Destination,
     pieces: &mut Vec<Piece>,
 ) -> Result<Vec<Reused>> {
-    let siblings = part.parent().and_then(|folder| fs::read_dir(folder).ok());
-    let siblings = siblings.into_iter().flatten().flatten().map(|entry| entry.path());
-    let is_shard = |path: &PathBuf| path.extension() == part.extension() && path != part;
     let mut reused = Vec::new();
-    for path in siblings.filter(is_shard).collect::<BTreeSet<_>>() {
+    for path in part.parent().into_iter().flat_map(partial_files).filter(|path| path != part) {
         let copy = |at, bytes: &[u8]| destination.write_at(at, bytes);
         reused.extend(take_listed(&path, &opened(&path), pieces, copy)?);
     }
@@ -50,19 +47,44 @@ pub(super) fn from_donors(
 ) -> Result<Vec<Reused>> {
     let mut reused = Vec::new();
     for (path, entries) in donors {
-        let entries: HashMap<_, _> = entries.iter().map(|entry| (&entry.tensor, entry)).collect();
-        let length = |region: &Range<u64>| region.end - region.start;
-        let find = |piece: &Piece| {
-            entries
-                .get(&piece.tensor)
-                .copied()
-                .filter(|it| length(&it.region) == length(&piece.region))
-        };
+        let entries = by_tensor(entries);
+        let find = |piece: &Piece| matching(&entries, piece);
         reused.extend(take(&opened(path), pieces, find, |at, bytes| {
             destination.write_at(at, bytes)
         })?);
     }
     Ok(reused)
+}
+
+/// Removes from `pieces` those that the files in a work folder or the donors hold. From now on their
+/// tensors are read from there.
+pub(super) fn read_back(
+    work: &Path,
+    donors: &[(PathBuf, Vec<Entry>)],
+    pieces: &mut Vec<Piece>,
+) -> Result<()> {
+    let own = partial_files(work).into_iter().map(|path| (path.clone(), journal::read(&path)));
+    for (path, entries) in own.chain(donors.iter().cloned()) {
+        let (file, entries) = (opened(&path), by_tensor(&entries));
+        for (piece, _) in take(&file, pieces, |it| matching(&entries, it), |_, _| Ok(()))? {
+            let start = entries[&*piece.tensor].region.start;
+            piece.writer().verbatim().inspect(|node| node.read_back_from(&file, start));
+        }
+    }
+    Ok(())
+}
+
+fn partial_files(work: &Path) -> BTreeSet<PathBuf> {
+    entries(work).filter(|path| path.extension().is_some_and(|it| it == "part")).collect()
+}
+
+fn by_tensor(entries: &[Entry]) -> HashMap<&str, &Entry> {
+    entries.iter().map(|entry| (&*entry.tensor, entry)).collect()
+}
+
+fn matching<'a>(entries: &HashMap<&str, &'a Entry>, piece: &Piece) -> Option<&'a Entry> {
+    let length = |region: &Range<u64>| region.end - region.start;
+    entries.get(&*piece.tensor).copied().filter(|it| length(&it.region) == length(&piece.region))
 }
 
 fn opened(path: &Path) -> Destination {

@@ -6,20 +6,28 @@ use std::fmt;
 use std::str::FromStr;
 
 use super::donors::Donors;
-use super::execute::{Counts, write};
+use super::execute::{Counts, measure, write};
 use super::file_lock::{Access, lock_file};
 use super::folder::OutputFolder;
 use super::partial::PartialFile;
 use super::piece::Piece;
 use super::pool::WorkerPool;
+use super::resume;
 use crate::error::Result;
-use crate::plan::{Artifact, schedule};
+use crate::flow::Job;
+use crate::plan::{Artifact, schedule, with_needs};
 
 /// Share `I` of `N`, counted from 1 and written `I/N`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Shard {
     index: u32,
     count: u32,
+}
+
+impl Shard {
+    pub(crate) fn count(self) -> usize {
+        self.count as usize
+    }
 }
 
 impl FromStr for Shard {
@@ -42,6 +50,7 @@ impl fmt::Display for Shard {
 }
 
 /// Writes the shard's share of the artifacts' pieces, except those that the assembly can copy.
+/// With none left to write, it shares the evaluations.
 pub(crate) fn write_shard(
     pool: &WorkerPool<'_>,
     folder: &OutputFolder,
@@ -70,7 +79,34 @@ pub(crate) fn write_shard(
         }
     }
     let execution = write(pool, &files, None);
-    execution.fault.map_or(Ok(execution.counts), Err)
+    execution.fault.map_or(Ok(()), Err)?;
+    if execution.counts.tensors_computed == 0 {
+        evaluate(pool, folder, artifacts, donors)?;
+    }
+    Ok(execution.counts)
+}
+
+/// Once all shards have written their tensors, takes on the tasks that read those.
+fn evaluate(
+    pool: &WorkerPool<'_>,
+    folder: &OutputFolder,
+    artifacts: &[&Artifact],
+    donors: &Donors,
+) -> Result<()> {
+    let reads = |job: &Job| job.task().is_some_and(|task| !task.spec().reads.is_empty());
+    let mut tasks = with_needs(artifacts.iter().flat_map(|artifact| artifact.jobs()));
+    tasks.retain(|job| job.task().is_some() && (reads(job) || job.needs().iter().any(reads)));
+    if tasks.is_empty() {
+        return Ok(());
+    }
+    for artifact in artifacts {
+        let mut pieces = Piece::all_of(artifact);
+        resume::read_back(&folder.work_of(artifact), donors.of(artifact), &mut pieces)?;
+        if !pieces.is_empty() {
+            return Ok(());
+        }
+    }
+    measure(pool, tasks)
 }
 
 /// The ids of a shard's jobs: a contiguous range of the source, with about 1/N of the cost. All

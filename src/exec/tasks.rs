@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::io;
 use std::path::Path;
 
-use super::file_lock::{Access, lock_file};
+use super::file_lock::{Access, lock_file, try_lock_file};
 use super::pool::WorkerPool;
 use crate::error::{Fault, Result, fault};
 use crate::flow::{Job, Task, TaskContext};
@@ -13,10 +13,12 @@ use crate::flow::{Job, Task, TaskContext};
 /// The suffix of an unfinished task's folder.
 const PARTIAL: &str = ".part";
 
-/// Of the shards that need the same task, one runs it and the others wait.
+/// Of the shards that need the same task, one runs it. The others wait, or else return without its
+/// result.
 pub(super) fn run(
     task: &dyn Task,
     pool: &WorkerPool<'_>,
+    waits: bool,
     progress: &(dyn Fn(f64) -> Result<()> + Sync),
 ) -> Result<()> {
     let (cache, observer, spec) = (&pool.task_cache, pool.observer, task.spec());
@@ -26,7 +28,13 @@ pub(super) fn run(
         Fault::io("write to the folder", cache, cause).hint("PIPE_CACHE names another cache")
     };
     fs::create_dir_all(cache).map_err(unwritable)?;
-    let _turn = lock_file(&turn, Access::Exclusive, cache, observer)?;
+    let held = match waits {
+        true => lock_file(&turn, Access::Exclusive, cache, observer)?,
+        false => try_lock_file(&turn),
+    };
+    if held.is_none() && !waits {
+        return Ok(());
+    }
     if task.load(cache) {
         return Ok(());
     }

@@ -2,18 +2,21 @@
 //! hashing neither needs a thread of its own nor leaves the others idle at the end.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::time::Duration;
 
 use rayon::prelude::*;
 
 use super::failures::Failures;
 use super::hashing::{InputHasher, MAX_LAG};
 use super::partial::PartialFile;
-use super::pool::WorkerPool;
+use super::pool::{WorkerPool, thread_pool};
+use super::prefetch::{DOWNLOAD_COST, Prefetch};
 use super::queue::{Queue, Ticket};
 use super::tasks;
 use super::tracker::PieceTracker;
 use crate::error::Result;
-use crate::flow::{Extent, Task, Tiles};
+use crate::flow::{Extent, Job, Task, Tiles};
 use crate::plan::{Estimate, HASHING_COST, Pass};
 
 /// An output's header holds the inputs' hashes, so its own hash cannot start before theirs end. For
@@ -25,6 +28,7 @@ pub(super) struct Workers<'a> {
     files: &'a [PartialFile<'a>],
     hasher: Option<&'a InputHasher>,
     pub failures: Failures,
+    prefetch: Prefetch,
     /// The whole run's cost, and how much of it is done, in estimated nanoseconds.
     cost: f64,
     spent: AtomicU64,
@@ -49,8 +53,30 @@ impl<'a> Workers<'a> {
         let sizes = files.iter().filter_map(|file| file.artifact.output.size());
         let output_bytes = sizes.map(|size| size.bytes() as usize).sum::<usize>();
         let hashed = hasher.map_or(0, |hasher| hasher.bytes_left() + output_bytes);
-        let cost = Estimate::of(passes).cost() + HASHING_COST * hashed as f64;
-        Self { pool, files, hasher, failures: Failures::new(files), cost, spent: 0.into() }
+        let prefetch = Prefetch::start(&pool.remote, passes);
+        let awaited = DOWNLOAD_COST * prefetch.bytes().saturating_sub(prefetch.arrived()) as f64;
+        let cost = Estimate::of(passes).cost() + HASHING_COST * hashed as f64 + awaited;
+        Self {
+            pool,
+            files,
+            hasher,
+            failures: Failures::new(files),
+            prefetch,
+            cost,
+            spent: 0.into(),
+        }
+    }
+
+    /// Counts the downloads as progress, until `end` closes.
+    pub fn follow_downloads(&self, end: &Receiver<()>) {
+        let mut counted = self.prefetch.arrived();
+        while counted < self.prefetch.bytes()
+            && end.recv_timeout(Duration::from_millis(200)) == Err(RecvTimeoutError::Timeout)
+        {
+            let more = self.prefetch.arrived().saturating_sub(counted);
+            self.spend(DOWNLOAD_COST * more as f64);
+            counted += more;
+        }
     }
 
     /// Tiles and tasks are numbered in one sequence, which orders their faults.
@@ -58,7 +84,7 @@ impl<'a> Workers<'a> {
         let reads_most = (0..passes.len()).max_by_key(|&index| passes[index].bytes_read());
         let mut number = 0;
         for (index, pass) in passes.iter().enumerate() {
-            let workers = pass.workers(self.pool.threads.current_num_threads());
+            let workers = pass.workers(self.pool.capacity);
             let tiles = pass.groups.iter().map(|group| group.tiles()).sum::<usize>();
             let hashes_ahead = index + 1 == passes.len() && workers > 1;
             let share = HASH_AHEAD_SHARE.min(MAX_LAG as f64 / pass.bytes_read() as f64);
@@ -67,6 +93,7 @@ impl<'a> Workers<'a> {
                 ahead_from: number + tiles
                     - usize::from(hashes_ahead) * (share * tiles as f64) as usize,
             };
+            self.prefetch.begin(pass);
             let queue = Queue::new(pass, workers, number);
             if tiles > 0 {
                 let mut steps = pass.groups.iter().flat_map(|group| &group.steps);
@@ -83,26 +110,46 @@ impl<'a> Workers<'a> {
                 }
             });
             number += tiles;
-            for job in &pass.tasks {
-                if let Some(task) = job.task().filter(|_| self.failures.still_needs(job, number))
-                    && let Err(fault) = self.pool.keep_going().and_then(|()| self.run_task(task))
+            self.run_tasks(pass, number);
+            number += pass.tasks.len();
+        }
+        self.failures.first().map_or_else(|| self.pool.keep_going(), Err)?;
+        self.prefetch.finish()
+    }
+
+    /// It first passes over the tasks that other shards are running, and then waits for them.
+    fn run_tasks(&self, pass: &Pass, first_number: usize) {
+        for waits in [false, true] {
+            for (number, job) in (first_number..).zip(&pass.tasks) {
+                let is_due =
+                    |it: &&dyn Task| !it.is_done() && self.failures.still_needs(job, number);
+                if let Some(task) = job.task().filter(is_due)
+                    && let Err(fault) = self.run_task(task, waits)
                 {
                     self.failures.record(number, Some(job), fault);
                 }
-                number += 1;
             }
         }
-        self.failures.first().map_or_else(|| self.pool.keep_going(), Err)
+        if !self.failures.any() && self.pool.keep_going().is_ok() {
+            let discards = pass.discards.iter().filter_map(Job::task);
+            discards.for_each(|task| task.discard(&self.pool.task_cache));
+        }
     }
 
-    fn run_task(&self, task: &dyn Task) -> Result<()> {
+    fn run_task(&self, task: &dyn Task, waits: bool) -> Result<()> {
+        self.pool.keep_going()?;
         let reported = AtomicU64::new(0);
         let progress = |fraction: f64| {
             let now = (fraction * task.spec().cost) as u64;
             self.spend(now.saturating_sub(reported.fetch_max(now, Relaxed)) as f64);
             self.pool.keep_going()
         };
-        self.pool.threads.install(|| tasks::run(task, self.pool, &progress))
+        let (capacity, run) =
+            (self.pool.capacity, || tasks::run(task, self.pool, waits, &progress));
+        match capacity.threads_of(task.spec()) {
+            all if all == capacity.threads => self.pool.threads.install(run),
+            fewer => thread_pool(fewer)?.install(run),
+        }
     }
 
     /// One worker's loop over a pass.
@@ -112,10 +159,13 @@ impl<'a> Workers<'a> {
                 continue;
             }
             let Some(ticket) = queue.next() else { return };
-            let group = ticket.group;
+            let Ticket { group, index, .. } = ticket;
             self.run_tile(&ticket, timing);
-            if ticket.finish() && !self.failures.any() && self.pool.require_readable().is_ok() {
-                tracker.group_finished(group);
+            if ticket.finish() {
+                self.prefetch.group_finished(index);
+                if !self.failures.any() && self.pool.require_readable().is_ok() {
+                    tracker.group_finished(group);
+                }
             }
         }
     }

@@ -9,7 +9,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sha2::{Digest, Sha256};
 
-use crate::format::{InputFile, checksum};
+use crate::format::{InputFile, Stamp, checksum};
 
 /// It may hold other programs' files too, so all that pipe removes from it bears pipe's name.
 #[derive(Clone, Debug)]
@@ -54,10 +54,22 @@ impl Cache {
     /// Gives the file its SHA-256, if an earlier run hashed it.
     pub fn recall_hash(&self, file: &InputFile) {
         self.read("input", &file.stamp.0).map(|sum| file.sha256.set(sum));
+        if let Some(sum) = self.read("download", &file.stamp.0) {
+            let _ = (file.sha256.set(sum), file.remote_stamp.set(Stamp::of_contents(&sum)));
+        }
+    }
+
+    /// The next run then takes the file for the remote one that this run knew.
+    #[cfg(feature = "hf")]
+    pub fn remember_download(&self, path: &std::path::Path, sha256: &[u8; 32]) {
+        Stamp::of(path).inspect(|stamp| self.write("download", &stamp.0, sha256));
     }
 
     pub fn remember_hash(&self, file: &InputFile) {
-        if let Some(sum) = file.sha256.get().filter(|_| file.require_unchanged().is_ok())
+        if let Some(sum) = file
+            .sha256
+            .get()
+            .filter(|_| file.remote().is_none() && file.require_unchanged().is_ok())
             && self.read("input", &file.stamp.0) != Some(*sum)
         {
             self.write("input", &file.stamp.0, sum);

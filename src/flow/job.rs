@@ -91,9 +91,18 @@ impl Job {
 
     /// The jobs that must finish before this one starts.
     pub fn needs(&self) -> Vec<Self> {
+        self.needs_with(&|_| None)
+    }
+
+    /// The same, where `writers` may name the jobs after which a node can be read back.
+    pub fn needs_with(&self, writers: &dyn Fn(&Node) -> Option<Vec<Self>>) -> Vec<Self> {
         let own = match &self.0.work {
             Work::Rows(sink) => sink.needs(),
-            Work::Whole(task) => task.spec().needs.clone(),
+            Work::Whole(task) => {
+                let unwritten = task.spec().reads.iter().filter(|node| !node.is_written());
+                let read = unwritten.flat_map(|node| writers(node).unwrap_or_else(|| node.needs()));
+                task.spec().needs.iter().cloned().chain(read).collect()
+            }
         };
         self.inputs().iter().flat_map(Node::needs).chain(own).collect()
     }

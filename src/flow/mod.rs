@@ -24,9 +24,14 @@ pub(crate) use finite::{finite, position};
 pub(crate) use job::{Job, Sink};
 pub(crate) use node::{Map, Node, Read, Tiles};
 pub(crate) use open_files::OpenFiles;
+#[cfg(feature = "hf")]
+pub(crate) use open_files::read_exact_at;
 pub(crate) use output::{Content, Listed, Output, Size};
 pub(crate) use provenance::{Given, Provenance, Step};
-pub(crate) use task::{Carry, Measurement, Task, TaskContext, TaskSpec};
+pub(crate) use task::{
+    Carry, Division, FloatFile, MOST_AT_ONCE, Measurement, Memory, Task, TaskContext, TaskSpec,
+    even_parts, gathered, in_groups,
+};
 pub(crate) use tile::Tile;
 
 pub(crate) use crate::format::Extent;

@@ -43,6 +43,11 @@ pub(crate) trait Map: Send + Sync {
     fn cost(&self) -> f32 {
         0.2
     }
+
+    /// The bytes that `apply` holds beside its tiles.
+    fn memory(&self) -> usize {
+        0
+    }
 }
 
 #[derive(Clone)]
@@ -89,6 +94,10 @@ impl Node {
     /// From now on its rows are read back from this output, instead of being computed again.
     pub fn read_back_from(&self, destination: &Destination, offset: u64) {
         let _ = self.0.written.set((destination.clone(), offset));
+    }
+
+    pub fn is_written(&self) -> bool {
+        self.0.written.get().is_some()
     }
 
     /// The same values as F32.
@@ -248,7 +257,7 @@ impl Stored {
 
 impl Read for Stored {
     fn tile(&self, rows: Range<usize>) -> Result<Tile<'_>> {
-        Ok(Tile::encoded(self.encoding, self.width, &self.file.bytes()[self.range(rows)]))
+        Ok(Tile::encoded(self.encoding, self.width, self.file.data(self.range(rows))?))
     }
 
     fn extents(&self, rows: Range<usize>) -> Vec<Extent> {

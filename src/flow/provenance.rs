@@ -128,7 +128,7 @@ impl Given {
 }
 
 fn stamp(file: &InputFile) -> String {
-    file.stamp.0.clone()
+    file.key().0.clone()
 }
 
 fn digest(more: &Value, stages: Value) -> String {

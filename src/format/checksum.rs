@@ -33,20 +33,32 @@ fn known() -> MutexGuard<'static, BTreeSet<(Stamp, u32)>> {
     KNOWN.lock().expect("a look-up does not panic")
 }
 
-/// Writes a file, and returns its checksum.
-pub(crate) fn write_file<'a>(
-    path: &Path,
-    parts: impl IntoIterator<Item = &'a [u8]>,
-) -> io::Result<u32> {
-    let mut file = BufWriter::with_capacity(BUFFER, File::create(path)?);
-    let mut sum = crc32fast::Hasher::new();
-    for bytes in parts.into_iter().flat_map(|part| part.chunks(BUFFER)) {
-        sum.update(bytes);
-        file.write_all(bytes)?;
+/// A file that is being written, and its checksum so far.
+pub(crate) struct Writer {
+    file: BufWriter<File>,
+    sum: crc32fast::Hasher,
+}
+
+impl Writer {
+    pub fn create(path: &Path) -> io::Result<Self> {
+        let file = BufWriter::with_capacity(BUFFER, File::create(path)?);
+        Ok(Self { file, sum: crc32fast::Hasher::new() })
     }
-    let (stamp, sum) = (Stamp::new(path, &file.into_inner()?.metadata()?), sum.finalize());
-    known().insert((stamp, sum));
-    Ok(sum)
+
+    pub fn append(&mut self, bytes: &[u8]) -> io::Result<()> {
+        bytes.chunks(BUFFER).try_for_each(|bytes| {
+            self.sum.update(bytes);
+            self.file.write_all(bytes)
+        })
+    }
+
+    /// Returns the checksum.
+    pub fn finish(self, path: &Path) -> io::Result<u32> {
+        let stamp = Stamp::new(path, &self.file.into_inner()?.metadata()?);
+        let sum = self.sum.finalize();
+        known().insert((stamp, sum));
+        Ok(sum)
+    }
 }
 
 /// Returns the file's stamp, if the file has this checksum.

@@ -7,6 +7,7 @@ pub(crate) mod imatrix;
 mod input;
 pub(crate) mod mnn;
 mod ranges;
+mod remote;
 pub(crate) mod safetensors;
 #[cfg(unix)]
 mod sigbus;
@@ -15,5 +16,6 @@ mod stamp;
 
 pub(crate) use input::{Extent, InputFile};
 pub(crate) use ranges::ByteRanges;
+pub(crate) use remote::{Remote, STREAMED_AT_ONCE};
 pub(crate) use size::parse_size;
 pub(crate) use stamp::Stamp;

@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::InputFile;
 use crate::error::Result;
 
-/// A memory map is one kind, and a file on the Hub is another.
+/// Reading a remote file in this way does not download it.
 pub(crate) trait ByteRanges {
     /// The file's path or URL, for messages.
     fn location(&self) -> String;
@@ -20,14 +20,17 @@ pub(crate) trait ByteRanges {
 
 impl ByteRanges for InputFile {
     fn location(&self) -> String {
-        self.path().display().to_string()
+        self.remote().map_or_else(|| self.path().display().to_string(), |it| it.url().into())
     }
 
     fn size(&self) -> usize {
-        self.bytes().len()
+        self.len()
     }
 
     fn read(&self, range: Range<usize>) -> Result<Cow<'_, [u8]>> {
-        Ok(self.bytes()[range].into())
+        match self.remote() {
+            Some(remote) => remote.peek(range).map(Cow::Owned),
+            None => self.data(range),
+        }
     }
 }

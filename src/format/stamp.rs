@@ -30,6 +30,11 @@ impl Stamp {
         Self(format!("{}-{}-{which}", metadata.len(), modified.unwrap_or_default().as_nanos()))
     }
 
+    /// For a file that is known by its SHA-256.
+    pub fn of_contents(sha256: &[u8; 32]) -> Self {
+        Self(hex::encode(sha256))
+    }
+
     /// A key that all the names of one file share on this machine. Absent if there is no such file.
     pub fn identity(path: &Path) -> Option<String> {
         #[cfg(unix)]

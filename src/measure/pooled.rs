@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::scores::{Contender, PHASE};
+use super::scores::{Contender, PHASE, running};
 use crate::autograd::Record;
 use crate::flow::{Measurement, TaskSpec};
 use crate::runner::Batch;
@@ -31,7 +31,7 @@ pub(crate) fn task(model: Contender, reference: Contender, batch: Batch) -> Meas
     let gives_scores = model.network.gives_scores();
     let [ours, theirs] = [model, reference].map(|it| outputs(it, batch.clone()));
     let needs = [ours.needs(), theirs.needs()].concat();
-    let spec = TaskSpec { name, phase: PHASE, needs, cost: 0.0, memory: 0, disk: 0 };
+    let spec = TaskSpec { name, phase: PHASE, needs, ..TaskSpec::default() };
     spec.task(move |_| {
         let pairs: Vec<_> = ours.get().value.iter().zip(&theirs.get().value).collect();
         Ok(if gives_scores { of_scores(&pairs) } else { of_embeddings(&pairs) })
@@ -39,9 +39,9 @@ pub(crate) fn task(model: Contender, reference: Contender, batch: Batch) -> Meas
 }
 
 fn outputs(Contender { network, name }: Contender, batch: Batch) -> Measurement<Vec<Vec<f32>>> {
-    network.task_spec(format!("outputs-{name}"), PHASE, &batch).task(move |context| {
+    running(&network, format!("outputs-{name}"), &batch).task(move |context| {
         let (states, head) =
-            (network.run(&batch, &mut (), context.progress)?, network.head(Record::Nothing)?);
+            (network.run(&batch, &mut (), context.progress)?, network.ending(Record::Nothing)?);
         Ok(states
             .into_iter()
             .map(|it| Arc::unwrap_or_clone(head.forward(it).1.value).values)

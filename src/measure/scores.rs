@@ -1,21 +1,16 @@
 //! Compares two models' predictions token by token, as `llama-perplexity --kl-divergence` does.
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use rayon::prelude::*;
-
+use super::outcome::Outcome;
 use crate::autograd::Record;
-use crate::flow::{Carry, Measurement, TaskSpec};
-use crate::numeric::functions::softmax;
-use crate::numeric::matrix::{Matrix, View, stretches};
-use crate::numeric::simd::dispatch;
-use crate::runner::{Batch, Loaded, Network};
+use crate::flow::{Carry, Division, Fact, Measurement, Memory, TaskSpec, even_parts};
+use crate::numeric::matrix::{View, stretches};
+use crate::runner::{BAND, Batch, Network, in_order, within};
 
 pub(super) const PHASE: &str = "evaluating";
 const STATES: &str = "states";
-
-/// The number of tokens whose logits a thread holds at once.
-const BAND: usize = 64;
 
 /// The fields are those of the JSON.
 #[derive(Clone, Copy, serde::Serialize, serde::Deserialize)]
@@ -52,63 +47,23 @@ pub(crate) struct Contender {
     pub name: String,
 }
 
-/// The comparison at one position.
-struct Outcome {
-    /// KL(reference ‖ model), in nats.
-    divergence: f64,
-    /// Whether both have the same top token.
-    agrees: bool,
-    /// The next token's negative log-likelihood under the model, and under the reference.
-    nll: [f64; 2],
-}
-
 /// `texts` has the name of each text and its count of chunks, which are all of one length.
 pub(crate) fn task(
     model: Contender,
     reference: Contender,
     batch: Batch,
     texts: Vec<(String, usize)>,
+    division: Division,
 ) -> Measurement<Evaluation> {
-    let name = format!("scores-{}-{}", model.name, reference.name);
-    let networks = [model.network, reference.network].map(Arc::new);
-    let [ours, theirs] = [(&networks[0], &model.name), (&networks[1], &reference.name)]
-        .map(|(network, name)| last_states(network.clone(), name, batch.clone()));
-    let (scored, heads) = (batch.n_scored(), 2 * networks[0].vocabulary() * networks[0].hidden());
-    let spec = TaskSpec {
-        name,
-        needs: [ours.needs(), theirs.needs(), networks[0].needs(), networks[1].needs()].concat(),
-        cost: heads as f64 * (3.0 + 0.015 * scored as f64),
-        phase: PHASE,
-        memory: 3 * heads,
-        disk: 0,
-    };
-    spec.task(move |context| {
-        let heads = [networks[0].head(Record::Nothing)?, networks[1].head(Record::Nothing)?];
-        let widths = networks.each_ref().map(|network| network.stream());
-        let states = [
-            ours.get().floats(STATES, scored * widths[0])?,
-            theirs.get().floats(STATES, scored * widths[1])?,
-        ];
-        let next: Vec<_> = (batch.sequences().iter())
-            .flat_map(|sequence| sequence.scored().map(|at| sequence.tokens[at + 1] as usize))
-            .collect();
-        let band = |tokens: &std::ops::Range<usize>| {
-            let logits = [0, 1].map(|at| {
-                logits(
-                    &heads[at],
-                    View::of(states[at].get(), widths[at]).part(tokens.clone(), 0..widths[at]),
-                )
-            });
-            let rows = logits[0].each_row().zip(logits[1].each_row()).zip(&next[tokens.clone()]);
-            rows.map(|((ours, theirs), &next)| Outcome::of([ours, theirs], next))
-                .collect::<Vec<_>>()
-        };
-        let mut outcomes = Vec::new();
-        for bands in Vec::from_iter(stretches(0..scored, BAND)).chunks(8) {
-            outcomes.par_extend(bands.par_iter().flat_map_iter(band));
-            (context.progress)(outcomes.len() as f64 / scored as f64)?;
-        }
-        let (each, mut rest) = (scored / batch.sequences().len(), &outcomes[..]);
+    let (name, chunks) =
+        (format!("scores-{}-{}", model.name, reference.name), batch.sequences().len());
+    let both = [model, reference].map(|it| (Arc::new(it.network), it.name));
+    let shares = even_parts(chunks, if let Division::Shared(count) = division { count } else { 1 });
+    let shares = Vec::from_iter(shares.into_iter().map(|share| outcomes(&both, &batch, share)));
+    let needs = shares.iter().flat_map(Fact::needs).collect();
+    TaskSpec { name, phase: PHASE, needs, ..TaskSpec::default() }.task(move |_| {
+        let outcomes = Vec::from_iter(shares.iter().flat_map(|it| &it.get().value).copied());
+        let (each, mut rest) = (outcomes.len() / chunks, &outcomes[..]);
         let of_text = |(name, chunks): &(String, usize)| {
             let own;
             (own, rest) = rest.split_at(chunks * each);
@@ -119,9 +74,75 @@ pub(crate) fn task(
     })
 }
 
+/// Those of each scored position in some chunks. `both` has the model and then the reference.
+fn outcomes(
+    both: &[(Arc<Network>, String); 2],
+    batch: &Batch,
+    chunks: Range<usize>,
+) -> Measurement<Vec<Outcome>> {
+    let (share, batch) = (format!("{}-{}", chunks.start, chunks.end), batch.pick(chunks));
+    let states = both.each_ref().map(|(network, name)| {
+        last_states(network.clone(), format!("states-{name}-{share}"), batch.clone())
+    });
+    let (networks, scored) = (both.each_ref().map(|it| it.0.clone()), batch.n_scored());
+    let memory = |it: &Network| it.head_memory(false) + Memory::fixed(it.state_bytes(scored));
+    let spec = TaskSpec {
+        name: format!("outcomes-{}-{}-{share}", both[0].1, both[1].1),
+        needs: states.iter().flat_map(Fact::needs).collect(),
+        reads: networks.iter().flat_map(|it| it.nodes()).collect(),
+        cost: networks.iter().map(|it| it.head_cost(scored)).sum(),
+        phase: PHASE,
+        memory: memory(&networks[0]) + memory(&networks[1]),
+        disk: 256 * scored,
+        ..TaskSpec::default()
+    };
+    spec.task(move |context| {
+        let endings = [networks[0].ending(Record::Nothing)?, networks[1].ending(Record::Nothing)?];
+        let widths = networks.each_ref().map(|network| network.stream());
+        let stored = |at: usize| states[at].get().floats(STATES, scored * widths[at]);
+        let (stored, slices) = ([stored(0)?, stored(1)?], networks[1].slices());
+        let next: Vec<_> = (batch.sequences().iter())
+            .flat_map(|sequence| sequence.scored().map(|at| sequence.tokens[at + 1] as usize))
+            .collect();
+        let mut all = Vec::<Outcome>::new();
+        for (step, slice) in slices.iter().enumerate() {
+            let head = |at: usize| networks[at].head(slice.clone(), Record::Nothing);
+            let heads = [head(0)?, head(1)?];
+            let band = |_, tokens: &mut Range<usize>| {
+                let logits = [0, 1].map(|at| {
+                    let states = View::of(stored[at].get(), widths[at]);
+                    let states = states.part(tokens.clone(), 0..widths[at]).to_matrix();
+                    let ended = endings[at].forward(states).1.value;
+                    heads[at].forward(Arc::unwrap_or_clone(ended)).1.value
+                });
+                let rows =
+                    logits[0].each_row().zip(logits[1].each_row()).zip(&next[tokens.clone()]);
+                Vec::from_iter(rows.map(|((a, b), &next)| Outcome::of([a, b], slice.start, next)))
+            };
+            let add = |band: usize, outcomes: Vec<Outcome>| {
+                match step {
+                    0 => all.extend(outcomes),
+                    _ => all[band * BAND..].iter_mut().zip(outcomes).for_each(|(a, b)| a.merge(b)),
+                }
+                Ok(())
+            };
+            let progress = within(context.progress, step, slices.len());
+            in_order(&mut Vec::from_iter(stretches(0..scored, BAND)), &progress, band, add)?;
+        }
+        Ok(all)
+    })
+}
+
+/// For a task that runs the batch through all blocks, on the written tensors where there are any.
+pub(super) fn running(network: &Network, name: String, batch: &Batch) -> TaskSpec {
+    let spec = network.task_spec(name, PHASE, batch.n_tokens(), network.parts());
+    TaskSpec { needs: Vec::new(), reads: network.nodes(), ..spec }
+}
+
 /// Those of the scored positions. They are far smaller than logits, and a ladder shares the reference's.
-fn last_states(network: Arc<Network>, name: &str, batch: Batch) -> Measurement<()> {
-    network.task_spec(format!("states-{name}"), PHASE, &batch).task(move |context| {
+fn last_states(network: Arc<Network>, name: String, batch: Batch) -> Measurement<()> {
+    let disk = network.state_bytes(batch.n_scored());
+    TaskSpec { disk, ..running(&network, name, &batch) }.task(move |context| {
         let start = || Ok(Carry { value: (), matrices: network.embed(&batch)? });
         let carry = context.in_parts(network.layers(), start, |layer, carry, progress| {
             network.advance(layer, &mut carry.matrices, &mut (), progress)
@@ -133,33 +154,6 @@ fn last_states(network: Arc<Network>, name: &str, batch: Batch) -> Measurement<(
         });
         context.write_floats(STATES, rows)
     })
-}
-
-fn logits(head: &Loaded<'_>, states: View<'_>) -> Arc<Matrix> {
-    head.forward(states.to_matrix()).1.value
-}
-
-impl Outcome {
-    fn of(logits: [&[f32]; 2], next: usize) -> Self {
-        let mut probs = logits.map(<[f32]>::to_vec);
-        let totals =
-            probs.each_mut().map(|probs| f64::from(dispatch!(simd => softmax(simd, probs))));
-        let log_prob = |model: usize, token: usize| f64::from(logits[model][token]) - totals[model];
-        // Σ p·log(p/q) − p + q has no negative term, so rounding cannot swamp a small divergence.
-        let term = |token: usize| {
-            let (expected, found) = (f64::from(probs[1][token]), f64::from(probs[0][token]));
-            expected * (log_prob(1, token) - log_prob(0, token)) - expected + found
-        };
-        let argmax = |logits: &[f32]| {
-            (0..logits.len())
-                .fold(0, |best, token| if logits[token] > logits[best] { token } else { best })
-        };
-        Self {
-            divergence: (0..logits[0].len()).map(term).sum(),
-            agrees: argmax(logits[0]) == argmax(logits[1]),
-            nll: [0, 1].map(|model| -log_prob(model, next)),
-        }
-    }
 }
 
 impl Scores {
@@ -182,9 +176,9 @@ impl Scores {
             kld_p99: sorted[(99 * sorted.len()).div_ceil(100) - 1],
             kld_max: sorted[sorted.len() - 1],
             chunks: outcomes.len() / each,
-            top1_agreement: mean(&|it| f64::from(it.agrees)),
-            perplexity: libm::exp(mean(&|it| it.nll[0])),
-            reference_perplexity: libm::exp(mean(&|it| it.nll[1])),
+            top1_agreement: mean(&|it| f64::from(it.agrees())),
+            perplexity: libm::exp(mean(&|it| it.nll(0))),
+            reference_perplexity: libm::exp(mean(&|it| it.nll(1))),
             tokens: outcomes.len(),
         }
     }
@@ -196,7 +190,11 @@ mod tests {
 
     #[test]
     fn the_standard_error_is_over_chunks_and_the_percentile_over_tokens() {
-        let outcome = |at: u8| Outcome { divergence: at.into(), agrees: true, nll: [0.0; 2] };
+        let outcome = |at: u8| {
+            let mut outcome = Outcome::default();
+            outcome.divergence = at.into();
+            outcome
+        };
         let scores = Scores::of(&Vec::from_iter((1..=200).map(outcome)), 100);
         assert_eq!((scores.kld, scores.kld_stderr, scores.chunks), (100.5, 50.0, 2));
         assert_eq!((scores.kld_p99, scores.kld_max), (198.0, 200.0));
@@ -206,8 +204,10 @@ mod tests {
     fn scores_follow_their_definitions() {
         let logits = |probs: [f32; 3]| probs.map(|prob| libm::logf(prob) + 7.0);
         let (ours, theirs) = (logits([0.25, 0.25, 0.5]), logits([0.5, 0.375, 0.125]));
-        let scores =
-            Scores::of(&[Outcome::of([&ours, &theirs], 2), Outcome::of([&theirs, &theirs], 0)], 1);
+        let scores = Scores::of(
+            &[Outcome::of([&ours, &theirs], 0, 2), Outcome::of([&theirs, &theirs], 0, 0)],
+            1,
+        );
         let first = 0.5 * libm::log(2.0) + 0.375 * libm::log(1.5) + 0.125 * libm::log(0.25);
         let found = [
             scores.kld,

@@ -1,6 +1,8 @@
 //! A transformer block: modules that each add to the residual stream, or replace it.
 
-use super::{Kind, Layer, Module, Norm, Normed, Param, Pass, Wiring};
+use std::ops::Range;
+
+use super::{Kind, Layer, Module, Moe, Norm, Normed, Param, Pass, Wiring};
 use crate::autograd::Var;
 
 pub(crate) struct Block {
@@ -101,16 +103,18 @@ impl Block {
     pub fn output_scale(self, layer: Layer<'_>) -> Self {
         self.then(Scalar(layer.bare(Kind::Vector, "layer_output_scale", "layer_scalar", &[1])))
     }
-}
 
-impl Module for Block {
-    /// The tensors of a shared rope are listed by every block that uses it.
-    fn params(&self) -> Vec<&Param> {
-        self.steps.iter().flat_map(|(module, _)| module.params()).collect()
+    pub fn steps(&self) -> Range<usize> {
+        0..self.steps.len()
     }
 
-    fn forward<'t>(&'t self, pass: &mut Pass<'t>, input: &Var) -> Var {
-        self.steps.iter().fold(input.clone(), |stream, (module, is_added)| {
+    /// The step with the routed experts, and their layer.
+    pub fn routed_step(&self) -> Option<(usize, &Moe)> {
+        self.steps.iter().enumerate().find_map(|(at, (module, _))| Some((at, module.moe()?)))
+    }
+
+    pub(super) fn run<'t>(&'t self, steps: Range<usize>, pass: &mut Pass<'t>, input: &Var) -> Var {
+        self.steps[steps].iter().fold(input.clone(), |stream, (module, is_added)| {
             let output = module.forward(pass, &stream);
             if !is_added {
                 return output;
@@ -118,6 +122,21 @@ impl Module for Block {
             let output = pass.scale(output, self.residual_scale);
             pass.add(&stream, &output)
         })
+    }
+}
+
+impl Module for Block {
+    fn moe(&self) -> Option<&Moe> {
+        self.steps.iter().find_map(|(module, _)| module.moe())
+    }
+
+    /// The tensors of a shared rope are listed by every block that uses it.
+    fn params(&self) -> Vec<&Param> {
+        self.steps.iter().flat_map(|(module, _)| module.params()).collect()
+    }
+
+    fn forward<'t>(&'t self, pass: &mut Pass<'t>, input: &Var) -> Var {
+        self.run(self.steps(), pass, input)
     }
 
     fn wiring(&self) -> Wiring<'_> {

@@ -1,6 +1,6 @@
 //! Modules that wrap others: with norms around one, or with several side by side.
 
-use super::{Module, Norm, Param, Pass, Space, Wiring};
+use super::{Module, Moe, Norm, Param, Pass, Space, Wiring};
 use crate::autograd::Var;
 
 pub(crate) struct Normed {
@@ -20,6 +20,10 @@ impl Normed {
 }
 
 impl Module for Normed {
+    fn moe(&self) -> Option<&Moe> {
+        self.module.moe()
+    }
+
     fn params(&self) -> Vec<&Param> {
         let norms = self.before.iter().chain(&self.after).flat_map(Norm::params);
         norms.chain(self.module.params()).collect()
@@ -50,6 +54,10 @@ impl Module for Normed {
 pub(crate) struct Parallel<A, B>(pub A, pub B);
 
 impl<A: Module, B: Module> Module for Parallel<A, B> {
+    fn moe(&self) -> Option<&Moe> {
+        self.0.moe().or(self.1.moe())
+    }
+
     fn params(&self) -> Vec<&Param> {
         [self.0.params(), self.1.params()].concat()
     }

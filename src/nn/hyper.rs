@@ -1,7 +1,7 @@
 //! Manifold-constrained hyper-connections (Xie et al., 2025): several residual streams, which are
 //! mixed around each module.
 
-use super::{Edit, Hparams, Kind, Layer, Module, Norm, Param, Pass, Wiring};
+use super::{Edit, Hparams, Kind, Layer, Module, Moe, Norm, Param, Pass, Wiring};
 use crate::autograd::Var;
 use crate::error::Result;
 
@@ -141,6 +141,10 @@ impl Hyper {
 }
 
 impl Module for Hyper {
+    fn moe(&self) -> Option<&Moe> {
+        self.module.moe()
+    }
+
     fn params(&self) -> Vec<&Param> {
         [self.collapse.params(), self.module.params()].concat()
     }

@@ -1,7 +1,7 @@
 //! qwen4exp's hyper-connections: a low-rank gate on each channel of each residual stream.
 
 use super::hyper::OBSTACLE;
-use super::{Activation, Hparams, Joined, Layer, Module, Norm, Param, Pass, Streams, Wiring};
+use super::{Activation, Hparams, Joined, Layer, Module, Moe, Norm, Param, Pass, Streams, Wiring};
 use crate::autograd::Var;
 use crate::error::Result;
 
@@ -51,6 +51,10 @@ impl LowRankHyper {
 }
 
 impl Module for LowRankHyper {
+    fn moe(&self) -> Option<&Moe> {
+        self.module.as_ref()?.moe()
+    }
+
     fn params(&self) -> Vec<&Param> {
         let own = self.norm.params().into_iter().chain(&self.down_inject.params).chain([&self.up]);
         own.chain(self.module.iter().flat_map(Module::params)).collect()

@@ -154,12 +154,19 @@ impl Mlp {
     fn separate_gate(&self) -> Option<&Param> {
         if let Gate::Separate(gate) = &self.gate { Some(gate) } else { None }
     }
+}
 
-    pub(super) fn forward_expert(&self, pass: &mut Pass<'_>, expert: usize, input: &Var) -> Var {
-        let up = pass.matmul_at(&self.up, expert, input);
+impl Module for Mlp {
+    fn params(&self) -> Vec<&Param> {
+        self.separate_gate().into_iter().chain([&self.up, &self.down]).collect()
+    }
+
+    /// Of a stack, it runs the one expert that is loaded.
+    fn forward<'t>(&'t self, pass: &mut Pass<'t>, input: &Var) -> Var {
+        let up = pass.matmul(&self.up, input);
         let (mut gate, mut up) = match &self.gate {
             Gate::None => (up, None),
-            Gate::Separate(gate) => (pass.matmul_at(gate, expert, input), Some(up)),
+            Gate::Separate(gate) => (pass.matmul(gate, input), Some(up)),
             Gate::Fused => {
                 let [gate, up] = pass.split(&up, [up.width / 2; 2]);
                 (gate, Some(up))
@@ -174,17 +181,7 @@ impl Mlp {
         if let Some(up) = up {
             hidden = pass.mul(&hidden, &up);
         }
-        pass.matmul_at(&self.down, expert, &hidden)
-    }
-}
-
-impl Module for Mlp {
-    fn params(&self) -> Vec<&Param> {
-        self.separate_gate().into_iter().chain([&self.up, &self.down]).collect()
-    }
-
-    fn forward<'t>(&'t self, pass: &mut Pass<'t>, input: &Var) -> Var {
-        self.forward_expert(pass, 0, input)
+        pass.matmul(&self.down, &hidden)
     }
 
     /// Only behind a gate, and with no limit, is the hidden layer linear in up's rows.

@@ -52,7 +52,7 @@ pub(crate) use low_rank_hyper::LowRankHyper;
 pub(crate) use mamba::Mamba2;
 pub(crate) use mla::Mla;
 pub(crate) use mlp::Mlp;
-pub(crate) use moe::Moe;
+pub(crate) use moe::{Moe, Routing};
 pub(crate) use naming::{Drafts, Naming, Stacks};
 pub(crate) use ngrams::Ngrams;
 pub(crate) use norm::Norm;
@@ -76,6 +76,11 @@ pub(crate) trait Module: Send + Sync {
 
     fn wiring(&self) -> Wiring<'_>;
 
+    /// The layer of routed experts in it. A block has at most one.
+    fn moe(&self) -> Option<&Moe> {
+        None
+    }
+
     /// For where blocks differ in their kind of module.
     fn boxed(self) -> Box<dyn Module>
     where
@@ -96,5 +101,9 @@ impl Module for Box<dyn Module> {
 
     fn wiring(&self) -> Wiring<'_> {
         (**self).wiring()
+    }
+
+    fn moe(&self) -> Option<&Moe> {
+        (**self).moe()
     }
 }

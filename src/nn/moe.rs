@@ -1,4 +1,9 @@
 //! A mixture of experts: a router sends each token to a few of many feed-forward layers.
+//!
+//! The experts are too many to hold, so a runner takes all sequences through one at a time. The layer
+//! runs twice: first to leave its [`Routing`] in the pass, and then with the experts' sum.
+
+use std::sync::Arc;
 
 use super::{Edit, Kind, Layer, Mlp, Module, Norm, Param, Pass, Router, ScaleGroup, Space, Wiring};
 use crate::autograd::Var;
@@ -7,7 +12,7 @@ use crate::numeric::matrix::Matrix;
 
 pub(crate) struct Moe {
     router: Router,
-    experts: Mlp,
+    pub experts: Mlp,
     shared: Option<Mlp>,
     /// Multiplies the shared experts' output, through a sigmoid.
     shared_gate: Option<Param>,
@@ -16,7 +21,15 @@ pub(crate) struct Moe {
     /// Those of the router's input and the experts', where the block has none before the layer.
     norms: Option<[Norm; 2]>,
     /// Whether the router's weights multiply the experts' inputs and not their outputs.
-    weights_inputs: bool,
+    pub weights_inputs: bool,
+}
+
+/// What one sequence asks of the routed experts.
+pub(crate) struct Routing {
+    pub inputs: Arc<Matrix>,
+    /// Each token's experts, and their weights as `[tokens, top_k]`.
+    pub chosen: Vec<Vec<usize>>,
+    pub weights: Arc<Matrix>,
 }
 
 impl Moe {
@@ -74,33 +87,31 @@ impl Moe {
     }
 
     /// Adds the routed experts' outputs to `total`.
-    fn routed(&self, pass: &mut Pass<'_>, inputs: [&Var; 2], mut total: Var) -> Var {
+    fn routed(&self, pass: &mut Pass<'_>, inputs: [&Var; 2], total: Var) -> Var {
         let (chosen, weights) = self.router.route(pass, inputs[0]);
-        let mut places = vec![Vec::new(); self.router.weight.outputs()];
-        for (token, experts) in chosen.into_iter().enumerate() {
-            for (slot, expert) in experts.into_iter().enumerate() {
-                places[expert].push((token, slot));
-            }
-        }
-        let after =
-            if self.weights_inputs { pass.map(&weights, |_| [1.0, 0.0]) } else { weights.clone() };
-        for (expert, places) in places.into_iter().enumerate().filter(|it| !it.1.is_empty()) {
-            let rows: Vec<_> = places.iter().map(|place| place.0).collect();
-            let mut tokens = pass.gather(inputs[1], rows.clone());
-            if self.weights_inputs {
-                let weights = pass.gather(&weights, rows);
-                let weights =
-                    pass.pick(&weights, &Vec::from_iter(places.iter().map(|it| vec![it.1])));
-                tokens = pass.scale_heads(&tokens, &weights);
-            }
-            let output = self.experts.forward_expert(pass, expert, &tokens);
-            total = pass.scatter_add(total, &output, &after, places);
-        }
-        total
+        let Some(detour) = pass.experts else {
+            let (inputs, weights) = (inputs[1].value.clone(), weights.value);
+            pass.routing = Some(Routing { inputs, chosen, weights });
+            return total;
+        };
+        let sum = pass.detour([inputs[1], &weights], detour);
+        pass.add(&total, &sum)
+    }
+
+    pub fn n_experts(&self) -> usize {
+        self.router.weight.outputs()
+    }
+
+    pub fn top_k(&self) -> usize {
+        self.router.top_k
     }
 }
 
 impl Module for Moe {
+    fn moe(&self) -> Option<&Moe> {
+        Some(self)
+    }
+
     fn params(&self) -> Vec<&Param> {
         let layers = [&self.experts].into_iter().chain(&self.shared).flat_map(Mlp::params);
         let norms = self.norms.iter().flatten().flat_map(Norm::params);
@@ -111,7 +122,7 @@ impl Module for Moe {
     fn forward<'t>(&'t self, pass: &mut Pass<'t>, input: &Var) -> Var {
         let zeros =
             |pass: &mut Pass<'_>, like: &Var| pass.constant(Matrix::zeros(like.rows(), like.width));
-        let mut shared = match &self.shared {
+        let mut shared = match self.shared.as_ref().filter(|_| pass.experts.is_some()) {
             Some(shared) => shared.forward(pass, input),
             None => zeros(pass, input),
         };

@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 use std::ops::{Deref, DerefMut, Range};
 
-use super::Param;
-use crate::autograd::{Linear, Record, Tape, Var, Vector};
+use super::{Param, Routing};
+use crate::autograd::{Detour, Linear, Record, Tape, Var, Vector};
 use crate::numeric::matrix::Matrix;
 
 /// The tensors of one block or of the head, by GGUF name.
 #[derive(Default)]
 pub(crate) struct Weights<'a> {
-    /// One entry for each matrix of the tensor. A matrix holds its own bias.
+    /// Each matrix of the tensor, or one routed expert's. A matrix holds its own bias.
     pub matrices: BTreeMap<String, Vec<Linear<'a>>>,
     pub vectors: BTreeMap<String, Vector>,
     /// The runtime's context size. No sequence is longer.
@@ -27,12 +27,15 @@ pub(crate) struct Pass<'t> {
     pub(super) weights: &'t Weights<'t>,
     /// All the slots, side by side.
     pub(super) slots: Option<Var>,
+    /// The sum of the routed experts' outputs. Without it, their layer only leaves its routing.
+    pub experts: Option<&'t Detour>,
+    pub routing: Option<Routing>,
 }
 
 impl<'t> Pass<'t> {
     pub fn start(weights: &'t Weights<'t>, input: Matrix, record: Record) -> (Self, Var) {
         let (tape, input) = Tape::start(input, record);
-        (Self { tape, weights, slots: None }, input)
+        (Self { tape, weights, slots: None, experts: None, routing: None }, input)
     }
 
     pub(super) fn matmul(&mut self, weight: &Param, input: &Var) -> Var {

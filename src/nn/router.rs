@@ -11,7 +11,7 @@ const RAMP: f32 = 0.09;
 
 pub(crate) struct Router {
     pub(super) weight: Param,
-    top_k: usize,
+    pub(super) top_k: usize,
     gating: Gating,
     /// Whether the chosen experts' weights are made to sum to 1.
     normalize: bool,

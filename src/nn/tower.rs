@@ -1,6 +1,7 @@
 //! A whole model: an embedding, blocks in order, and a head.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
 use super::{
     Block, Edit, Hparams, Kind, Layer, Module, Norm, NormKind, Param, Pass, Pooling, Presence,
@@ -141,12 +142,18 @@ impl Tower {
         tables.chain(self.ending()).chain(blocks).filter(move |param| seen.insert(&param.name))
     }
 
-    /// Takes states through the entry or a block.
-    pub fn run<'t>(&'t self, block: &'t Block, pass: &mut Pass<'t>, states: &Var) -> Var {
+    /// Takes states through some steps of the entry or a block.
+    pub fn run<'t>(
+        &'t self,
+        block: &'t Block,
+        steps: Range<usize>,
+        pass: &mut Pass<'t>,
+        states: &Var,
+    ) -> Var {
         let middle = states.width - self.n_slots;
         pass.slots = (self.n_slots > 0).then(|| pass.columns(states, middle..states.width));
         let stream = pass.columns(states, 0..middle);
-        let stream = block.forward(pass, &stream);
+        let stream = block.run(steps, pass, &stream);
         let parts: Vec<_> = [stream].into_iter().chain(pass.slots.take()).collect();
         pass.concat(&parts)
     }
@@ -159,13 +166,9 @@ impl Tower {
         self.pooling.as_ref().map_or(normed.clone(), |pooling| pooling.forward(pass, &normed))
     }
 
-    /// From the last block's output: the logits `[tokens, n_vocab]`, or else that one row.
-    pub fn output<'t>(&'t self, pass: &mut Pass<'t>, states: &Var) -> Var {
-        let ended = self.ended(pass, states);
-        if self.pooling.is_some() {
-            return ended;
-        }
-        let logits = pass.matmul(&self.head, &ended);
+    /// From the head's input: the logits of those of its rows that are loaded.
+    pub fn logits(&self, pass: &mut Pass<'_>, ended: &Var) -> Var {
+        let logits = pass.matmul(&self.head, ended);
         let logits = pass.scale(logits, self.logit_scale);
         self.logit_softcap.map_or(logits.clone(), |cap| pass.softcap(&logits, cap))
     }

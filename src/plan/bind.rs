@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::targets::Overheads;
 use super::{
     Artifact, Plan, PlannedStage, ReleaseFiles, Setup, Source, listing, only, paths, warnings,
+    with_needs,
 };
 use crate::allocate::TargetStatus;
 use crate::error::{Fault, Result};
@@ -68,6 +69,7 @@ pub(super) fn bind(
         sources: Vec::new(),
         artifacts: Vec::new(),
         warnings: Vec::new(),
+        surveys: Vec::new(),
         decisions: Vec::new(),
         notes: Vec::new(),
         sized: Vec::new(),
@@ -108,6 +110,8 @@ impl<'a> Binding<'a> {
         let mut binder = Binder {
             label: &label,
             task_cache: &self.plan.cache.measurements(),
+            division: self.setup.division,
+            surveys: Vec::new(),
             is_mixed: input.aim.is_some(),
             catalogue: &self.plan.catalogue,
             is_reusable: false,
@@ -122,7 +126,7 @@ impl<'a> Binding<'a> {
             recipe_folder: self.setup.recipe.parent().unwrap_or(Path::new("")),
             from_command_line: &instance.from_command_line,
             moved: &self.setup.moved,
-            quiet: self.setup.quiet,
+            downloads: &self.setup.downloads,
             reference: reference.map(|reference| &reference.model),
             ancestors: input.provenance.clone(),
             inputs: Vec::new(),
@@ -131,7 +135,9 @@ impl<'a> Binding<'a> {
             warnings: Vec::new(),
         };
         let model = instance.stage.bind(&input.model, &mut binder);
-        let Binder { inputs, outputs, faults, warnings, aim, is_reusable, found, .. } = binder;
+        let Binder { inputs, outputs, faults, warnings, aim, is_reusable, found, surveys, .. } =
+            binder;
+        self.plan.surveys.extend(surveys);
         if let Some(aim) = &aim {
             self.plan.sized.extend(aim.counts_files.then(|| label.clone()));
             self.plan.decisions.extend(aim.decisions.clone());
@@ -173,6 +179,10 @@ impl<'a> Binding<'a> {
             .artifacts
             .retain(|it| !(left_out.contains(&it.stage) && is_shared(it, instances)));
         listing::tie(&mut self.plan);
+        if !self.plan.surveys.is_empty() {
+            let needed = with_needs(self.plan.jobs().chain(self.plan.decisions.clone()));
+            self.plan.surveys.retain(|survey| needed.iter().any(|job| job.id() == survey.id()));
+        }
         self.plan.warnings = warnings::naming_files(&self.plan, std::mem::take(&mut self.warnings));
         for (artifact, fault) in paths::check(&self.plan, &self.setup.recipe) {
             self.faults.push(match artifact {

@@ -20,6 +20,8 @@ pub(crate) struct Group {
     tile_rows: usize,
     /// The peak bytes of one tile on its way through the steps.
     pub(super) tile_bytes: usize,
+    /// The most bytes that one of its maps holds beside that.
+    pub(super) map_bytes: usize,
     /// The estimated nanoseconds.
     pub cost: f64,
 }
@@ -54,6 +56,8 @@ impl Group {
         let row_bytes = (0..jobs.len()).map(held).max().unwrap_or(0) + 4 * width;
         let cost_of = |node: &Node| node.maps().next().map_or(0.0, |(_, map)| map.cost().into());
         let cost = nodes().map(cost_of).sum::<f64>() + MOVING_COST * jobs.len() as f64;
+        let maps = nodes().filter_map(|node| node.maps().next());
+        let map_bytes = maps.map(|(_, map)| map.memory()).max().unwrap_or(0);
         let steps = jobs.into_iter().enumerate().map(|(step, job)| {
             let ending = uses.iter().filter(|(_, steps)| steps.end == step + 1);
             Step { job, last_use_of: ending.map(|(node, _)| node.id()).collect() }
@@ -63,6 +67,7 @@ impl Group {
             roots,
             rows,
             tile_rows,
+            map_bytes,
             tile_bytes: row_bytes * tile_rows.min(rows),
             cost: cost * (rows * width) as f64,
         }

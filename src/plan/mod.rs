@@ -1,6 +1,7 @@
 //! Binds a graph to its files' headers, and arranges the work in passes.
 
 mod bind;
+mod downloads;
 mod estimate;
 mod group;
 mod listing;
@@ -16,20 +17,22 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+pub(crate) use downloads::{Holdings, download_bytes, remote_inputs};
 pub(crate) use estimate::{Estimate, HASHING_COST};
 pub(crate) use group::Group;
 pub(crate) use mermaid::mermaid;
 pub(crate) use only::outdated;
-pub(crate) use passes::{Pass, schedule, with_needs};
+pub(crate) use passes::{Capacity, Pass, schedule, with_needs};
 pub(crate) use paths::{ReleaseFiles, refuse_tilde, relative};
 pub(crate) use summary::PlanReport;
 
 use crate::allocate::TargetStatus;
 use crate::error::Fault;
-use crate::flow::{Cache, Job, Listed, Node, Output, Provenance, Size};
+use crate::flow::{Cache, Division, Job, Listed, Node, Output, Provenance, Size, Task};
 use crate::format::InputFile;
 use crate::recipe::Graph;
 use crate::report::Catalogue;
+use crate::source::Downloads;
 use crate::stage::{Coverage, Texts};
 
 /// What the command line adds to a recipe.
@@ -41,9 +44,9 @@ pub(crate) struct Setup {
     pub only: Vec<String>,
     /// What to read in place of an input, by its path in the recipe.
     pub moved: BTreeMap<String, String>,
-    /// Whether downloads hide their progress.
-    pub quiet: bool,
+    pub downloads: Downloads,
     pub texts: Texts,
+    pub division: Division,
     pub cache: Cache,
 }
 
@@ -63,6 +66,8 @@ pub(crate) struct Plan {
     pub sources: Vec<Source>,
     pub artifacts: Vec<Artifact>,
     pub warnings: Vec<Fault>,
+    /// The tasks that need every window of a calibration that takes turns.
+    pub surveys: Vec<Job>,
     /// The tasks whose results the targets need to choose their types.
     pub decisions: Vec<Job>,
     /// The labels of the stages with a size target.
@@ -164,7 +169,12 @@ impl Plan {
 
     /// Binds the graph again, with the hashes and the measurements that are known by now.
     pub fn again(&self) -> Result<Self, Vec<Fault>> {
-        let plan = Self::new(self.graph.clone(), self.setup.clone())?;
+        self.divided(self.setup.division)
+    }
+
+    /// The same, with its measurements divided in this way.
+    pub fn divided(&self, division: Division) -> Result<Self, Vec<Fault>> {
+        let plan = Self::new(self.graph.clone(), Setup { division, ..self.setup.clone() })?;
         self.require_unchanged_inputs()?;
         Ok(plan)
     }
@@ -182,11 +192,21 @@ impl Plan {
 
     /// The passes of a run that can reuse no earlier work.
     pub fn passes(&self) -> Vec<Pass> {
-        schedule(self.decisions.clone()).into_iter().chain(self.passes_once_decided()).collect()
+        self.sweeps(&|_| false, self.jobs().collect()).into_iter().flatten().collect()
     }
 
-    pub fn passes_once_decided(&self) -> Vec<Pass> {
-        passes::schedule_after(&self.decisions, self.jobs())
+    /// The passes of the surveys, of the decisions and of `jobs`, where some tasks have their results.
+    /// A run binds the graph again between these.
+    pub fn sweeps(&self, is_made: &dyn Fn(&dyn Task) -> bool, jobs: Vec<Job>) -> [Vec<Pass>; 3] {
+        let mut made = BTreeSet::new();
+        [self.surveys.clone(), self.decisions.clone(), jobs].map(|jobs| {
+            let is_made =
+                |it: &dyn Task| it.is_done() || made.contains(&it.spec().name) || is_made(it);
+            let passes = passes::schedule_without(&is_made, jobs);
+            let kept = passes.iter().flat_map(Pass::specs).filter(|spec| spec.turn.is_none());
+            made.extend(kept.map(|spec| spec.name.clone()));
+            passes
+        })
     }
 }
 

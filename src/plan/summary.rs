@@ -6,7 +6,7 @@ use std::time::Duration;
 use indicatif::HumanDuration;
 use serde::Serialize;
 
-use super::{Artifact, Estimate, HASHING_COST, Plan};
+use super::{Artifact, Capacity, Estimate, HASHING_COST, Plan, download_bytes};
 use crate::flow::{Listed, Size};
 use crate::report::{Mix, columns, counted, fallback_bytes, printable, size};
 use crate::tensor::Shape;
@@ -22,9 +22,11 @@ pub(crate) struct PlanReport<'a> {
     memory: usize,
     /// A rough estimate, for a recent processor.
     seconds: f64,
-    /// The bytes of the models, and an estimate of those of the measurements in the cache.
+    /// The bytes of the models, and an estimate of the most that measurements take in the cache.
     disk: u64,
     cache: usize,
+    /// The most bytes that downloads take on the disk.
+    downloads: u64,
     outputs: Vec<OutputReport<'a>>,
     warnings: Vec<&'a str>,
 }
@@ -54,22 +56,23 @@ struct TensorReport<'a> {
 }
 
 impl<'a> PlanReport<'a> {
-    pub fn of(plan: &'a Plan, threads: usize) -> Self {
-        let passes = plan.passes();
+    pub fn of(plan: &'a Plan, capacity: Capacity) -> Self {
+        let (passes, threads) = (plan.passes(), capacity.threads);
         let (estimate, sizes) =
             (Estimate::of(&passes), plan.artifacts.iter().filter_map(Artifact::size));
         let disk = sizes.map(Size::bytes).sum();
-        let inputs: usize = plan.sources.iter().map(|it| it.file.bytes().len()).sum();
+        let inputs: usize = plan.sources.iter().map(|it| it.file.len()).sum();
         let cost = estimate.cost() + HASHING_COST * (disk as f64 + inputs as f64);
         Self {
             seconds: cost / 1e9 / threads as f64,
             disk,
             cache: estimate.disk,
+            downloads: download_bytes(plan, &passes),
             version: 1,
             passes: passes.len(),
             bytes_read: passes.iter().map(|pass| pass.bytes_read()).sum(),
             threads,
-            memory: passes.iter().map(|pass| pass.memory(threads)).max().unwrap_or(0),
+            memory: passes.iter().map(|pass| pass.memory(capacity)).max().unwrap_or(0),
             outputs: plan.artifacts.iter().filter_map(OutputReport::of).collect(),
             warnings: plan.warnings.iter().map(|warning| warning.message.as_str()).collect(),
         }
@@ -151,6 +154,9 @@ impl fmt::Display for PlanReport<'_> {
         )?;
         writeln!(f, "memory  about {}", size(self.memory as u64))?;
         write!(f, "disk    {} of outputs", size(self.disk))?;
+        if self.downloads > 0 {
+            write!(f, ", {} of downloads", size(self.downloads))?;
+        }
         match self.cache {
             0 => Ok(()),
             bytes => write!(f, ", and about {} in the cache", size(bytes as u64)),

@@ -3,6 +3,7 @@
 use super::{Settings, lock};
 use crate::error::{Fault, fault};
 use crate::exec::{self, InputHasher, Observer, Stretch, WorkerPool};
+use crate::flow::Job;
 use crate::plan::{Estimate, HASHING_COST, Plan};
 
 /// Hashes the inputs before any other work, where that is worth a second read of them: to find a
@@ -19,7 +20,7 @@ pub(super) fn hash_inputs(
     let expected = settings.expected.as_ref().filter(|_| settings.shard.is_none());
     if is_worth || expected.is_some() && !hasher.is_done() {
         observer.phase("hashing the inputs");
-        let pool = WorkerPool::new(settings.threads(), plan, observer)?;
+        let pool = WorkerPool::new(settings.capacity(), plan, observer)?;
         pool.hash_inputs(&hasher, |_| observer.progress(0.0))?;
         remember_hashes(plan);
         if is_worth {
@@ -35,21 +36,30 @@ pub(super) fn remember_hashes(plan: &Plan) {
     plan.sources.iter().for_each(|source| plan.cache.remember_hash(&source.file));
 }
 
-/// If a target has not chosen its types yet, runs the measurements that it needs and plans again.
-/// Returns the estimated share of the run that this was.
-pub(super) fn decide_types(
+/// Runs the surveys, and the measurements by which targets choose their types, and plans again after
+/// each. Returns the estimated share of the run that this was.
+pub(super) fn measure_ahead(
     plan: &mut Plan,
     settings: &Settings,
     observer: &dyn Observer,
 ) -> Result<f64, Vec<Fault>> {
-    if plan.is_decided() {
+    if plan.is_decided() && plan.surveys.is_empty() {
         return Ok(0.0);
     }
-    let observer = Stretch(observer, 0.0..exec::share_of_deciding(plan));
-    exec::measure(&WorkerPool::new(settings.threads(), plan, &observer)?, plan.decisions.clone())?;
-    *plan = plan.again()?;
+    let [surveying, deciding] = exec::shares_of_preparing(plan);
+    let measure = |plan: &Plan, jobs: &[Job], stretch| {
+        let observer = Stretch(observer, stretch);
+        exec::measure(&WorkerPool::new(settings.capacity(), plan, &observer)?, jobs.into())?;
+        plan.again()
+    };
+    if !plan.surveys.is_empty() {
+        *plan = measure(plan, &plan.surveys, 0.0..surveying)?;
+    }
+    if !plan.is_decided() {
+        *plan = measure(plan, &plan.decisions, surveying..surveying + deciding)?;
+    }
     match plan.is_decided() {
-        true => Ok(observer.1.end),
+        true => Ok(surveying + deciding),
         false => {
             Err(fault!("an input or the cache changed during the run").hint("run again").into())
         }

@@ -3,7 +3,9 @@
 use std::fs;
 
 use super::lock::{Lock, LockedOutput};
-use super::{Outcome, ReleasedFile, Settings, cache, foreign, leftovers, owner, prepare, publish};
+use super::{
+    Outcome, ReleasedFile, Settings, cache, foreign, leftovers, owner, prepare, publish, room,
+};
 use crate::error::{Fault, Result};
 use crate::exec::{
     self, Access, Donors, Execution, InputHasher, Observer, OutputFolder, PartialFile, Shard,
@@ -41,15 +43,16 @@ fn run_whole(
     publish::finish_renames(&folder)?;
     owner::check(plan, expected.is_some(), observer)?;
     let earlier = earlier_lock(plan)?;
+    room::require(plan, settings)?;
     prepare::hash_inputs(plan, settings, observer)?;
-    let observer = &Stretch(observer, prepare::decide_types(plan, settings, observer)?..1.0);
+    let observer = &Stretch(observer, prepare::measure_ahead(plan, settings, observer)?..1.0);
 
     let plan = &*plan;
     let (unchanged, stale) = cache::partition(plan);
     let donors = Donors::find(&folder, plan, stale.iter().map(|&index| &plan.artifacts[index]));
     cleanup::remove_other_partial_files(&folder, plan, &donors);
     let (pool, hasher) =
-        (WorkerPool::new(settings.threads(), plan, observer)?, InputHasher::new(&plan.sources));
+        (WorkerPool::new(settings.capacity(), plan, observer)?, InputHasher::new(&plan.sources));
     let release = Release { plan, folder: &folder, pool, hasher, donors, earlier, expected };
     let outcome = release.make(unchanged, &stale).inspect_err(|faults| {
         // An interrupted run keeps its files for the next, and so does one that began renaming.
@@ -74,13 +77,14 @@ fn run_shard(
 ) -> Result<Outcome, Vec<Fault>> {
     let folder = OutputFolder::lock(plan, Access::Shared, observer)?;
     owner::check(plan, settings.expected.is_some(), observer)?;
+    room::require(plan, settings)?;
     prepare::hash_inputs(plan, settings, observer)?;
-    let observer = &Stretch(observer, prepare::decide_types(plan, settings, observer)?..1.0);
+    let observer = &Stretch(observer, prepare::measure_ahead(plan, settings, observer)?..1.0);
     cleanup::reserve(&folder, plan)?;
     let (_, stale) = cache::partition(plan);
     let stale: Vec<_> = stale.into_iter().map(|index| &plan.artifacts[index]).collect();
     let donors = Donors::find(&folder, plan, stale.iter().copied());
-    let pool = WorkerPool::new(settings.threads(), plan, observer)?;
+    let pool = WorkerPool::new(settings.capacity(), plan, observer)?;
     let counts = exec::write_shard(&pool, &folder, &stale, shard, &donors)?;
     Ok(Outcome { counts, ..Outcome::default() })
 }

@@ -9,10 +9,10 @@ use crate::flow::Output;
 
 /// `texts` has each text's name and its count of chunks.
 pub(crate) fn json(path: &str, calibration: Arc<Calibration>, texts: &[(String, usize)]) -> Output {
-    let has_covariance = calibration.statistics.has_covariance;
+    let has_covariance = calibration.method.has_covariance;
     let dampings = has_covariance.then(|| calibration.dampings.clone());
     let needs = calibration
-        .moments()
+        .moments
         .needs()
         .into_iter()
         .chain(dampings.iter().flat_map(|it| it.needs()))
@@ -21,7 +21,7 @@ pub(crate) fn json(path: &str, calibration: Arc<Calibration>, texts: &[(String, 
         texts.iter().map(|(name, chunks)| json!({ "name": name, "chunks": chunks })).collect();
     Output::report(Some(path.into()), needs, move || {
         let model = &calibration.network().model;
-        let tensors = calibration.moments().get().value.iter().map(|(index, sums)| {
+        let tensors = calibration.moments.get().value.iter().map(|(index, sums)| {
             let mut entry = Map::new();
             entry.insert("name".into(), model.tensors[*index].name.clone().into());
             entry.insert("tokens".into(), sums.counts.clone().into());

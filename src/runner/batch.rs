@@ -43,6 +43,11 @@ impl Batch {
         &self.0
     }
 
+    /// The sequences with these numbers.
+    pub fn pick(&self, numbers: impl IntoIterator<Item = usize>) -> Self {
+        numbers.into_iter().map(|at| self.0[at].clone()).collect()
+    }
+
     pub fn longest(&self) -> usize {
         self.0.iter().map(|sequence| sequence.tokens.len()).max().unwrap_or(0)
     }

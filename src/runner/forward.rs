@@ -6,86 +6,103 @@ use std::sync::Arc;
 
 use rayon::prelude::*;
 
+use super::experts::Routed;
+use super::hook::{Hook, Progress, in_order, within};
+use super::loading::LoadedBlock;
 use super::{Batch, Network, Sequence};
-use crate::autograd::{Matmul, Record};
+use crate::autograd::{Detour, Record};
 use crate::error::{Result, fault};
-use crate::nn::Param;
+use crate::flow::MOST_AT_ONCE;
+use crate::nn::{Param, Routing};
 use crate::numeric::least_common_multiple;
-use crate::numeric::matrix::{Matrix, add_multiple, stretches};
+use crate::numeric::matrix::{Matrix, add_multiple};
 use crate::quant::all_below;
 
-/// Each sequence at work takes memory. Further threads share the sequences' products.
-const MAX_AT_ONCE: usize = 16;
+impl LoadedBlock<'_> {
+    /// Takes each sequence through some steps, with its sum of the experts if those are among them.
+    pub fn advance(
+        &self,
+        steps: Range<usize>,
+        states: &mut [Matrix],
+        experts: &[Detour],
+        hook: &mut dyn Hook,
+        progress: Progress<'_>,
+    ) -> Result<()> {
+        let work = |at: usize, state: &mut Matrix| {
+            let (pass, output) =
+                self.run(steps.clone(), state.clone(), experts.get(at), Record::Nothing);
+            state.values.copy_from_slice(&output.values);
+            pass.tape.matmuls
+        };
+        in_order(states, progress, work, |at, matmuls| {
+            hook.on_matmuls(at, &matmuls);
+            Ok(())
+        })?;
+        hook.on_matrices_end()
+    }
 
-/// How many sequences are at work together.
-pub(crate) fn at_once() -> usize {
-    rayon::current_num_threads().min(MAX_AT_ONCE)
-}
-
-/// Sees the input of every weight matrix, whatever the architecture.
-pub(crate) trait Hook {
-    /// Called with one sequence's products in one block. The sequences come in order.
-    fn on_matmuls(&mut self, _matmuls: &[Matmul]) {}
-
-    /// Called when all sequences have passed a block, whose matrices will not come again.
-    fn on_block_end(&mut self) -> Result<()> {
-        Ok(())
+    pub fn routings(
+        &self,
+        step: usize,
+        states: &mut [Matrix],
+        progress: Progress<'_>,
+    ) -> Result<Vec<Routing>> {
+        let mut routings = Vec::new();
+        let keep = |_, routing| {
+            routings.push(routing);
+            Ok(())
+        };
+        in_order(states, progress, |_, states| self.route(step, states), keep)?;
+        Ok(routings)
     }
 }
 
-impl Hook for () {}
-
 impl Network {
-    /// Returns each sequence's states after the last block. `progress` gets the fraction done.
+    /// Returns each sequence's states after the last block.
     pub fn run(
         &self,
         batch: &Batch,
         hook: &mut dyn Hook,
-        progress: &dyn Fn(f64) -> Result<()>,
+        progress: Progress<'_>,
     ) -> Result<Vec<Matrix>> {
         let mut states = self.embed(batch)?;
         for layer in 0..self.layers() {
-            self.advance(layer, &mut states, hook, &|part| {
-                progress((layer as f64 + part) / self.layers() as f64)
-            })?;
+            self.advance(layer, &mut states, hook, &within(progress, layer, self.layers()))?;
         }
         Ok(states)
     }
 
-    /// Shows the hook the head's input, as one more block.
-    pub fn hook_head(&self, states: &[Matrix], hook: &mut dyn Hook) -> Result<()> {
-        self.head_inputs(states, |matmuls| hook.on_matmuls(matmuls))?;
-        hook.on_block_end()
-    }
-
-    /// Takes the states through one block.
+    /// Takes the states through one block. For the head, it only shows the hook its input.
     pub fn advance(
         &self,
         index: usize,
         states: &mut [Matrix],
         hook: &mut dyn Hook,
-        progress: &dyn Fn(f64) -> Result<()>,
+        progress: Progress<'_>,
     ) -> Result<()> {
-        let block = self.block(index, Record::Nothing)?;
-        for some in stretches(0..states.len(), at_once()) {
-            let step = |state: &mut Matrix| {
-                let (tape, output) = block.forward(state.clone());
-                *state = Arc::unwrap_or_clone(output.value);
-                tape.matmuls
-            };
-            let matmuls: Vec<_> = states[some.clone()].par_iter_mut().map(step).collect();
-            // The next norm squares them.
-            if states[some.clone()].iter().any(|state| all_below(&state.values, 1e16).is_err()) {
-                return Err(fault!(
-                    "layer {index} of the model computes values that are too large or not numbers"
-                )
-                .hint("its weights or keys are damaged; `stats` shows each tensor's range"));
-            }
-            matmuls.iter().for_each(|matmuls| hook.on_matmuls(matmuls));
-            progress(some.end as f64 / states.len() as f64)?;
+        if index == self.layers() {
+            self.head_inputs(states, |sequence, matmuls| hook.on_matmuls(sequence, matmuls))?;
+            return hook.on_matrices_end();
         }
-        drop(block);
-        hook.on_block_end()
+        let block = self.block(index, Record::Nothing)?;
+        let steps = block.block.steps();
+        if let Some((step, moe)) = block.block.routed_step() {
+            block.advance(0..step, states, &[], hook, &within(progress, 0, 3))?;
+            let routings = block.routings(step, states, &|_| progress(1.0 / 3.0))?;
+            let sums =
+                Routed { network: self, moe, routings }.forward(hook, &within(progress, 1, 3))?;
+            block.advance(step..steps.end, states, &sums, hook, &within(progress, 2, 3))?;
+        } else {
+            block.advance(steps, states, &[], hook, progress)?;
+        }
+        // The next norm squares them.
+        if states.par_iter().any(|state| all_below(&state.values, 1e16).is_err()) {
+            return Err(fault!(
+                "layer {index} of the model computes values that are too large or not numbers"
+            )
+            .hint("its weights or keys are damaged; `stats` shows each tensor's range"));
+        }
+        Ok(())
     }
 
     /// Each sequence's states before the first block.
@@ -141,7 +158,7 @@ impl Network {
         }
         let mut found: Vec<_> =
             lists.iter().map(|rows| Matrix::zeros(rows.len(), table.shape().width())).collect();
-        for parts in Vec::from_iter(wanted).chunks(MAX_AT_ONCE) {
+        for parts in Vec::from_iter(wanted).chunks(MOST_AT_ONCE) {
             let rows = |&(first, _): &(usize, _)| {
                 table.rows(first..table.shape().rows().min(first + step))
             };

@@ -1,8 +1,12 @@
 //! Runs a model's tower over a batch as llama.cpp does, one block at a time, to the same bits on
 //! every machine.
 
+mod backward;
 mod batch;
+mod experts;
+mod footprint;
 mod forward;
+mod hook;
 mod loading;
 #[cfg(test)]
 mod tests;
@@ -11,19 +15,17 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 pub(crate) use batch::{Batch, Sequence};
-pub(crate) use forward::{Hook, at_once};
+pub(crate) use footprint::BAND;
+pub(crate) use hook::{Hook, Progress, in_order, within};
 pub(crate) use loading::Loaded;
 
 use crate::arch::{self, role::Role};
 use crate::error::{Result, fault};
-use crate::flow::{Job, TaskSpec};
+use crate::flow::{Job, Node};
+use crate::model::Model;
 use crate::model::rotation::{self, Spec};
-use crate::model::{Model, Tensor};
 use crate::nn::{Block, Kind, Module, Param, Pooling, Presence, Tower};
 use crate::tensor::Shape;
-
-/// Rough nanoseconds to apply one weight to one token.
-const PRODUCT_COST: f64 = 0.015;
 
 /// A model that is known to run on sequences of up to `context` tokens.
 pub(crate) struct Network {
@@ -113,69 +115,57 @@ impl Network {
         !self.is_pooled() && tensor == self.head_index()
     }
 
-    /// The most columns of any matrix.
-    pub fn widest_input(&self) -> usize {
-        self.matrices().map(|index| self.model.tensors[index].shape().width()).max().unwrap_or(0)
+    /// The blocks, and then the head.
+    pub fn parts(&self) -> Range<usize> {
+        0..self.layers() + 1
+    }
+
+    /// The width of a token's state between blocks.
+    pub fn state_width(&self) -> usize {
+        self.stream() + self.tower.n_slots
     }
 
     /// The indices of the tensors that multiply an input, the head included.
     pub fn matrices(&self) -> impl Iterator<Item = usize> {
-        let params = self.tower.blocks.iter().flat_map(Block::params).chain(self.tower.ending());
-        let matrices = params.filter(|it| it.kind == Kind::Matrix && it.presence != Presence::Idle);
-        let head = (!self.is_pooled()).then(|| self.head_index());
-        matrices.map(|param| self.indices[&param.name]).chain(head)
+        self.matrices_in(self.parts())
     }
 
-    /// The shapes of the matrices, without those that usually share their input with another.
-    pub fn distinct_inputs(&self) -> impl Iterator<Item = &Shape> {
-        let is_first =
-            |it: &&Tensor| !matches!(Role::of(&it.name), Role::Key | Role::Value | Role::Gate);
-        self.matrices().map(|index| &self.model.tensors[index]).filter(is_first).map(Tensor::shape)
+    pub fn matrices_in(&self, parts: Range<usize>) -> impl Iterator<Item = usize> {
+        parts.flat_map(move |part| {
+            let block = self.tower.blocks.get(part);
+            let params = block.map_or_else(|| self.tower.ending(), Block::params).into_iter();
+            let matrices =
+                params.filter(|it| it.kind == Kind::Matrix && it.presence != Presence::Idle);
+            let head = (block.is_none() && !self.is_pooled()).then(|| self.head_index());
+            matrices.map(|param| self.indices[&param.name]).chain(head)
+        })
+    }
+
+    /// The shapes of those matrices, without the keys and values that read the same input as the
+    /// queries, and the gates that read up's.
+    pub fn distinct_inputs(&self, parts: Range<usize>) -> impl Iterator<Item = &Shape> {
+        parts.flat_map(move |part| {
+            let tensors = self.matrices_in(part..part + 1).map(|index| &self.model.tensors[index]);
+            let all = Vec::from_iter(tensors.map(|it| (Role::of(&it.name), it.shape())));
+            let input = |shape: &Shape| (shape.matrices(), shape.width());
+            let is_first = |&&(role, shape): &&(Role, &Shape)| {
+                let first = match role {
+                    Role::Key | Role::Value => Role::Query,
+                    Role::Gate => Role::Up,
+                    _ => return true,
+                };
+                !all.iter().any(|other| other.0 == first && input(other.1) == input(shape))
+            };
+            Vec::from_iter(all.iter().filter(is_first).map(|it| it.1))
+        })
+    }
+
+    pub fn nodes(&self) -> Vec<Node> {
+        self.model.tensors.iter().map(|tensor| tensor.node.clone()).collect()
     }
 
     /// The jobs that must finish before it runs.
     pub fn needs(&self) -> Vec<Job> {
         self.model.tensors.iter().flat_map(|tensor| tensor.node.needs()).collect()
-    }
-
-    /// For a task that runs it once over the batch.
-    pub fn task_spec(&self, name: String, phase: &'static str, batch: &Batch) -> TaskSpec {
-        let tokens = batch.n_tokens();
-        let (cost, memory) = (self.cost(tokens), self.memory(tokens));
-        TaskSpec { name, phase, needs: self.needs(), cost, memory, disk: self.state_bytes(tokens) }
-    }
-
-    pub fn state_bytes(&self, tokens: usize) -> usize {
-        4 * tokens * (self.stream() + self.tower.n_slots)
-    }
-
-    /// Rough nanoseconds to run it on this many tokens.
-    fn cost(&self, tokens: usize) -> f64 {
-        let experts_used = self.model.hyperparameter("expert_used_count").unwrap_or(1).max(1);
-        let is_run = |tensor: &&Tensor| {
-            Role::of(&tensor.name) != Role::Embedding || tensor.name == self.tower.embedding.name
-        };
-        let of_tensor = |tensor: &Tensor| {
-            let shape = tensor.shape();
-            let loading: f32 = tensor.node.maps().map(|(_, map)| map.cost()).sum();
-            let used = shape.matrices().min(experts_used) * shape.matrix_rows() * shape.width();
-            f64::from(loading + 1.0) * shape.elements() as f64
-                + PRODUCT_COST * used as f64 * tokens as f64
-        };
-        self.model.tensors.iter().filter(is_run).map(of_tensor).sum()
-    }
-
-    /// Rough bytes for the largest block or the head, the states of this many tokens, and two
-    /// sequences at work.
-    fn memory<'a>(&'a self, tokens: usize) -> usize {
-        let elements = |param: &Param| param.shape.iter().product::<usize>();
-        let loaded =
-            |block: &'a Block| block.params().into_iter().filter(|it| it.kind != Kind::Table);
-        let blocks = self.tower.blocks.iter().map(loaded);
-        let largest = blocks.clone().map(|params| params.map(elements).sum()).max();
-        let widest = blocks.flatten().map(Param::inputs).max();
-        2 * (2 * largest.unwrap_or(0)).max(self.vocabulary() * self.hidden())
-            + self.state_bytes(tokens)
-            + 48 * self.context * widest.unwrap_or(0)
     }
 }

@@ -2,14 +2,16 @@
 //! differences. tests/peers/stored_logits.py makes the samples.
 
 use std::collections::BTreeMap;
+use std::slice;
 
 use rayon::prelude::*;
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 
 use super::*;
-use crate::autograd::Record;
+use crate::autograd::{Matmul, Record, WeightGradients};
 use crate::flow::Node;
+use crate::model::Tensor;
 use crate::numeric::matrix::{Matrix, add_multiple};
 use crate::numeric::random::Random;
 use crate::tensor::Shape;
@@ -74,8 +76,20 @@ impl Sample {
 fn logits(network: &Network, sequences: &[&[u32]]) -> Vec<Matrix> {
     let batch = sequences.iter().map(|tokens| Sequence::chunk(tokens.to_vec())).collect();
     let states = network.run(&batch, &mut (), &|_| Ok(())).unwrap();
-    let head = network.head(Record::Nothing).unwrap();
-    states.into_iter().map(|states| Matrix::clone(&head.forward(states).1)).collect()
+    states.into_iter().map(|states| logits_of(network, states)).collect()
+}
+
+/// With the head in two slices.
+fn logits_of(network: &Network, states: Matrix) -> Matrix {
+    let ended = network.ending(Record::Nothing).unwrap().forward(states).1;
+    if network.is_pooled() {
+        return Matrix::clone(&ended);
+    }
+    let [first, rest] = [0..20, 20..network.vocabulary()].map(|slice| {
+        network.head(slice, Record::Nothing).unwrap().forward(Matrix::clone(&ended)).1
+    });
+    let rows = first.each_row().zip(rest.each_row()).flat_map(<[_; 2]>::from);
+    Matrix { width: network.vocabulary(), values: Vec::from_iter(rows).concat() }
 }
 
 fn dot(left: &[f32], right: &[f32]) -> f64 {
@@ -128,18 +142,49 @@ struct Objective {
     coefficients: Matrix,
 }
 
+/// How many tokens each expert took.
+#[derive(Default)]
+struct Counts(Vec<[usize; 2]>);
+
+impl Hook for Counts {
+    fn on_matmuls(&mut self, _: usize, matmuls: &[Matmul]) {
+        self.0.extend(matmuls.iter().map(|it| [it.matrix, it.input.rows()]));
+    }
+}
+
 impl Objective {
-    fn part(block: Option<usize>, network: &Network, record: Record) -> Loaded<'_> {
-        block.map_or_else(|| network.head(record), |it| network.block(it, record)).unwrap()
+    fn output(block: Option<usize>, network: &Network, input: &Matrix) -> (Matrix, Counts) {
+        let (mut states, mut counts) = ([input.clone()], Counts::default());
+        block.inspect(|&it| network.advance(it, &mut states, &mut counts, &|_| Ok(())).unwrap());
+        let [states] = states;
+        (if block.is_some() { states } else { logits_of(network, states) }, counts)
     }
 
     /// Its value, and how many tokens each expert took.
     fn at(&self, model: &Model, input: &Matrix) -> (f64, Vec<[usize; 2]>) {
         let network = Network::of(model, input.rows()).unwrap();
-        let part = Self::part(self.block, &network, Record::Nothing);
-        let (tape, output) = part.forward(input.clone());
-        let routing = tape.matmuls.iter().map(|it| [it.matrix, it.input.rows()]).collect();
-        (dot(&output.values, &self.coefficients.values), routing)
+        let (output, counts) = Self::output(self.block, &network, input);
+        (dot(&output.values, &self.coefficients.values), counts.0)
+    }
+
+    fn gradients(&self, network: &Network, input: &Matrix) -> (Matrix, WeightGradients) {
+        let (mut gradient, record) = (self.coefficients.clone(), Record::Weights);
+        if let Some(block) = self.block {
+            let both = (slice::from_ref(input), slice::from_mut(&mut gradient));
+            let weights = network.carry_back(block, record, both, &mut (), &|_| Ok(())).unwrap();
+            return (gradient, weights);
+        }
+        let (ending, mut weights) = (network.ending(record).unwrap(), WeightGradients::default());
+        let (mut tape, ended) = ending.forward(input.clone());
+        if !network.is_pooled() {
+            let head = network.head(0..network.vocabulary(), record).unwrap();
+            let (mut tape, logits) = head.forward(Matrix::clone(&ended));
+            let found = tape.backward(&logits, gradient);
+            (gradient, weights) = (found.input, found.weights);
+        }
+        let found = tape.backward(&ended, gradient);
+        weights.merge(found.weights);
+        (found.input, weights)
     }
 }
 
@@ -196,27 +241,21 @@ fn gradients_of_activations_and_weights_agree_with_finite_differences() {
                 row[..network.stream()].copy_from_slice(&random.normals(network.stream()));
             }
             block.inspect(|&it| network.advance(it, &mut states, &mut (), &|_| Ok(())).unwrap());
-            let part = Objective::part(block, &network, Record::Weights);
-            let (mut tape, output) = part.forward(input.clone());
+            let (output, _) = Objective::output(block, &network, &input);
             let values = random.normals(output.values.len());
             let objective =
                 Objective { block, coefficients: Matrix { width: output.width, values } };
-            let gradients = tape.backward(&output, objective.coefficients.clone());
-            check_gradient(
-                &format!("{name}, input of {block:?}"),
-                &gradients.input.values,
-                0.1,
-                |step| {
-                    let mut input = input.clone();
-                    add_multiple(&mut input.values, step, 1.0);
-                    objective.at(&model, &input)
-                },
-            );
+            let (at_input, at_weights) = objective.gradients(&network, &input);
+            check_gradient(&format!("{name}, input of {block:?}"), &at_input.values, 0.1, |step| {
+                let mut input = input.clone();
+                add_multiple(&mut input.values, step, 1.0);
+                objective.at(&model, &input)
+            });
             for (index, tensor) in model.tensors.iter().enumerate() {
                 let in_block =
                     block.is_some_and(|it| tensor.name.starts_with(&format!("blk.{it}.")));
                 let (shape, mut gradient) = (tensor.shape(), vec![0.0; tensor.shape().elements()]);
-                let mut found = gradients.weights.range((index, 0)..(index + 1, 0)).peekable();
+                let mut found = at_weights.0.range((index, 0)..(index + 1, 0)).peekable();
                 if found.peek().is_none() {
                     // These only choose. Nine tokens make no group of 128, either.
                     let choosing = ["exp_probs_b", "tid2eid", "indexer", "blk.2.attn_compressor"];

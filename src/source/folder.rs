@@ -32,8 +32,6 @@ pub(crate) struct Folder {
     pub(super) title: String,
     pub(super) key: String,
     pub(super) members: Vec<Member>,
-    /// The weight files of which only the header has been read from the Hub.
-    remote: Vec<Arc<WeightFile>>,
     /// The adapters that the recipe names. A tokenizer in one of them replaces this folder's.
     pub(super) adapters: Vec<Self>,
     /// What to convert, if it is a checkpoint.
@@ -43,8 +41,8 @@ pub(crate) struct Folder {
 
 impl Folder {
     pub(super) fn new(store: impl Store + 'static, title: String) -> Self {
-        let (key, members, remote, adapters, part, warnings) = Default::default();
-        Self { store: Arc::new(store), title, key, members, remote, adapters, part, warnings }
+        let (key, members, adapters, part, warnings) = Default::default();
+        Self { store: Arc::new(store), title, key, members, adapters, part, warnings }
     }
 
     pub(super) fn local(path: &Path) -> Self {
@@ -119,23 +117,17 @@ impl Folder {
         self.store.remote(name).is_some()
     }
 
-    /// Reads the header of a safetensors file. The rest of one on the Hub is not downloaded yet.
-    pub(super) fn weight_file(&mut self, name: &str) -> Result<Arc<WeightFile>> {
-        let store = self.store.clone();
-        let Some(ranges) = store.remote(name) else {
-            return WeightFile::local(name, self.open(name)?, store.clone());
-        };
-        let file = WeightFile::remote(name, &*ranges, store.clone())?;
-        self.remote.push(file.clone());
-        Ok(file)
+    /// Opens a file of weights. One on the Hub stays there until its data is read.
+    pub(super) fn open_weights(&mut self, name: &str) -> Result<Arc<InputFile>> {
+        let is_known = self.members.iter().any(|it| it.name.as_deref() == Some(name));
+        if let Some(file) = self.store.remote(name).filter(|_| !is_known) {
+            self.record(name, file);
+        }
+        self.open(name)
     }
 
-    /// Downloads the weight files that are still on the Hub, and records them as inputs.
-    pub(super) fn download_weights(&mut self) -> Result<()> {
-        for file in std::mem::take(&mut self.remote) {
-            self.record(&file.name, file.mapped().map_err(|fault| fault.at(&self.key))?.clone());
-        }
-        self.adapters.iter_mut().try_for_each(Self::download_weights)
+    pub(super) fn weight_file(&mut self, name: &str) -> Result<Arc<WeightFile>> {
+        WeightFile::read(name, self.open_weights(name)?)
     }
 
     /// A text file, without the byte order mark that some editors add.

@@ -60,7 +60,7 @@ fn all_parts(folder: &mut Folder, name: &str, count: usize) -> Result<Vec<Part>>
         let fault = fault!("the model has {count} parts, and lacks {}", some_of(&absent));
         return Err(fault.hint("keep all parts in one folder"));
     }
-    let parts = names.iter().map(|name| Part::read(folder.open(name)?));
+    let parts = names.iter().map(|name| Part::read(folder.open_weights(name)?));
     let parts = parts.collect::<Result<Vec<_>>>()?;
     // The order must not depend on which part the recipe names.
     folder.members.sort_by(|a, b| a.name.cmp(&b.name));

@@ -3,6 +3,7 @@
 mod adapter;
 mod address;
 pub(crate) mod checkpoint;
+mod downloads;
 mod folder;
 mod gguf;
 #[cfg(feature = "hf")]
@@ -17,11 +18,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 pub(crate) use address::Address;
+pub(crate) use downloads::Downloads;
 pub(crate) use folder::{Folder, Member};
 
 use crate::arch::ReleasePart;
 use crate::error::{Fault, Result, fault, some_of};
-use crate::format::{InputFile, safetensors};
+use crate::format::{ByteRanges, InputFile, safetensors};
 use crate::model::Model;
 
 /// Where a model or an adapter is.
@@ -62,6 +64,8 @@ struct FileFormat {
     open: fn(&mut Folder, &str, Arc<InputFile>) -> Result<Model>,
 }
 
+const MAGIC_BYTES: usize = 16;
+
 const FILE_FORMATS: &[FileFormat] = &[
     FileFormat {
         name: "GGUF",
@@ -79,21 +83,19 @@ const FILE_FORMATS: &[FileFormat] = &[
     FileFormat { name: "MNN", extension: "mnn", has_magic: |_| false, open: mnn::open },
 ];
 
-/// Opens a model with its adapters merged in. Weights on the Hub are downloaded last, once the
-/// headers and all other files have passed their checks. `quiet` hides the downloads' progress.
+/// Opens a model with its adapters merged in. Of weights on the Hub, it reads the headers.
 pub(crate) fn load(
     source: &Location<'_>,
     adapters: &[Location<'_>],
     part: ReleasePart,
     with_companions: bool,
-    quiet: bool,
+    downloads: &Downloads,
 ) -> Result<Opened> {
-    let (mut folder, file) = locate_with(source, adapters, part, quiet)?;
+    let (mut folder, file) = locate_with(source, adapters, part, downloads)?;
     let (mut model, format) = read(&mut folder, file.as_deref())?;
     if with_companions && model.config.is_some() {
         Arc::make_mut(&mut model.papers).companions = checkpoint::companions::open(&mut folder);
     }
-    folder.download_weights()?;
     Ok(folder.finish(model, format))
 }
 
@@ -101,16 +103,16 @@ fn locate_with(
     source: &Location<'_>,
     adapters: &[Location<'_>],
     part: ReleasePart,
-    quiet: bool,
+    downloads: &Downloads,
 ) -> Result<Located> {
-    let (mut folder, file) = locate(source, quiet)?;
+    let (mut folder, file) = locate(source, downloads)?;
     if let Some(file) = file.as_ref().filter(|_| part != ReleasePart::Model) {
         let fault = fault!("`part` needs a checkpoint folder, and {file} is loaded whole");
         return Err(fault.hint("leave `part` out").at("/part"));
     }
     folder.part = part;
     for adapter in adapters {
-        let located = match (&file, locate(adapter, quiet)) {
+        let located = match (&file, locate(adapter, downloads)) {
             (Some(file), _) => Err(fault!("an adapter needs a checkpoint folder, not {file}")
                 .hint("name the base model's folder or repository as the `source`")),
             (None, located) => located.and_then(|(folder, file)| adapter::folder(folder, file)),
@@ -120,15 +122,20 @@ fn locate_with(
     Ok((folder, file))
 }
 
-/// Opens a model to describe it. A checkpoint's weights stay on the Hub, and out of `files`.
+/// Opens a model to describe it. Its weights stay on the Hub.
 pub(crate) fn open_source(text: &str, adapter: Option<&str>) -> Result<Opened> {
     let adapter = adapter.map(Location::of);
-    describe(locate_with(&Location::of(text), adapter.as_slice(), ReleasePart::Model, false)?)
+    describe(locate_with(
+        &Location::of(text),
+        adapter.as_slice(),
+        ReleasePart::Model,
+        &Downloads::default(),
+    )?)
 }
 
 /// The source on which an adapter was trained. `None` for anything but a lone adapter.
 pub(crate) fn base_of_adapter(text: &str) -> Result<Option<String>> {
-    let (mut folder, file) = locate(&Location::of(text), false)?;
+    let (mut folder, file) = locate(&Location::of(text), &Downloads::default())?;
     let is_other = file.is_some() || folder.has(checkpoint::CONFIG);
     Ok(if is_other { None } else { adapter::base_of(&mut folder) })
 }
@@ -147,11 +154,11 @@ fn describe((mut folder, file): Located) -> Result<Opened> {
 type Located = (Folder, Option<String>);
 
 #[cfg_attr(not(feature = "hf"), allow(unused_variables))]
-fn locate(location: &Location<'_>, quiet: bool) -> Result<Located> {
+fn locate(location: &Location<'_>, downloads: &Downloads) -> Result<Located> {
     let (mut folder, file) = match Address::parse(location.text)? {
         None => locate_path(&location.path),
         #[cfg(feature = "hf")]
-        Some(address) => hub::locate(&address, quiet),
+        Some(address) => hub::locate(&address, downloads),
         #[cfg(not(feature = "hf"))]
         Some(address) => Err(fault!("this build of pipe cannot download {address}")
             .hint("download the model and name its folder, or build with the `hf` feature")),
@@ -191,9 +198,11 @@ fn no_checkpoint(folder: &Folder) -> Fault {
 }
 
 fn read_file(folder: &mut Folder, name: &str) -> Result<(Model, &'static str)> {
-    let file = folder.open(name)?;
     let extension = Path::new(name).extension().unwrap_or_default();
-    let by_content = FILE_FORMATS.iter().find(|format| (format.has_magic)(file.bytes()));
+    let has_header = extension == "gguf" || extension == "safetensors";
+    let file = if has_header { folder.open_weights(name)? } else { folder.open(name)? };
+    let start = file.read(0..file.len().min(MAGIC_BYTES))?.into_owned();
+    let by_content = FILE_FORMATS.iter().find(|format| (format.has_magic)(&start));
     let by_name =
         || FILE_FORMATS.iter().find(|format| extension.eq_ignore_ascii_case(format.extension));
     let format = by_content.or_else(by_name).ok_or_else(|| unknown_format(&file))?;

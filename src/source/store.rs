@@ -1,9 +1,10 @@
 //! Where a source's files are: in a folder on this machine, or on the Hub.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use crate::error::Result;
-use crate::format::ByteRanges;
+use crate::format::InputFile;
 
 /// Names are relative, with `/` between folders.
 pub(super) trait Store: Send + Sync {
@@ -15,8 +16,8 @@ pub(super) trait Store: Send + Sync {
     /// The file's path on this machine, after downloading it if need be.
     fn fetch(&self, name: &str) -> Result<PathBuf>;
 
-    /// Reads parts of a file that `fetch` would have to download.
-    fn remote(&self, _name: &str) -> Option<Box<dyn ByteRanges + '_>> {
+    /// A large file that `fetch` would have to download.
+    fn remote(&self, _name: &str) -> Option<Arc<InputFile>> {
         None
     }
 

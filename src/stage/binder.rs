@@ -9,12 +9,13 @@ use sha2::{Digest, Sha256};
 use super::{Texts, Towers};
 use crate::allocate::TargetStatus;
 use crate::error::{Fault, Result};
-use crate::flow::{Output, Provenance};
+use crate::flow::{Division, Job, Output, Provenance};
 use crate::format::InputFile;
 use crate::model::Model;
 use crate::quant::Loader;
 use crate::report::scores::Ladders;
 use crate::report::{Catalogue, Subject};
+use crate::source::Downloads;
 
 /// Keys are JSON pointers from the stage's table, such as `/file/0`.
 pub(crate) struct Binder<'a> {
@@ -23,12 +24,14 @@ pub(crate) struct Binder<'a> {
     pub recipe_folder: &'a Path,
     /// The folder of the tasks' results.
     pub task_cache: &'a Path,
+    pub division: Division,
+    /// The tasks that must finish before any other that takes turns.
+    pub surveys: Vec<Job>,
     /// The keys whose text begins with a `--set` value.
     pub from_command_line: &'a BTreeSet<String>,
     /// What to read in place of an input, by its path in the recipe.
     pub moved: &'a BTreeMap<String, String>,
-    /// Whether downloads hide their progress.
-    pub quiet: bool,
+    pub downloads: &'a Downloads,
     /// The model of the `reference` stage.
     pub reference: Option<&'a Model>,
     /// What `evaluate` compares with, and the stages that made it: the `reference`, or else the

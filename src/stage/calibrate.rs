@@ -6,7 +6,7 @@ use super::imatrix_weight::{describe, refuse_transformed};
 use super::text::{self, Text};
 use super::{Binder, Edge, Paths, Stage};
 use crate::calibrate::text::CALIBRATION;
-use crate::calibrate::{Calibration, Measured};
+use crate::calibrate::{Calibration, Method};
 use crate::error::{Fault, Result, fault};
 use crate::flow::{Output, Provenance};
 use crate::format::imatrix::{Measurements, to_gguf};
@@ -85,8 +85,10 @@ impl Stage for Calibrate {
         let name = binder.ancestors.fingerprint(&tokens.into());
         let gradients = self.gradients.unwrap_or(true);
         let covariance = self.covariance.unwrap_or(self.text.is_none() && gradients);
-        let calibration =
-            Arc::new(Calibration::new(network, text.chunks, name, covariance, gradients));
+        let method = Method { has_covariance: covariance, has_gradients: gradients };
+        let storage = (binder.division, binder.task_cache);
+        let calibration = Arc::new(Calibration::new(network, text.chunks, name, method, storage));
+        binder.surveys.extend(calibration.surveys());
         let report = |path| report::calibration::json(path, calibration.clone(), &text.parts);
         binder.outputs.extend(self.json.as_deref().map(report));
         let mut datasets = Vec::from_iter(text.files.iter().map(|it| Provenance::name_now(it)));
@@ -104,11 +106,12 @@ impl Stage for Calibrate {
             );
         }
         let (mut model, mut entries) = (input.clone(), 0);
-        for index in calibration.network().matrices() {
+        for measured in calibration.measured() {
+            let index = measured.index;
             let tensor = &mut model.tensors[index];
             tensor.importance =
-                Some(calibration.moments().map(move |sums| sums.value[&index].importance()));
-            tensor.measured = Some(Arc::new(Measured { calibration: calibration.clone(), index }));
+                Some(calibration.moments.map(move |sums| sums.value[&index].importance()));
+            tensor.measured = Some(Arc::new(measured));
             entries += 1;
         }
         let chunks = calibration.batch.sequences().len();
@@ -132,9 +135,9 @@ impl Stage for Calibrate {
 }
 
 fn imatrix(path: &str, calibration: Arc<Calibration>, names: Vec<String>) -> Output {
-    Output::report(Some(path.into()), calibration.moments().needs(), move || {
+    Output::report(Some(path.into()), calibration.moments.needs(), move || {
         let (network, batch) = (calibration.network(), &calibration.batch);
-        let entries = calibration.moments().get().value.iter().map(|(&index, sums)| Measurements {
+        let entries = calibration.moments.get().value.iter().map(|(&index, sums)| Measurements {
             name: &network.model.tensors[index].name,
             squares: &sums.squares,
             counts: sums.counts.iter().map(|&count| count as f32).collect(),

@@ -120,7 +120,7 @@ impl Stage for Evaluate {
             binder.outputs.extend(self.json.as_deref().map(|path| json(path, subject, agreement)));
             return Ok(input.clone());
         }
-        let scores = scores::task(ours, theirs, text.chunks, text.parts);
+        let scores = scores::task(ours, theirs, text.chunks, text.parts, binder.division);
         binder.outputs.push(verdict(binder.label, scores.clone(), self.max_kld));
         binder
             .outputs

@@ -84,7 +84,7 @@ impl Stage for Load {
             &locations[1..],
             self.part,
             binder.downstream.is_some(),
-            binder.quiet,
+            binder.downloads,
         );
         let opened = opened.map_err(|fault| fault.at(SOURCE))?;
         binder.inputs.extend(opened.files.into_iter().map(|member| Input {

@@ -6,16 +6,15 @@
 
 use std::ops::Range;
 
-use rayon::prelude::*;
-
 use super::equalize::{column_factors, rescale};
 use crate::autograd::InputRounding;
-use crate::calibrate::Feedback;
+use crate::calibrate::{Feedback, Measured};
 use crate::error::Result;
-use crate::flow::{Fact, Job, TaskSpec};
+use crate::flow::{Fact, Job, Memory, TaskSpec, in_groups};
 use crate::model::{Group, Model, OpenGroup, Tensor};
 use crate::numeric::functions::median;
 use crate::quant::{Covariance, Effort, Encoding, Loss, Request, Weights};
+use crate::runner::in_order;
 
 pub(super) const GREATEST: f64 = 0.3;
 
@@ -32,23 +31,23 @@ pub(crate) fn choose(input: &Model, types: &[Encoding], fingerprint: &str) -> Mo
     let trial = |open| Trial::new(open, input, types);
     let trials: Vec<_> =
         std::mem::take(&mut model.open_groups).into_iter().filter_map(trial).collect();
-    let spec = TaskSpec {
+    let spec = |trials: &[Trial]| TaskSpec {
         name: format!("strengths-{fingerprint}"),
         needs: trials.iter().flat_map(Trial::needs).collect(),
         cost: trials.iter().map(Trial::cost).sum(),
         phase: "equalizing",
-        memory: 0,
-        disk: 0,
+        memory: trials.iter().map(Trial::memory).fold(Memory::default(), Memory::max),
+        ..TaskSpec::default()
     };
-    let all = trials.clone();
-    let shares = spec.task(move |_| {
-        let shares: Vec<_> = all.par_iter().map(Trial::best_share).collect();
-        shares.into_iter().collect::<Result<Vec<f32>>>()
+    let shares = in_groups(trials.clone(), Trial::window, spec, |trials, context| {
+        let mut shares = Vec::new();
+        let keep = |_, share: Result<f32>| share.map(|share| shares.push(share));
+        in_order(&mut Vec::from_iter(trials), context.progress, |_, it| it.best_share(), keep)?;
+        Ok(shares)
     });
-    for (index, Trial { group, factors, .. }) in trials.into_iter().enumerate() {
-        let shares = shares.clone();
-        let correction = Fact::after([shares.needs(), factors.needs()].concat(), move || {
-            raised(factors.get(), shares.get().value[index] - 1.0)
+    for (Trial { group, factors, .. }, share) in trials.into_iter().zip(shares) {
+        let correction = Fact::after([share.needs(), factors.needs()].concat(), move || {
+            raised(factors.get(), share.get() - 1.0)
         });
         rescale(&mut model, &group, &correction);
     }
@@ -112,6 +111,16 @@ impl Trial {
     fn needs(&self) -> Vec<Job> {
         let feedbacks = self.matrices.iter().filter_map(|(tensor, _)| feedback(tensor));
         feedbacks.flat_map(|it| it.needs()).chain(self.factors.needs()).collect()
+    }
+
+    /// The window of blocks in which its matrices were calibrated.
+    fn window(&self) -> usize {
+        Measured::of(&self.matrices[0].0).map_or(0, |it| it.window)
+    }
+
+    fn memory(&self) -> Memory {
+        let feedbacks = self.matrices.iter().filter_map(|(tensor, _)| feedback(tensor));
+        Memory { fixed: 0, each: feedbacks.map(|it| it.memory().on(1)).max().unwrap_or(0) }
     }
 
     /// The estimated nanoseconds.

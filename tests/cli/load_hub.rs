@@ -56,6 +56,7 @@ fn one_file_of_a_repository_can_be_named() {
     let (hub, project) = (hub(), Project::new());
     run(&hub, &project, "hf:owner/name/gguf/tiny one.gguf").succeeds();
     assert_eq!(project.gguf("dist/out.gguf").tensors, Llama::TINY.build().tensors);
+    hub.state().requests.retain(|head| !head.contains("range:"));
     assert_eq!(hub.downloads(), ["gguf/tiny%20one.gguf"]);
     run(&hub, &project, "hf:owner/name/gguf/tiny-one.gguf")
         .fails_with(&["did you mean `gguf/tiny one.gguf`"]);

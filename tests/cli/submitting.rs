@@ -3,6 +3,7 @@
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
+use crate::limits::best_recipe;
 use crate::running::ladder;
 use crate::support::{Llama, Outcome, Project};
 
@@ -11,8 +12,12 @@ const ASSEMBLY: &str = "--job-name=pipe-assemble --parsable --dependency=afteran
 
 /// Submits with a mock `sbatch` script that ends in `answer`. Also returns each call's arguments.
 fn submit(answer: &str, arguments: &[&str]) -> (Outcome, Vec<String>) {
-    let project = Project::with_model(&Llama { layers: 1, ..Llama::TINY }.build());
-    project.recipe(ladder()).write("calls", "");
+    submit_recipe(&ladder(), answer, arguments)
+}
+
+fn submit_recipe(recipe: &str, answer: &str, arguments: &[&str]) -> (Outcome, Vec<String>) {
+    let project = Project::with_model(&Llama { layers: 1, ..Llama::READER }.build());
+    project.recipe(recipe).write("calls", "");
     for (name, body) in [
         ("bin/sbatch", format!("echo \"$*$SBATCH_WAIT\" >>calls\n{answer}")),
         ("bin/scancel", "echo scancel \"$*\" >>calls".into()),
@@ -68,4 +73,13 @@ fn options_that_would_replace_the_jobs_submit_nothing() {
     }
     let (outcome, calls) = submit("", &["--test-only"]);
     assert!(!outcome.succeeds().stdout.contains("submitted") && calls.len() == 1);
+}
+
+#[test]
+fn an_evaluation_gets_a_second_array_and_a_refusal_cancels_both() {
+    let answer = "case $* in *pipe-shard*) echo 40;; *pipe-evaluate*) echo 41;; *) exit 1;; esac";
+    let (outcome, calls) = submit_recipe(&best_recipe(), answer, &[]);
+    outcome.fails_with(&["did not take pipe-assemble", "40 is cancelled"]);
+    let second = "--job-name=pipe-evaluate --parsable --dependency=afterany:40 --array=1-2";
+    assert_eq!(calls, [ARRAY, second, ASSEMBLY, "scancel 41", "scancel 40"]);
 }

@@ -18,6 +18,17 @@ model = { kind = "load", source = "${model}" }
 quantized = { kind = "quantize", input = "model", preset = "Q4_K_M" }
 release = { kind = "encode", input = "quantized", format = "gguf", path = "m.gguf", metadata = { note = "${name}" } }
 """
+MEASURING = """
+version = 1
+vars = { model = "" }
+
+[stages]
+model = { kind = "load", source = "${model}" }
+calibrated = { kind = "calibrate", input = "model", context = 64, chunks = 6, covariance = false }
+quantized = { kind = "quantize", input = "calibrated", target = { bpw = 5 }, types = ["Q4_K", "Q8_0"] }
+checked = { kind = "evaluate", input = "quantized", context = 64, chunks = 4, json = "scores.json" }
+release = { kind = "encode", input = "quantized", format = "gguf", path = "m.gguf" }
+"""
 AWKWARD = "it's $(touch ran) `touch ran`; \"x\" %j\n#SBATCH --hold"
 
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="Slurm's daemons need root")
@@ -35,8 +46,8 @@ def cluster(tmp_path_factory):
             peers.run(script, "stop", folder)
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 120
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, peers.run("squeue")
         time.sleep(0.02)
@@ -69,6 +80,23 @@ def test_submit_gives_the_bytes_of_a_plain_run(cluster, pipe, gpt2, tmp_path, ki
     assert (folder / "dist/recipe.lock").read_text() == (folder / "plain/recipe.lock").read_text()
     peers.run(pipe, "verify", folder / "dist/recipe.lock")
     assert not (folder / "ran").exists()
+
+
+def test_calibration_and_evaluation_are_shared_to_the_bytes_of_a_plain_run(cluster, pipe, gpt2, tmp_path, monkeypatch):
+    (tmp_path / "recipe.toml").write_text(MEASURING)
+    job = ["recipe.toml", "--set", f"model={gpt2 / 'bf16.gguf'}"]
+    peers.run(pipe, "run", *job, "--out", "plain", cwd=tmp_path)
+
+    monkeypatch.setenv("PIPE_CACHE", str(tmp_path / "shared-cache"))
+    said = peers.run(pipe, "submit", *job, "--jobs", 2, "--", "--cpus-per-task=1", cwd=tmp_path)
+    wait_until(lambda: not peers.run("squeue", "--noheader"), seconds=600)
+    first, second, assembly = (
+        "".join(log.read_text() for log in tmp_path.glob(f"slurm-{number}[_.]*"))
+        for number in re.findall(r"(?:array|job) (\d+)", said)
+    )
+    for phase, log in [("calibrating", first), ("measuring gradients", first), ("evaluating", second)]:
+        assert phase in log and phase not in assembly
+    assert (tmp_path / "dist/recipe.lock").read_text() == (tmp_path / "plain/recipe.lock").read_text()
 
 
 def test_only_and_locked_reach_the_jobs(cluster, pipe, gpt2, tmp_path):

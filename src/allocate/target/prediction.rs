@@ -7,13 +7,14 @@ use crate::arch::role::{EMBEDDING, Role};
 use crate::autograd::InputRounding;
 use crate::calibrate::{Calibration, Changes, Measured, Samples, Sensitivities};
 use crate::error::Result;
-use crate::flow::{Measurement, Provenance, TaskSpec};
+use crate::flow::{Fact, Measurement, Memory, Provenance, TaskSpec, in_groups};
 use crate::model::{Model, Tensor};
 use crate::numeric::functions::{dot, peak};
 use crate::numeric::matrix::{Matrix, add_multiple};
 use crate::numeric::simd::dispatch;
 use crate::numeric::vectors::Vectors;
 use crate::quant::{Encoding, Loss};
+use crate::runner::in_order;
 use crate::tensor::Shape;
 
 /// A tensor and its candidate types.
@@ -55,7 +56,7 @@ impl Subject {
     }
 
     pub fn is_measured(&self) -> bool {
-        Measured::of(&self.tensor).is_some_and(|it| it.calibration.has_gradients)
+        Measured::of(&self.tensor).is_some_and(|it| it.calibration.method.has_gradients)
     }
 
     /// The predicted KL divergence for each candidate type.
@@ -70,7 +71,7 @@ impl Subject {
         for rows in Shape::new(vec![shape.matrix_rows(), shape.width()])?.sample_rows() {
             exact.values.extend(self.tensor.rows(first + rows.start..first + rows.end)?.values);
         }
-        let samples = measured.map(|it| it.calibration.statistics.samples(it.index)).transpose()?;
+        let samples = measured.map(|it| it.statistics().samples(it.index)).transpose()?;
         let probe = measured.zip(samples.flatten());
         let probe = probe.map(|(it, samples)| Probe::new(&self.tensor, it, samples, &exact));
         let (probe, (rounder, share_left)) = (probe.transpose()?, self.rounder.for_sample());
@@ -215,13 +216,13 @@ fn square(values: &[f32]) -> f64 {
 
 /// Predicts the KL divergence of each subject in each of its types. The result does not depend on
 /// the budget, so targets of different sizes share it.
-pub(super) fn task(
+pub(super) fn tasks(
     model: &Model,
     subjects: Vec<Subject>,
     ancestors: &Provenance,
-) -> Measurement<Vec<Vec<f64>>> {
-    let sensitivities =
-        Calibration::of(model).filter(|it| it.has_gradients).map(|it| it.sensitivities().clone());
+) -> Vec<Fact<Vec<f64>>> {
+    let calibration = Calibration::of(model).filter(|it| it.method.has_gradients);
+    let sensitivities = calibration.map(|it| it.sensitivities.clone());
     let asked = subjects
         .iter()
         .map(|it| format!("{} {:?} {:?}", it.tensor.name, it.types, it.rounder.effort));
@@ -230,24 +231,31 @@ pub(super) fn task(
         let shape = subject.tensor.shape();
         f64::from(each) * (shape.sample_rows().flatten().count() * shape.width()) as f64
     };
-    let widest = subjects.iter().map(|subject| subject.tensor.shape().width()).max().unwrap_or(0);
-    let needs =
-        subjects.iter().flat_map(|it| [it.tensor.node.needs(), it.rounder.needs()].concat());
-    let has_factors = subjects.iter().any(|subject| subject.tensor.has_covariance());
-    let spec = TaskSpec {
-        name: format!("predictions-{}", ancestors.fingerprint(&asked.collect())),
-        needs: needs.chain(sensitivities.iter().flat_map(Measurement::needs)).collect(),
-        phase: "choosing types",
-        disk: 0,
-        cost: subjects.iter().map(work).sum(),
-        memory: widest * (4096 + if has_factors { 2 * widest } else { 0 }),
+    let name = format!("predictions-{}", ancestors.fingerprint(&asked.collect()));
+    let shared = Vec::from_iter(sensitivities.iter().flat_map(Measurement::needs));
+    let needs = |it: &Subject| {
+        let samples = Measured::of(&it.tensor).filter(|_| it.is_measured());
+        let samples = samples.map(|it| it.statistics().samples_need()).unwrap_or_default();
+        [it.tensor.node.needs(), it.rounder.needs(), samples].concat()
     };
-    spec.task(move |context| {
+    let memory = |it: &Subject| Memory {
+        fixed: 0,
+        each: it.rounder.memory().on(1) + 4096 * it.tensor.shape().width(),
+    };
+    let spec = |subjects: &[Subject]| TaskSpec {
+        name: name.clone(),
+        needs: subjects.iter().flat_map(needs).chain(shared.clone()).collect(),
+        phase: "choosing types",
+        cost: subjects.iter().map(work).sum(),
+        memory: subjects.iter().map(memory).fold(Memory::default(), Memory::max),
+        ..TaskSpec::default()
+    };
+    let window = |subject: &Subject| Measured::of(&subject.tensor).map_or(0, |it| it.window);
+    in_groups(subjects, window, spec, move |subjects, context| {
         let sensitivities = sensitivities.as_ref().map(|it| &it.get().value);
-        let costs = |(done, subject): (usize, &Subject)| {
-            (context.progress)(done as f64 / subjects.len() as f64)?;
-            subject.costs(sensitivities)
-        };
-        subjects.iter().enumerate().map(costs).collect()
+        let (mut all, mut subjects) = (Vec::new(), Vec::from_iter(subjects));
+        let keep = |_, costs: Result<_>| costs.map(|costs| all.push(costs));
+        in_order(&mut subjects, context.progress, |_, it| it.costs(sensitivities), keep)?;
+        Ok(all)
     })
 }

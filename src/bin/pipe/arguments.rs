@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::{Args, Parser, Subcommand};
 use quantpipe::{Error, Options, Recipe, Shard, Starter};
@@ -103,6 +103,8 @@ pub struct Quantize {
     pub out: PathBuf,
     #[command(flatten)]
     pub manner: Manner,
+    #[command(flatten)]
+    pub limits: Limits,
 }
 
 /// The arguments that say which outputs to make.
@@ -121,6 +123,22 @@ pub struct Job {
     )]
     #[arg(long, value_name = "STAGE")]
     pub only: Vec<String>,
+    #[command(flatten)]
+    pub limits: Limits,
+}
+
+/// What a run may take. None changes a byte of an output.
+#[derive(Args)]
+pub struct Limits {
+    /// Stay within this much memory, such as 8GB [default: the machine's]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    pub memory: Option<u64>,
+    /// Add at most this much to the cache at a time, and take more passes [default: the free disk]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    pub scratch: Option<u64>,
+    /// Keep weights from the Hub only while they are read, a shard or two at a time
+    #[arg(long)]
+    pub stream: bool,
 }
 
 /// How a run goes.
@@ -147,7 +165,7 @@ pub struct Run {
     #[arg(long)]
     pub locked: bool,
     /// Do share I of N, for a plain run to assemble
-    #[arg(long, value_name = "I/N")]
+    #[arg(long, value_name = "I/N", conflicts_with = "scratch")]
     pub shard: Option<Shard>,
 }
 
@@ -155,6 +173,9 @@ pub struct Run {
 pub struct Plan {
     #[command(flatten)]
     pub job: Job,
+    /// Plan for this many threads [default: all cores]
+    #[arg(long, value_name = "N", value_parser = threads)]
+    pub threads: Option<NonZeroUsize>,
     /// Print the plan as JSON
     #[arg(long)]
     pub json: bool,
@@ -186,12 +207,12 @@ pub struct Submit {
     #[command(flatten)]
     pub job: Job,
     /// The number of tasks in the array
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, value_name = "N", conflicts_with = "scratch", value_parser = clap::value_parser!(u32).range(1..))]
     pub jobs: u32,
     /// Fail unless the inputs and outputs match the lock
     #[arg(long)]
     pub locked: bool,
-    /// Passed to sbatch, for both jobs
+    /// Passed to sbatch, for every job
     #[arg(last = true, value_name = "SBATCH_ARGS")]
     pub sbatch: Vec<OsString>,
 }
@@ -213,8 +234,20 @@ impl Job {
     }
 
     pub fn options(&self) -> Options {
-        self.only.iter().fold(Options::new(&self.out), Options::only)
+        self.only.iter().fold(self.limits.options(&self.out), Options::only)
     }
+}
+
+impl Limits {
+    pub fn options(&self, out: &Path) -> Options {
+        let options =
+            self.memory.into_iter().fold(Options::new(out).stream(self.stream), Options::memory);
+        self.scratch.into_iter().fold(options, Options::scratch)
+    }
+}
+
+fn size(text: &str) -> Result<u64, &'static str> {
+    quantpipe::parse_size(text).map_err(|_| "write a number and a unit, as in 8GB or 512MiB")
 }
 
 fn assignment(text: &str) -> Result<(String, String), &'static str> {

@@ -6,13 +6,13 @@ use clap::CommandFactory;
 use quantpipe::{Description, Options, Recipe, Verification};
 
 use crate::arguments::{CacheAction, Command, Manner, Plan, Quantize, Run, Verify};
-use crate::console::{Console, Failure, print, warn};
+use crate::console::{Console, Failure, print, tell, warn};
 use crate::slurm;
 
 pub fn execute(command: Command) -> Result<(), Failure> {
     match command {
-        Command::Quantize(Quantize { wishes, out, manner }) => {
-            make(&Recipe::read(wishes.starter().save(&out)?)?, Options::new(out), &manner)
+        Command::Quantize(Quantize { wishes, out, manner, limits }) => {
+            make(&Recipe::read(wishes.starter().save(&out)?)?, limits.options(&out), &manner)
         }
         Command::Run(arguments) => run(&arguments),
         Command::Check { recipes } => check(&recipes),
@@ -62,8 +62,13 @@ fn check(recipes: &[PathBuf]) -> Result<(), Failure> {
 }
 
 fn plan(arguments: &Plan) -> Result<(), Failure> {
-    let plan = arguments.job.recipe()?.plan(&arguments.job.options())?;
+    let options = arguments.threads.into_iter().fold(arguments.job.options(), Options::threads);
+    let plan = arguments.job.recipe()?.plan(&options)?;
     warn(plan.warnings());
+    // The plan may be for another machine, so this is no failure.
+    plan.check_room().err().iter().flat_map(|it| it.diagnostics()).for_each(|it| {
+        tell(format_args!("  warning: a run here would be refused: {}", it.message()));
+    });
     if arguments.graph {
         return print(plan.to_mermaid());
     }

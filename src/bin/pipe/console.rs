@@ -5,6 +5,7 @@ use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, LazyLock};
+use std::time::Duration;
 
 use quantpipe::{Diagnostic, Error, Observer};
 use signal_hook::consts::{SIGINT, SIGTERM};
@@ -14,6 +15,9 @@ use crate::progress::Progress;
 
 /// The signal that asked the run to stop, or 0.
 static SIGNAL: LazyLock<Arc<AtomicUsize>> = LazyLock::new(Arc::default);
+
+/// How long a run may take to stop by itself after a signal.
+const GRACE: Duration = Duration::from_millis(1500);
 
 pub enum Failure {
     Faults(Vec<Error>),
@@ -77,10 +81,22 @@ fn catch_signals() -> io::Result<()> {
         flag::register(signal, asked.clone())?;
         flag::register_usize(signal, SIGNAL.clone(), signal as usize)?;
     }
+    std::thread::Builder::new().spawn(end_after_grace)?;
     // With SIGXFSZ caught, a file size limit fails the write instead of killing the process.
     #[cfg(unix)]
     flag::register(signal_hook::consts::SIGXFSZ, Arc::default())?;
     Ok(())
+}
+
+/// Ends the process if a step outlasts the grace. All finished work is in journals and checkpoints,
+/// so only that step is lost.
+fn end_after_grace() {
+    while SIGNAL.load(SeqCst) == 0 {
+        std::thread::sleep(Duration::from_millis(50));
+    }
+    std::thread::sleep(GRACE);
+    tell("  error: interrupted; the next run goes on where this one stopped");
+    signal_hook::low_level::exit(128 + SIGNAL.load(SeqCst) as i32);
 }
 
 impl Observer for Console {

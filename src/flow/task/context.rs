@@ -1,7 +1,8 @@
 //! What a running task has: a folder for its files, and a way to report to the user.
 
-use std::fs;
-use std::path::Path;
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard};
 
 use serde::Serialize;
@@ -10,6 +11,7 @@ use super::result::changed;
 use super::{Checksums, RESULT};
 use crate::error::{Fault, Result};
 use crate::format::checksum;
+use crate::numeric::matrix::Matrix;
 
 pub(crate) struct TaskContext<'a> {
     pub(super) folder: &'a Path,
@@ -32,29 +34,36 @@ impl<'a> TaskContext<'a> {
         Self { folder, progress, note, require_unchanged, checksums: Mutex::default() }
     }
 
-    /// Writes a file for [`TaskResult::floats`](super::TaskResult::floats) to open.
+    /// Starts a file for [`TaskResult::floats`](super::TaskResult::floats) to open.
+    pub fn create(&self, name: &str) -> Result<FloatFile<'_>> {
+        let path = self.folder.join(name);
+        let writer = checksum::Writer::create(&path).map_err(|it| Fault::io("write", &path, it))?;
+        Ok(FloatFile { checksums: &self.checksums, name: name.into(), path, writer })
+    }
+
     pub fn write_floats<'v>(
         &self,
         name: &str,
         parts: impl IntoIterator<Item = &'v [f32]>,
     ) -> Result<()> {
-        let path = self.folder.join(name);
-        let sum = checksum::write_file(&path, parts.into_iter().map(bytemuck::cast_slice));
-        let sum = sum.map_err(|cause| Fault::io("write", &path, cause))?;
-        self.checksums().insert(name.into(), sum);
-        Ok(())
+        let mut file = self.create(name)?;
+        parts.into_iter().try_for_each(|part| file.append(part))?;
+        file.finish()
     }
 
-    /// Reads a file that this task wrote, for the last time. The file stays until the next
-    /// checkpoint, since the one before lists it.
-    pub fn take_floats(&self, name: &str) -> Result<Vec<f32>> {
-        let path = self.folder.join(name);
-        let bytes = fs::read(&path).map_err(|cause| Fault::io("read", &path, cause))?;
-        let expected = self.checksums().remove(name);
-        if expected != Some(crc32fast::hash(&bytes)) {
-            return Err(changed(&path));
-        }
-        Ok(bytemuck::pod_collect_to_vec(&bytes))
+    pub fn write_matrices(&self, name: &str, matrices: &[Matrix]) -> Result<()> {
+        self.write_floats(name, matrices.iter().map(|matrix| &matrix.values[..]))
+    }
+
+    /// Reads matrices of these shapes that this task wrote, for the last time. The file stays until
+    /// the next checkpoint, since the one before lists it.
+    pub fn take_matrices(&self, name: &str, like: &[Matrix]) -> Result<Vec<Matrix>> {
+        let (path, shapes) = (self.folder.join(name), like.iter().map(|it| (it.rows(), it.width)));
+        let matrices = read_matrices(&path, shapes).map_err(|it| Fault::io("read", &path, it))?;
+        let mut sum = crc32fast::Hasher::new();
+        matrices.iter().for_each(|matrix| sum.update(bytemuck::cast_slice(&matrix.values)));
+        let is_intact = self.checksums().remove(name) == Some(sum.finalize());
+        if is_intact { Ok(matrices) } else { Err(changed(&path)) }
     }
 
     /// Writes the task's value, and removes its checkpoint and what earlier attempts left.
@@ -86,4 +95,39 @@ impl<'a> TaskContext<'a> {
     pub(super) fn checksums(&self) -> MutexGuard<'_, Checksums> {
         self.checksums.lock().expect("a look-up does not panic")
     }
+}
+
+/// One of a task's files. It counts only once it is finished.
+pub(crate) struct FloatFile<'a> {
+    checksums: &'a Mutex<Checksums>,
+    name: String,
+    path: PathBuf,
+    writer: checksum::Writer,
+}
+
+impl FloatFile<'_> {
+    pub fn append(&mut self, values: &[f32]) -> Result<()> {
+        let written = self.writer.append(bytemuck::cast_slice(values));
+        written.map_err(|cause| Fault::io("write", &self.path, cause))
+    }
+
+    pub fn finish(self) -> Result<()> {
+        let sum =
+            self.writer.finish(&self.path).map_err(|it| Fault::io("write", &self.path, it))?;
+        self.checksums.lock().expect("a look-up does not panic").insert(self.name, sum);
+        Ok(())
+    }
+}
+
+/// `shapes` has the rows and the width of each.
+pub(super) fn read_matrices(
+    path: &Path,
+    shapes: impl IntoIterator<Item = (usize, usize)>,
+) -> io::Result<Vec<Matrix>> {
+    let mut file = File::open(path)?;
+    let read = |(rows, width)| {
+        let mut matrix = Matrix::zeros(rows, width);
+        file.read_exact(bytemuck::cast_slice_mut(&mut matrix.values)).map(|()| matrix)
+    };
+    shapes.into_iter().map(read).collect()
 }

@@ -1,20 +1,25 @@
 //! Work on a whole model, such as running it. Its result is cached on disk, and made only once.
 
 mod context;
+mod division;
+mod memory;
 mod parts;
 mod result;
 
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub(crate) use context::TaskContext;
+pub(crate) use context::{FloatFile, TaskContext};
+pub(crate) use division::{Division, even_parts, gathered, in_groups};
+pub(crate) use memory::{MOST_AT_ONCE, Memory};
 pub(crate) use parts::Carry;
 use result::TaskResult;
 
-use super::{Fact, Job};
+use super::{Fact, Job, Node};
 use crate::error::Result;
 
 /// The file with a task's [`Checksums`] and its value.
@@ -24,18 +29,24 @@ const RESULT: &str = "result";
 type Checksums = std::collections::BTreeMap<String, u32>;
 
 /// What the planner knows of a task.
+#[derive(Default)]
 pub(crate) struct TaskSpec {
     /// The cache key and folder name. It changes with anything that the result depends on.
     pub name: String,
     /// What the user is told that the run is doing.
     pub phase: &'static str,
     pub needs: Vec<Job>,
+    /// The nodes that it takes from an output, where one holds them, and otherwise computes.
+    pub reads: Vec<Node>,
     /// The estimated nanoseconds on one thread.
     pub cost: f64,
-    /// The estimated memory, in bytes.
-    pub memory: usize,
-    /// The estimated bytes that it writes to the cache.
+    pub memory: Memory,
+    /// The estimated bytes that it leaves in the cache, and those that it needs beside them meanwhile.
     pub disk: usize,
+    pub scratch: usize,
+    /// With one, it runs after all the work of earlier turns, and its result is removed once the jobs
+    /// that need it are done.
+    pub turn: Option<usize>,
 }
 
 /// A job that runs alone, on all threads.
@@ -50,6 +61,9 @@ pub(crate) trait Task: Send + Sync {
 
     fn is_done(&self) -> bool;
 
+    /// Removes the result's folder from the cache.
+    fn discard(&self, cache: &Path);
+
     /// Fails if a file of the result has changed since it was loaded.
     fn require_unchanged(&self) -> Result<()>;
 }
@@ -58,6 +72,7 @@ struct CachedTask<T, F> {
     spec: TaskSpec,
     work: F,
     result: OnceLock<Arc<TaskResult<T>>>,
+    is_discarded: AtomicBool,
 }
 
 impl<T, F> Task for CachedTask<T, F>
@@ -86,8 +101,14 @@ where
         self.result.get().is_some()
     }
 
+    fn discard(&self, cache: &Path) {
+        self.is_discarded.store(true, Relaxed);
+        let _ = std::fs::remove_dir_all(cache.join(&self.spec.name));
+    }
+
     fn require_unchanged(&self) -> Result<()> {
-        self.result.get().map_or(Ok(()), |result| result.require_unchanged())
+        let result = self.result.get().filter(|_| !self.is_discarded.load(Relaxed));
+        result.map_or(Ok(()), |result| result.require_unchanged())
     }
 }
 
@@ -99,7 +120,8 @@ impl TaskSpec {
         self,
         work: impl Fn(&TaskContext<'_>) -> Result<T> + Send + Sync + 'static,
     ) -> Measurement<T> {
-        let task = Arc::new(CachedTask { spec: self, work, result: OnceLock::new() });
+        let (result, is_discarded) = Default::default();
+        let task = Arc::new(CachedTask { spec: self, work, result, is_discarded });
         Fact::after(vec![Job::of_task(task.clone())], move || {
             task.result.get().expect("a task runs before what needs it").clone()
         })

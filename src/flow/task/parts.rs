@@ -1,14 +1,14 @@
 //! A task as a sequence of parts, such as a model's blocks. A checkpoint between two parts lets a
 //! later run go on from there, to the same bytes.
 
-use std::fs::{self, File};
-use std::io::Read;
+use std::fs;
 use std::time::{Duration, Instant};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::TaskContext;
+use super::context::read_matrices;
 use super::result::Record;
 use crate::error::Result;
 use crate::numeric::matrix::Matrix;
@@ -97,8 +97,7 @@ impl TaskContext<'_> {
         earlier: usize,
         parts_done: usize,
     ) -> Result<()> {
-        let values = carry.matrices.iter().map(|matrix| &matrix.values[..]);
-        self.write_floats(&matrices_after(parts_done), values)?;
+        self.write_matrices(&matrices_after(parts_done), &carry.matrices)?;
         self.checksums().remove(&matrices_after(earlier));
         let shapes = carry.matrices.iter().map(|matrix| (matrix.rows(), matrix.width)).collect();
         self.write_record(CHECKPOINT, &Checkpoint { parts_done, shapes, value: &carry.value })?;
@@ -110,12 +109,7 @@ impl TaskContext<'_> {
     fn load_checkpoint<T: DeserializeOwned>(&self) -> Option<(usize, Carry<T>)> {
         let record = Record::<Checkpoint<T>>::read(self.folder, CHECKPOINT)?;
         let Checkpoint { parts_done, shapes, value } = record.value;
-        let mut file = File::open(self.folder.join(matrices_after(parts_done))).ok()?;
-        let read = |(rows, width)| {
-            let mut matrix = Matrix::zeros(rows, width);
-            file.read_exact(bytemuck::cast_slice_mut(&mut matrix.values)).ok().map(|()| matrix)
-        };
-        let matrices = shapes.into_iter().map(read).collect::<Option<_>>()?;
+        let matrices = read_matrices(&self.folder.join(matrices_after(parts_done)), shapes).ok()?;
         *self.checksums() = record.checksums;
         Some((parts_done, Carry { value, matrices }))
     }

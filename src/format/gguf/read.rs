@@ -1,13 +1,15 @@
 //! Reads and validates a whole GGUF header.
 
+use std::borrow::Cow;
+
 use bytemuck::Pod;
 
 use super::{
     Array, Header, MAGIC, Metadata, TensorInfo, Value, alignment, check_axes, check_tensors,
 };
 use crate::error::{Fault, Result, fault};
-use crate::format::InputFile;
 use crate::format::cursor::Cursor;
+use crate::format::{ByteRanges, InputFile};
 use crate::quant::GgmlType;
 use crate::tensor::Shape;
 
@@ -19,16 +21,38 @@ const MAX_TENSORS: usize = 1 << 18;
 const MAX_ITEMS: usize = 1 << 22;
 const MAX_NESTING: usize = 8;
 
+const FIRST_READ_BYTES: usize = 1 << 20;
+const ENDS_EARLY: &str = "it ends inside its header";
 const INCOMPLETE: &str = "the download or the program that wrote it did not finish";
 
 impl Header {
     /// Also checks that the file holds every tensor's data.
     pub fn read(file: &InputFile) -> Result<Self> {
-        parse(file.bytes()).map_err(|fault| fault.about(file.path().display()))
+        // A header does not state its length, so more of a remote file is read until it fits.
+        let (mut start, enough) = (Cow::<[u8]>::default(), file.len().min(MAX_HEADER_BYTES + 1));
+        loop {
+            match file.remote() {
+                Some(_) => {
+                    let end = (4 * start.len()).max(FIRST_READ_BYTES).min(enough);
+                    let more = file.read(start.len()..end)?;
+                    start.to_mut().extend_from_slice(&more);
+                }
+                None => start = file.bytes().into(),
+            }
+            match parse_start(&start, file.len()) {
+                Err(fault) if fault.message.ends_with(ENDS_EARLY) && start.len() < enough => {}
+                parsed => return parsed.map_err(|fault| fault.about(file.location())),
+            }
+        }
     }
 }
 
+#[cfg(test)]
 pub(super) fn parse(bytes: &[u8]) -> Result<Header> {
+    parse_start(bytes, bytes.len())
+}
+
+fn parse_start(bytes: &[u8], file_bytes: usize) -> Result<Header> {
     check_magic(bytes)?;
     let mut reader = Reader { cursor: Cursor::new(bytes), items_left: MAX_ITEMS };
     reader.take(MAGIC.len())?;
@@ -38,7 +62,7 @@ pub(super) fn parse(bytes: &[u8]) -> Result<Header> {
     let metadata = reader.metadata(key_count)?;
     let mut tensors = (0..tensor_count).map(|_| reader.tensor()).collect::<Result<Vec<_>>>()?;
     check_tensors(&tensors)?;
-    place(&mut tensors, reader.cursor.position(), alignment(&metadata)?, bytes.len())?;
+    place(&mut tensors, reader.cursor.position(), alignment(&metadata)?, file_bytes)?;
     Ok(Header { metadata, tensors })
 }
 
@@ -101,9 +125,10 @@ struct Reader<'a> {
 
 impl<'a> Reader<'a> {
     fn take(&mut self, length: usize) -> Result<&'a [u8]> {
-        let bytes = self.cursor.take(length).ok_or_else(|| {
-            fault!("the file is cut short: it ends inside its header").hint(INCOMPLETE)
-        })?;
+        let bytes = self
+            .cursor
+            .take(length)
+            .ok_or_else(|| fault!("the file is cut short: {ENDS_EARLY}").hint(INCOMPLETE))?;
         if self.cursor.position() > MAX_HEADER_BYTES {
             return Err(fault!("the header is over the limit of {} MiB", MAX_HEADER_BYTES >> 20));
         }

@@ -10,10 +10,9 @@ use super::measures::Values;
 use super::tally::Tally;
 use crate::autograd::Matmul;
 use crate::calibrate::Measured;
-use crate::error::Result;
 use crate::flow::{GROUP_ROWS, Measurement};
 use crate::model::Tensor;
-use crate::runner::Hook;
+use crate::runner::{Hook, within};
 
 /// The statistics, by the tensors' indices in the calibration.
 pub(crate) type Activations = Measurement<BTreeMap<usize, Values>>;
@@ -28,24 +27,31 @@ pub(crate) fn task(tensors: &[&Tensor], big: Big) -> Option<Activations> {
     let spec = calibration.network().task_spec(
         format!("activations-{}-{rule}", calibration.name),
         "measuring activations",
-        &calibration.batch,
+        calibration.batch.n_tokens(),
+        calibration.network().parts(),
     );
     Some(spec.task(move |context| {
-        let mut hook = ActivationHook { big, tallies: BTreeMap::new(), found: BTreeMap::new() };
-        let states = calibration.network().run(&calibration.batch, &mut hook, context.progress)?;
-        calibration.network().hook_head(&states, &mut hook)?;
-        Ok(hook.found)
+        let mut hook = ActivationHook { tallies: BTreeMap::new() };
+        let (network, mut found) = (calibration.network(), BTreeMap::new());
+        let mut states = network.embed(&calibration.batch)?;
+        for part in network.parts() {
+            let progress = within(context.progress, part, network.parts().len());
+            network.advance(part, &mut states, &mut hook, &progress)?;
+            for (tensor, mut tally) in std::mem::take(&mut hook.tallies) {
+                tally.settle(big);
+                found.insert(tensor, Values::of(&tally, tally.value.count, big));
+            }
+        }
+        Ok(found)
     }))
 }
 
 struct ActivationHook {
-    big: Big,
     tallies: BTreeMap<usize, Tally>,
-    found: BTreeMap<usize, Values>,
 }
 
 impl Hook for ActivationHook {
-    fn on_matmuls(&mut self, matmuls: &[Matmul]) {
+    fn on_matmuls(&mut self, _: usize, matmuls: &[Matmul]) {
         for sharing in matmuls.chunk_by(|a, b| Arc::ptr_eq(&a.input, &b.input)) {
             let input = &sharing[0].input;
             let groups: Vec<_> = input
@@ -58,13 +64,5 @@ impl Hook for ActivationHook {
                 groups.iter().for_each(|group| total.merge(group.clone()));
             }
         }
-    }
-
-    fn on_block_end(&mut self) -> Result<()> {
-        for (tensor, mut tally) in std::mem::take(&mut self.tallies) {
-            tally.settle(self.big);
-            self.found.insert(tensor, Values::of(&tally, tally.value.count, self.big));
-        }
-        Ok(())
     }
 }

@@ -84,7 +84,7 @@ pub(super) fn inputs(plan: &Plan) -> Vec<LockedInput> {
         path: source.path.clone(),
         member: source.member.clone(),
         commit: source.commit.clone(),
-        bytes: source.file.bytes().len() as u64,
+        bytes: source.file.len() as u64,
         sha256: source.file.sha256.get().map(hex::encode).unwrap_or_default(),
     });
     inputs.collect::<BTreeSet<_>>().into_iter().collect()

@@ -48,7 +48,7 @@ impl From<Opened> for ModelReport {
     fn from(Opened { model, format, files, warnings, .. }: Opened) -> Self {
         let files = files.iter().map(|member| FileReport {
             path: member.file.path().display().to_string(),
-            bytes: member.file.bytes().len() as u64,
+            bytes: member.file.len() as u64,
         });
         let tensors: Vec<_> = model.tensors.iter().map(TensorReport::of).collect();
         let counts =

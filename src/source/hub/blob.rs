@@ -41,9 +41,9 @@ pub(super) fn download(
         partial.disable_cleanup(has_grown);
         return Err(fault);
     }
+    partial.as_file().sync_all().map_err(unwritable)?;
     let outcome = if !is_intact(partial.as_file_mut(), entry).map_err(unwritable)? {
-        let fault = fault!("{name} arrived with a different size or hash than the Hub lists");
-        Err(fault.hint("it was discarded: run again"))
+        Err(mismatch(name))
     } else {
         // Another run may have finished first, and be reading its blob. Not every file system can
         // rename without replacing.
@@ -57,6 +57,25 @@ pub(super) fn download(
     // The other partial files are now either needless or suspect.
     partial_files(blobs, &prefix).for_each(|path| drop(fs::remove_file(path)));
     outcome
+}
+
+/// Downloads into a file without a name in `folder`, which is gone once it is closed.
+pub(super) fn download_unnamed(
+    folder: &Path,
+    name: &str,
+    entry: &Entry,
+    append: impl FnOnce(&mut File) -> Result<()>,
+) -> Result<File> {
+    let unwritable = |cause| Fault::io("write to the folder", folder, cause);
+    let file = fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder));
+    let mut file = file.map_err(unwritable)?;
+    append(&mut file)?;
+    if is_intact(&mut file, entry).map_err(unwritable)? { Ok(file) } else { Err(mismatch(name)) }
+}
+
+fn mismatch(name: &str) -> Fault {
+    fault!("{name} arrived with a different size or hash than the Hub lists")
+        .hint("it was discarded: run again")
 }
 
 fn partial_files(blobs: &Path, prefix: &str) -> impl Iterator<Item = PathBuf> {

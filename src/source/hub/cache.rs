@@ -17,7 +17,7 @@ pub(super) struct Tree {
     pub files: BTreeMap<String, Entry>,
 }
 
-#[derive(Deserialize, Serialize)]
+#[derive(Clone, Deserialize, Serialize)]
 pub(super) struct Entry {
     pub size: u64,
     pub blob_id: String,
@@ -54,8 +54,9 @@ pub(super) fn is_hash(text: &str) -> bool {
     matches!(text.len(), 40 | 64) && text.bytes().all(|digit| digit.is_ascii_hexdigit())
 }
 
+#[derive(Clone)]
 pub(super) struct Cache {
-    folder: PathBuf,
+    pub folder: PathBuf,
     locks: PathBuf,
 }
 

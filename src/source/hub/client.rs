@@ -81,17 +81,15 @@ impl Client {
     /// Appends what the file lacks. A broken download is resumed as long as it makes progress.
     pub fn download(
         &self,
-        commit: &str,
-        path: &str,
+        url: &str,
         size: u64,
         file: &mut File,
+        bar: &ProgressBar,
     ) -> Result<(), Failure> {
-        let url = self.file_url(commit, path);
-        let failed = |cause| broken(&url, Some(cause));
-        let bar = self.progress_bar(path, size);
+        let failed = |cause| broken(url, Some(cause));
         let mut done = file.metadata().map_err(failed)?.len();
         while done < size {
-            let (start, body) = self.body(&url, done, None)?;
+            let (start, body) = self.body(url, done, None)?;
             file.set_len(start).and_then(|()| file.seek(SeekFrom::Start(start))).map_err(failed)?;
             bar.set_position(start);
             // One byte too many is enough to show that the file is not the one listed.
@@ -99,10 +97,10 @@ impl Client {
             let copied = io::copy(&mut io::BufReader::with_capacity(1 << 20, body), file);
             let before = std::mem::replace(&mut done, file.metadata().map_err(failed)?.len());
             if done <= before {
-                return Err(broken(&url, copied.err()));
+                return Err(broken(url, copied.err()));
             }
         }
-        file.sync_all().map_err(failed)
+        Ok(())
     }
 
     /// Asks for a file's bytes from `start` up to `end`. Returns the position of the body's first
@@ -118,7 +116,7 @@ impl Client {
     }
 
     /// The bar is drawn only on a terminal.
-    fn progress_bar(&self, path: &str, size: u64) -> ProgressBar {
+    pub fn progress_bar(&self, path: &str, size: u64) -> ProgressBar {
         if self.session.quiet || environment::hides_progress() {
             return ProgressBar::hidden();
         }

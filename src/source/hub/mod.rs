@@ -5,30 +5,34 @@ mod cache;
 mod client;
 mod environment;
 mod http;
+mod shelf;
 mod snapshot;
+mod weights;
 
 use cache::{Cache, Tree, is_hash};
 use client::Client;
 use http::Failure;
+pub(super) use shelf::Shelf;
 use snapshot::Snapshot;
 
 use super::store::Store;
-use super::{Address, Folder, Located};
+use super::{Address, Downloads, Folder, Located};
 use crate::error::{Fault, Result, fault};
 
-pub(super) fn locate(address: &Address, quiet: bool) -> Result<Located> {
+pub(super) fn locate(address: &Address, downloads: &Downloads) -> Result<Located> {
     let Address { repository, revision, path } = address;
     let mut lookup = Lookup {
         address,
         cache: Cache::of(repository)?,
-        client: Client::new(repository, quiet),
+        client: Client::new(repository, downloads.quiet),
         warnings: Vec::new(),
     };
     let (commit, is_fresh) = lookup.commit()?;
     let tree = lookup.tree(&commit, is_fresh)?;
     let Lookup { cache, client, warnings, .. } = lookup;
     let resolved = is_fresh.then(|| revision.clone());
-    let root = Snapshot { cache, client, commit, revision: resolved, tree, prefix: String::new() };
+    let (client, downloads, prefix) = (client.into(), downloads.clone(), String::new());
+    let root = Snapshot { cache, client, downloads, commit, revision: resolved, tree, prefix };
     let (prefix, file) = if path.is_empty() {
         (String::new(), None)
     } else if root.has(path) {

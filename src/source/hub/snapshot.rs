@@ -1,13 +1,14 @@
 //! A repository's files at one commit. Each is downloaded into the cache when it is first needed.
 
-use std::borrow::Cow;
-use std::ops::Range;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use super::cache::{Cache, Entry, Tree};
 use super::client::Client;
+use super::weights::Weights;
 use crate::error::Result;
-use crate::format::ByteRanges;
+use crate::format::InputFile;
+use crate::source::Downloads;
 use crate::source::store::{Local, Store};
 
 /// A file up to this size downloads about as fast as its header, so it is not read by ranges.
@@ -15,7 +16,8 @@ const SMALL_FILE_BYTES: u64 = 1 << 20;
 
 pub(super) struct Snapshot {
     pub cache: Cache,
-    pub client: Client,
+    pub client: Arc<Client>,
+    pub downloads: Downloads,
     pub commit: String,
     /// The branch or tag that the Hub has just resolved to the commit.
     pub revision: Option<String>,
@@ -56,7 +58,9 @@ impl Store for Snapshot {
         let cached = self.cached(name);
         if let Some((path, entry)) = self.entry(name).filter(|_| !cached.exists()) {
             self.cache.add(&self.commit, path, entry, |file| {
-                Ok(self.client.download(&self.commit, path, entry.size, file)?)
+                let bar = self.client.progress_bar(path, entry.size);
+                let url = self.client.file_url(&self.commit, path);
+                Ok(self.client.download(&url, entry.size, file, &bar)?)
             })?;
         }
         // As in huggingface_hub, the cached ref is updated only once the commit has supplied a
@@ -67,37 +71,18 @@ impl Store for Snapshot {
         Ok(cached)
     }
 
-    fn remote(&self, name: &str) -> Option<Box<dyn ByteRanges + '_>> {
+    fn remote(&self, name: &str) -> Option<Arc<InputFile>> {
         let (path, entry) = self.entry(name)?;
-        let is_cached = self.cached(name).exists() || self.cache.has_blob(entry);
-        if is_cached || entry.size <= SMALL_FILE_BYTES {
-            return None;
-        }
-        let (url, size) = (self.client.file_url(&self.commit, path), entry.size.try_into().ok()?);
-        Some(Box::new(RemoteFile { client: &self.client, url, size }))
+        let (cached, mut sha256) = (self.cached(name), [0; 32]);
+        hex::decode_to_slice(entry.lfs_sha256.as_ref()?, &mut sha256).ok()?;
+        let is_here = cached.exists() || self.cache.has_blob(entry);
+        let new = || Weights::new(self, path, entry, sha256);
+        let is_wanted = !is_here && entry.size > SMALL_FILE_BYTES;
+        let weights = self.downloads.shelf.weights(&cached, is_wanted.then_some(new))?;
+        Some(InputFile::listed(cached, sha256, weights))
     }
 
     fn commit(&self) -> Option<&str> {
         Some(&self.commit)
-    }
-}
-
-struct RemoteFile<'a> {
-    client: &'a Client,
-    url: String,
-    size: usize,
-}
-
-impl ByteRanges for RemoteFile<'_> {
-    fn location(&self) -> String {
-        self.url.clone()
-    }
-
-    fn size(&self) -> usize {
-        self.size
-    }
-
-    fn read(&self, range: Range<usize>) -> Result<Cow<'_, [u8]>> {
-        Ok(self.client.range(&self.url, range)?.into())
     }
 }

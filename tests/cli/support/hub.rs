@@ -41,6 +41,8 @@ pub struct State {
     pub cut_after: Option<usize>,
     /// Changes the last byte of each weight file.
     pub corrupt: bool,
+    /// Leaves each request for a whole file of weights open and unanswered, in this list.
+    pub stalled: Option<Vec<TcpStream>>,
 }
 
 impl Hub {
@@ -108,6 +110,11 @@ impl State {
             let (first, last) = range.split_once('-').unwrap();
             (first.parse().unwrap(), last.parse().ok())
         });
+        let is_download =
+            range.is_none() && path.starts_with("/storage") && !path.ends_with(".json");
+        if let Some(stalled) = self.stalled.as_mut().filter(|_| is_download) {
+            return stalled.push(stream);
+        }
         let (status, header, body) = match self.next_statuses.pop().or(self.status) {
             Some(status) => (status, self.headers.into(), Vec::new()),
             None => self.route(&path, range),

@@ -1,4 +1,5 @@
 //! `pipe submit`: a job array of shards, and a job that assembles them. Slurm does the scheduling.
+//! An evaluation reads all shards' tensors, so the array then runs a second time before that job.
 
 mod options;
 
@@ -11,51 +12,60 @@ use crate::console::{Failure, print, warn};
 use options::SbatchOptions;
 
 const SHARDS: &str = "pipe-shard";
+const EVALUATION: &str = "pipe-evaluate";
 const ASSEMBLY: &str = "pipe-assemble";
 
 pub fn submit(arguments: &Submit) -> Result<(), Failure> {
     let options = SbatchOptions::parse(&arguments.sbatch)?;
-    // Planning here reports faults before queueing, and downloads an `hf:` source only once.
+    // This reports faults before queueing, and downloads an `hf:` source only once.
     let plan = arguments.job.recipe()?.plan(&arguments.job.options().locked(arguments.locked))?;
     plan.check_out()?;
     warn(plan.warnings());
+    if !options.dry_run {
+        plan.download()?;
+    }
     let run = run_command(&arguments.job)? + if arguments.locked { " --locked" } else { "" };
     let jobs = arguments.jobs;
     let shard = format!("{run} --shard=\"$SLURM_ARRAY_TASK_ID/{jobs}\"");
-    let array = sbatch(&options, SHARDS, &[format!("--array=1-{jobs}")], &shard)?;
+    let size = format!("--array=1-{jobs}");
+    let array = sbatch(&options, SHARDS, std::slice::from_ref(&size), &shard)?;
     if !array.status.success() {
         return Err(Failure::Other(format!("sbatch did not take {SHARDS} ({})", array.status)));
     }
     if options.dry_run {
         return print(array.printed.trim_end());
     }
-    let assembly = assemble(&options, &array, &run)?;
-    if options.quiet {
-        return Ok(());
+    let mut lines = vec![format!("submitted the array{}, of {jobs} shards", array.shown())];
+    let mut arrays = vec![array];
+    if plan.has_evaluation() {
+        let second = follow(&options, &arrays, EVALUATION, Some(size), &shard)?;
+        lines.push(format!("submitted the array{}, which evaluates", second.shown()));
+        arrays.push(second);
     }
-    let [array, assembly] =
-        [array, assembly].map(|it| it.job().map(|job| format!(" {}", job.id)).unwrap_or_default());
-    print(format_args!(
-        "submitted the array{array}, of {jobs} shards\n\
-         submitted the job{assembly}, which assembles them"
-    ))
+    let waits = options.wait || std::env::var_os("SBATCH_WAIT").is_some();
+    let assembly = follow(&options, &arrays, ASSEMBLY, waits.then(|| "--wait".into()), &run)?;
+    lines.push(format!("submitted the job{}, which assembles them", assembly.shown()));
+    if options.quiet { Ok(()) } else { print(lines.join("\n")) }
 }
 
-/// Submits the job that follows the array, or else cancels the array.
-fn assemble(options: &SbatchOptions, array: &Answer, run: &str) -> Result<Answer, Failure> {
-    let array = array.job();
-    let (name, dependency) = match &array {
-        // `afterany`, because the assembling job computes whatever a failed shard left undone.
-        Some(array) => (ASSEMBLY, format!("--dependency=afterany:{}", array.id)),
+/// Submits a job that follows the last of the arrays, or else cancels them.
+fn follow(
+    options: &SbatchOptions,
+    arrays: &[Answer],
+    job: &str,
+    option: Option<String>,
+    line: &str,
+) -> Result<Answer, Failure> {
+    let last = arrays.last().and_then(Answer::job);
+    let (name, dependency) = match &last {
+        // `afterany`, because a later job computes whatever a failed shard left undone.
+        Some(array) => (job, format!("--dependency=afterany:{}", array.id)),
         // A site's wrapper may hide the id. This waits for the earlier jobs of the same name.
         None => (SHARDS, "--dependency=singleton".into()),
     };
-    let mut own = vec![dependency];
-    own.extend(array.as_ref().and_then(JobId::cluster_option));
-    own.extend(
-        (options.wait || std::env::var_os("SBATCH_WAIT").is_some()).then(|| "--wait".into()),
-    );
-    let refusal = match sbatch(options, name, &own, run) {
+    let cluster = last.as_ref().and_then(JobId::cluster_option);
+    let own = Vec::from_iter([dependency].into_iter().chain(cluster).chain(option));
+    let refusal = match sbatch(options, name, &own, line) {
         Ok(answer) if answer.status.success() => return Ok(answer),
         Ok(answer) => match answer.job() {
             // With `--wait`, the status is the job's.
@@ -63,15 +73,15 @@ fn assemble(options: &SbatchOptions, array: &Answer, run: &str) -> Result<Answer
                 let message = format!("the job {} failed ({})", job.id, answer.status);
                 return Err(Failure::Other(message));
             }
-            None => format!("sbatch did not take {ASSEMBLY} ({})", answer.status),
+            None => format!("sbatch did not take {job} ({})", answer.status),
         },
         Err(_) => "sbatch could not be run again".into(),
     };
-    Err(Failure::Other(match array {
-        Some(array) if array.cancel() => {
-            format!("{refusal}, so the array {} is cancelled", array.id)
-        }
-        _ => format!("{refusal}: cancel the array, or assemble it with `pipe run`"),
+    // The later one goes first, since it would start once the earlier one ends.
+    let is_cancelled = |array: &Answer| array.job().is_some_and(|it| it.cancel());
+    Err(Failure::Other(match arrays.iter().rev().all(is_cancelled) {
+        true => format!("{refusal}, so the array{} is cancelled", arrays[0].shown()),
+        false => format!("{refusal}: cancel the array, or assemble it with `pipe run`"),
     }))
 }
 
@@ -85,6 +95,8 @@ fn run_command(job: &Job) -> Result<String, Failure> {
     words.push(format!("--out={}", text(&job.out)?));
     words.extend(job.set.iter().map(|(name, value)| format!("--set={name}={value}")));
     words.extend(job.only.iter().map(|stage| format!("--only={stage}")));
+    words.extend(job.limits.memory.map(|bytes| format!("--memory={bytes}B")));
+    words.extend(job.limits.stream.then(|| "--stream".into()));
     let words = words.iter().map(|word| quote(word)).collect::<Result<Vec<_>, _>>()?.join(" ");
     Ok(format!("cd {folder} && exec {words} --threads=\"$SLURM_CPUS_ON_NODE\""))
 }
@@ -109,6 +121,11 @@ struct JobId<'a> {
 }
 
 impl Answer {
+    /// The job's id after a space, if sbatch gave one.
+    fn shown(&self) -> String {
+        self.job().map(|job| format!(" {}", job.id)).unwrap_or_default()
+    }
+
     /// `--parsable` prints `ID` or `ID;CLUSTER`. A site may print lines of its own around that.
     fn job(&self) -> Option<JobId<'_>> {
         self.printed.lines().rev().find_map(|line| {
