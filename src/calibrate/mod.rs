@@ -64,7 +64,7 @@ pub(crate) struct Measured {
 }
 
 impl Calibration {
-    /// One that `task_cache` holds is taken as it was divided.
+    /// One that `task_cache` holds is taken as it was divided, unless it must take turns.
     pub fn new(
         network: Network,
         batch: Batch,
@@ -76,7 +76,9 @@ impl Calibration {
         let key = format!("{name}-{has_covariance}-{}", has_covariance && has_gradients);
         let (kind, uses) =
             (moments::kind(has_covariance), split::split(&batch, has_covariance, has_gradients));
-        let division = windows::cached(task_cache, &format!("{kind}-{key}")).unwrap_or(division);
+        let cached = windows::cached(task_cache, &format!("{kind}-{key}"));
+        let division =
+            cached.filter(|_| !matches!(division, Division::InTurns(_))).unwrap_or(division);
         let key = windows::key(&key, division);
         let windows = windows::divide(&network, &batch, division, &key);
         let descents = sensitivity::tasks(&network, (&batch, &uses), &windows, division);
@@ -91,11 +93,12 @@ impl Calibration {
         let moments = all.iter().map(|it| it.moments.clone()).collect();
         let sensitivities = all.iter().map(|it| it.sensitivities.clone()).collect();
         let dampings = all.iter().cloned().map(damping::task).collect();
-        let dampings = gathered(named("dampings"), dampings, Dampings::extend);
+        let dampings = gathered(named("dampings"), dampings, 0, Dampings::extend);
+        let bytes = moments::json_bytes(&network, network.parts());
         let with_factors = |it: Arc<_>| (Arc::clone(&it), factor::task(it, dampings.clone()));
         Self {
-            moments: gathered(named(kind), moments, Moments::extend),
-            sensitivities: gathered(named("sensitivity"), sensitivities, Sensitivities::extend),
+            moments: gathered(named(kind), moments, bytes, Moments::extend),
+            sensitivities: gathered(named("sensitivity"), sensitivities, 0, Sensitivities::extend),
             windows: all.into_iter().map(with_factors).collect(),
             network,
             batch,

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
+use std::ops::Range;
 use std::sync::Arc;
 
 use rayon::prelude::*;
@@ -56,6 +57,12 @@ pub(super) fn kind(has_covariance: bool) -> &'static str {
     if has_covariance { "covariance" } else { "importance" }
 }
 
+/// Of the sums for these parts of the network, which take up to 12 bytes each.
+pub(super) fn json_bytes(network: &Network, parts: Range<usize>) -> usize {
+    let shapes = network.matrices_in(parts).map(|index| network.model.tensors[index].shape());
+    shapes.map(|shape| 12 * shape.matrices() * shape.width()).sum()
+}
+
 pub(super) fn task(
     network: Arc<Network>,
     batch: Batch,
@@ -64,11 +71,7 @@ pub(super) fn task(
 ) -> Measurement<Moments> {
     let (covariance, parts) = (uses.iter().any(|it| it.hessian), window.parts.clone());
     let mut spec = window.task_spec(kind(covariance), &network, batch.n_tokens());
-    let shape = |index: usize| network.model.tensors[index].shape();
-    let channels =
-        network.matrices_in(parts.clone()).map(shape).map(|it| it.matrices() * it.width());
-    // As JSON, a sum takes up to 12 bytes.
-    let json = 12 * channels.sum::<usize>();
+    let json = json_bytes(&network, parts.clone());
     (spec.disk, spec.scratch) = (json, spec.scratch + json);
     spec.memory.fixed += 3 * json;
     if covariance {

@@ -84,6 +84,9 @@ fn less_scratch_gives_the_same_bytes_within_the_plan() {
             let [planned, peak] = run(&capped, cap, 2.0).unwrap();
             assert!(peak <= planned && planned <= cap, "{planned} for {peak}, within {cap}");
             assert_eq!(sums(&capped), sums(&whole));
+            // A run without the cap has nothing left to measure.
+            let kept = bytes_under(&capped.path("own-cache"));
+            assert!(run(&capped, u64::MAX, 2.0).unwrap()[1] < kept + 100_000);
         }
         let stopped = project(model);
         for stop_at in [0.15, 0.4, 0.7] {

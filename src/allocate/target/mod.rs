@@ -19,7 +19,7 @@ use super::limits::Limits;
 use super::presets::Preset;
 use super::rounding::Rounder;
 use crate::error::{Fault, Result, fault};
-use crate::flow::{Fact, Job, Provenance};
+use crate::flow::{Job, Provenance};
 use crate::model::Model;
 use crate::quant::{Encoding, Loader};
 
@@ -114,13 +114,13 @@ impl SizeTarget {
             }
         }
         let counts_files = matches!(self.budget, Budget::FileBytes(_));
-        let predictions = prediction::tasks(model, subjects.clone(), planning.ancestors);
+        let predictions = prediction::task(model, subjects.clone(), planning.ancestors);
         let mut aim = TargetStatus {
             label: planning.label.into(),
             counts_files,
             tensors: subjects.iter().map(|subject| subject.tensor.name.clone()).collect(),
             bytes: total_bytes(choices),
-            decisions: predictions.iter().flat_map(Fact::needs).collect(),
+            decisions: predictions.needs(),
             unspent: Some(0),
             note: None,
         };
@@ -161,7 +161,7 @@ impl SizeTarget {
         let items_of = |(extras, costs): (&Vec<u64>, &Vec<f64>)| {
             extras.iter().zip(costs).map(|(&bytes, &cost)| Item { bytes, cost }).collect()
         };
-        let mut of_tensors = predictions.iter().map(|costs| costs.get().clone());
+        let mut of_tensors = predictions.get().value.iter().cloned();
         let add =
             |sums: Vec<f64>, costs: Vec<f64>| sums.iter().zip(costs).map(|(a, b)| a + b).collect();
         let of_unit = |unit: &Unit| of_tensors.by_ref().take(unit.members.len()).reduce(add);

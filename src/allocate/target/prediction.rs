@@ -17,6 +17,8 @@ use crate::quant::{Encoding, Loss};
 use crate::runner::in_order;
 use crate::tensor::Shape;
 
+const PHASE: &str = "choosing types";
+
 /// A tensor and its candidate types.
 #[derive(Clone)]
 pub(super) struct Subject {
@@ -216,11 +218,11 @@ fn square(values: &[f32]) -> f64 {
 
 /// Predicts the KL divergence of each subject in each of its types. The result does not depend on
 /// the budget, so targets of different sizes share it.
-pub(super) fn tasks(
+pub(super) fn task(
     model: &Model,
     subjects: Vec<Subject>,
     ancestors: &Provenance,
-) -> Vec<Fact<Vec<f64>>> {
+) -> Measurement<Vec<Vec<f64>>> {
     let calibration = Calibration::of(model).filter(|it| it.method.has_gradients);
     let sensitivities = calibration.map(|it| it.sensitivities.clone());
     let asked = subjects
@@ -245,17 +247,22 @@ pub(super) fn tasks(
     let spec = |subjects: &[Subject]| TaskSpec {
         name: name.clone(),
         needs: subjects.iter().flat_map(needs).chain(shared.clone()).collect(),
-        phase: "choosing types",
+        phase: PHASE,
+        disk: 512 * subjects.len(),
         cost: subjects.iter().map(work).sum(),
         memory: subjects.iter().map(memory).fold(Memory::default(), Memory::max),
         ..TaskSpec::default()
     };
     let window = |subject: &Subject| Measured::of(&subject.tensor).map_or(0, |it| it.window);
-    in_groups(subjects, window, spec, move |subjects, context| {
+    let each = in_groups(subjects, window, spec, move |subjects, context| {
         let sensitivities = sensitivities.as_ref().map(|it| &it.get().value);
         let (mut all, mut subjects) = (Vec::new(), Vec::from_iter(subjects));
         let keep = |_, costs: Result<_>| costs.map(|costs| all.push(costs));
         in_order(&mut subjects, context.progress, |_, it| it.costs(sensitivities), keep)?;
         Ok(all)
-    })
+    });
+    // Its name is the same however the calibration was divided, so any later run finds it.
+    let (needs, disk) = (each.iter().flat_map(Fact::needs).collect(), 512 * each.len());
+    let spec = TaskSpec { name, needs, phase: PHASE, disk, ..TaskSpec::default() };
+    spec.task(move |_| Ok(each.iter().map(|costs| costs.get().clone()).collect()))
 }

@@ -8,7 +8,7 @@ use indexmap::IndexMap;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{Measurement, TaskContext, TaskSpec};
+use super::{Measurement, Memory, TaskContext, TaskSpec};
 use crate::error::Result;
 use crate::flow::Fact;
 
@@ -29,10 +29,11 @@ pub(crate) fn even_parts(count: usize, wanted: usize) -> Vec<Range<usize>> {
 }
 
 /// Joins the values of several tasks, or is the only one. Those that take turns have their values
-/// copied first, since their folders are removed.
+/// copied first, since their folders are removed. `bytes` is the size of all the values as JSON.
 pub(crate) fn gathered<T: Clone + Serialize + DeserializeOwned + Send + Sync + 'static>(
     name: String,
     mut parts: Vec<Measurement<T>>,
+    bytes: usize,
     join: impl Fn(&mut T, T) + Send + Sync + 'static,
 ) -> Measurement<T> {
     if parts.len() == 1 {
@@ -40,16 +41,24 @@ pub(crate) fn gathered<T: Clone + Serialize + DeserializeOwned + Send + Sync + '
     }
     let first = parts[0].needs();
     let phase = first[0].task().expect("a measurement is a task's").spec().phase;
+    let each = bytes / parts.len();
+    let spec = |name, needs, disk| TaskSpec {
+        name,
+        phase,
+        needs,
+        disk,
+        memory: Memory::fixed(4 * bytes),
+        ..Default::default()
+    };
     for (at, part) in parts.iter_mut().enumerate() {
         let (needs, own) = (part.needs(), part.clone());
         if needs.iter().filter_map(|job| job.task()).any(|task| task.spec().turn.is_some()) {
-            let spec =
-                TaskSpec { name: format!("{name}-{at}"), phase, needs, ..TaskSpec::default() };
+            let spec = spec(format!("{name}-{at}"), needs, each);
             *part = spec.task(move |_| Ok(own.get().value.clone()));
         }
     }
     let needs = parts.iter().flat_map(Fact::needs).collect();
-    TaskSpec { name, phase, needs, ..TaskSpec::default() }.task(move |_| {
+    spec(name, needs, bytes).task(move |_| {
         let mut all = parts[0].get().value.clone();
         parts[1..].iter().for_each(|part| join(&mut all, part.get().value.clone()));
         Ok(all)

@@ -1,13 +1,12 @@
 //! The files of weights that one run has from the Hub: which are here, and which come next.
 
 use std::collections::HashMap;
-use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
 use indexmap::{IndexMap, IndexSet};
 
-use super::weights::Weights;
+use super::weights::{Arrival, Weights};
 use crate::error::Result;
 use crate::format::{Remote, STREAMED_AT_ONCE};
 
@@ -26,7 +25,7 @@ struct State {
     /// By their places in the cache.
     known: HashMap<PathBuf, Arc<Weights>>,
     /// The last one read comes last. One that is on its way has nothing yet.
-    here: IndexMap<String, Option<Result<Arc<File>>>>,
+    here: IndexMap<String, Option<Result<Arc<Arrival>>>>,
     held: IndexSet<String>,
     threads: usize,
 }
@@ -50,7 +49,7 @@ impl Shelf {
     }
 
     /// Downloads it, or waits for the thread that does.
-    pub(super) fn file(&self, weights: &Weights) -> Result<Arc<File>> {
+    pub(super) fn file(&self, weights: &Weights) -> Result<Arc<Arrival>> {
         let (mut state, url) = (self.state(), weights.url());
         while let Some((at, _, found)) = state.here.get_full(url) {
             if let Some(file) = found.clone() {
@@ -63,7 +62,7 @@ impl Shelf {
         self.fetch(state, weights)
     }
 
-    fn fetch(&self, mut state: MutexGuard<'_, State>, weights: &Weights) -> Result<Arc<File>> {
+    fn fetch(&self, mut state: MutexGuard<'_, State>, weights: &Weights) -> Result<Arc<Arrival>> {
         let State { here, held, .. } = &mut *state;
         while weights.is_streamed()
             && here.len() >= STREAMED_AT_ONCE

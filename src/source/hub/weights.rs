@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::fs::File;
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, Weak};
 
 use indicatif::ProgressBar;
@@ -17,6 +17,12 @@ use super::snapshot::Snapshot;
 use crate::error::{Fault, Result, fault};
 use crate::flow::{self, read_exact_at};
 use crate::format::Remote;
+
+pub(super) enum Arrival {
+    /// It is opened for each read, since a model may have more shards than a process may have files.
+    Kept(PathBuf),
+    Unnamed(File),
+}
 
 pub(super) struct Weights {
     /// Its path in the repository.
@@ -56,18 +62,18 @@ impl Weights {
         }
     }
 
-    pub fn download(&self) -> Result<File> {
+    pub fn download(&self) -> Result<Arrival> {
         let Self { path, entry, .. } = self;
         let append = |file: &mut File| {
             Ok(self.client.download(&self.url, entry.size, file, &self.arrived)?)
         };
         let file = if self.is_streamed {
-            blob::download_unnamed(&self.cache.folder, path, entry, append)?
+            Arrival::Unnamed(blob::download_unnamed(&self.cache.folder, path, entry, append)?)
         } else {
             self.cache.add(&self.commit, path, entry, append)?;
             let kept = self.cache.snapshot(&self.commit).join(path);
             self.records.remember_download(&kept, &self.sha256);
-            File::open(&kept).map_err(|cause| Fault::io("read", &kept, cause))?
+            Arrival::Kept(kept)
         };
         // The download was checked against its hash, and the ranged requests were not.
         for (&(start, end), bytes) in &*self.peeked.lock().expect("a request does not panic") {
@@ -80,9 +86,13 @@ impl Weights {
         Ok(file)
     }
 
-    fn read_from(&self, file: &File, range: Range<usize>) -> Result<Vec<u8>> {
+    fn read_from(&self, file: &Arrival, range: Range<usize>) -> Result<Vec<u8>> {
         let mut bytes = vec![0; range.len()];
-        let read = read_exact_at(file, range.start as u64, &mut bytes);
+        let mut read = |file: &File| read_exact_at(file, range.start as u64, &mut bytes);
+        let read = match file {
+            Arrival::Kept(path) => File::open(path).and_then(|file| read(&file)),
+            Arrival::Unnamed(file) => read(file),
+        };
         read.map(|()| bytes).map_err(|cause| Fault::io("read", Path::new(&self.path), cause))
     }
 
