@@ -104,8 +104,9 @@ def generate(folder: Path, model: str, layers: int) -> None:
     shards: list[Shapes] = [{"model.embed_tokens.weight": table, "model.norm.weight": table[1:]}]
     shards += [{f"model.layers.{at}.{name}": it for name, it in layer_shapes(model).items()} for at in range(layers)]
     folder.mkdir()
-    files = {}
-    for number, shapes in enumerate([*shards, {"lm_head.weight": table}]):
+    shards.append({"lm_head.weight": table})
+    files: dict[str, str] = {}
+    for number, shapes in enumerate(shards):
         file = f"model-{number:05}.safetensors"
         files |= dict.fromkeys(write_shard(folder / file, shapes, "quantization_config" in config), file)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))

@@ -15,7 +15,7 @@ from recipes import Job
 from speed import measure
 
 # The tokens that pipe calibrates on, in llama-imatrix's chunks of 512.
-CHUNKS = {"default": 64, "fast": 5}
+CHUNKS = {"default": 64, "tune": 64, "fast": 5}
 
 
 def their_seconds(fixture: Path, text: Path, chunks: int, preset: str, threads: int) -> float:
@@ -43,7 +43,7 @@ def main() -> None:
         folder = fixture / f"release-{mode}"
         shutil.rmtree(folder, ignore_errors=True)
         os.environ["PIPE_CACHE"] = str(folder / "cache")
-        flags = ["--name", "ours", "--out", folder, "--threads", args.threads, *["--fast"] * (mode == "fast")]
+        flags = ["--name", "ours", "--out", folder, "--threads", args.threads, *[f"--{mode}"] * (mode != "default")]
         seconds, _ = measure([pipe, "quantize", fixture / "hf", *args.presets, *flags])
         print(f"{mode}: {seconds:.1f} s", flush=True)
         for preset in args.presets:

@@ -14,6 +14,7 @@ use crate::numeric::matrix::{View, stretches};
 use crate::quant::{Effort, Encoding, Importance, Loss, Overflow, Request, Weights};
 use crate::tensor::Shape;
 use crate::transform::strength;
+use crate::transform::tune::tune;
 
 /// The model with each tensor in its chosen type.
 pub(crate) fn round_all(
@@ -36,6 +37,21 @@ pub(crate) fn round_all(
         }
     }
     model
+}
+
+/// A rounded model, with its scales and norms tuned.
+pub(crate) fn tuned(mut model: Model, effort: Effort, ancestors: &Provenance) -> Result<Model> {
+    let types = Vec::from_iter(model.tensors.iter().map(|tensor| tensor.node.encoding()));
+    let nodes = tune(&model, &ancestors.fingerprint(&format!("{types:?} {effort:?}").into()))?;
+    for (tensor, node) in model.tensors.iter_mut().zip(nodes) {
+        let Some(node) = node else { continue };
+        let rows = Rows { shape: tensor.shape().clone(), importance: tensor.importance.clone() };
+        if let Some(Rounding { exact, loss, .. }) = &mut tensor.rounding {
+            *loss = Fact::fold(&tensor.name, vec![exact.clone(), node.clone()], rows);
+        }
+        tensor.node = node;
+    }
+    Ok(model)
 }
 
 /// A norm that `equalize` scaled is no longer exact in the folder's float type. It is rounded here,

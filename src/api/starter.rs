@@ -45,6 +45,12 @@ impl Starter {
         Self(Wishes { is_fast, ..self.0 })
     }
 
+    /// Whether to tune the GGUF files' scales and norms, which loses less and takes longer.
+    #[must_use]
+    pub fn tune(self, tunes: bool) -> Self {
+        Self(Wishes { tunes, ..self.0 })
+    }
+
     /// Names the model and its files. By default they take the source's name.
     #[must_use]
     pub fn name(self, name: impl Into<String>) -> Self {

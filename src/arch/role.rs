@@ -61,6 +61,11 @@ pub(crate) fn block_of(name: &str) -> Option<usize> {
     name.strip_prefix("blk.").and_then(layer_of)
 }
 
+/// Whether it holds the gains of a norm.
+pub(crate) fn is_norm(name: &str) -> bool {
+    name.ends_with("_norm.weight")
+}
+
 /// The names of a block's norms (weight and bias) and of a matrix that reads each, last norm first.
 pub(crate) fn norms_and_readers(block: usize) -> [([String; 2], String); 4] {
     let pairs = [

@@ -183,12 +183,15 @@ impl<'a> Tape<'a> {
         let (input, backward) = (matmul.input.clone(), matmul.backward.clone());
         self.matmuls.push(matmul);
         self.weighted_step([x.step], weight.forward(&input), move |gradient, found| {
-            found.add(tensor, matrix, || {
+            let whole = || {
                 let mut sum = Matrix::zeros(gradient.width, input.width);
                 let transposed = gradient.view().transposed();
                 add_product(&mut sum.values, input.width, transposed.view(), input.view(), 1.0);
                 sum
-            });
+            };
+            if found.wants_matrices() {
+                found.add(tensor, matrix, whole);
+            }
             if let Some(bias) = bias {
                 found.add(bias.tensor, matrix, || column_sums(&gradient.values, gradient.width));
             }

@@ -34,6 +34,8 @@ pub(crate) struct Vector {
 pub(crate) enum Record {
     Nothing,
     Activations,
+    /// Those of the activations and of the weights with one axis.
+    Vectors,
     /// Those of the activations and of every weight that took part.
     Weights,
 }
@@ -56,13 +58,17 @@ pub(crate) struct Gradients {
     /// At the tape's input.
     pub input: Matrix,
     pub weights: WeightGradients,
-    wants_weights: bool,
+    record: Record,
 }
 
 impl Gradients {
-    /// Adds to a weight's gradient. `compute` runs only if the tape recorded weights.
+    pub(super) fn wants_matrices(&self) -> bool {
+        self.record == Record::Weights
+    }
+
+    /// Adds to a weight's gradient. `compute` runs only if the tape recorded weights or vectors.
     pub(super) fn add(&mut self, tensor: usize, matrix: usize, compute: impl FnOnce() -> Matrix) {
-        if self.wants_weights {
+        if matches!(self.record, Record::Vectors | Record::Weights) {
             self.weights.add((tensor, matrix), compute());
         }
     }
@@ -126,7 +132,7 @@ impl<'a> Tape<'a> {
         let mut found = Gradients {
             input: Matrix::zeros(0, 1),
             weights: WeightGradients::default(),
-            wants_weights: self.record == Record::Weights,
+            record: self.record,
         };
         let mut pending: Vec<Option<Matrix>> = vec![None; steps.len() + 1];
         pending[result.step] = Some(gradient);

@@ -43,6 +43,8 @@ pub(crate) struct Calibration {
     pub moments: Measurement<Moments>,
     pub sensitivities: Measurement<Sensitivities>,
     pub dampings: Measurement<Dampings>,
+    /// The float model's, which tuning aims at.
+    pub last_states: windows::Boundary<()>,
     /// Each window's, with its factors.
     windows: Vec<(Arc<Statistics>, Measurement<()>)>,
 }
@@ -100,6 +102,7 @@ impl Calibration {
             moments: gathered(named(kind), moments, bytes, Moments::extend),
             sensitivities: gathered(named("sensitivity"), sensitivities, 0, Sensitivities::extend),
             windows: all.into_iter().map(with_factors).collect(),
+            last_states: windows::last_states(&network, &batch, &name),
             network,
             batch,
             name,
@@ -115,6 +118,12 @@ impl Calibration {
 
     pub fn network(&self) -> &Network {
         &self.network
+    }
+
+    /// The numbers of the chunks that no covariance sees. There are none among fewer than four.
+    pub fn held_out(&self) -> Vec<usize> {
+        let uses = split::split(&self.batch, true, false);
+        (0..uses.len()).filter(|&at| !uses[at].hessian).collect()
     }
 
     /// One for each matrix of the network.

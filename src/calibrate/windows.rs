@@ -24,10 +24,10 @@ pub(super) struct Window {
 }
 
 /// The states or gradients of a batch before one of the network's parts, as tasks have stored them.
-pub(super) struct Boundary<T> {
-    pub part: usize,
+pub(crate) struct Boundary<T> {
+    pub(super) part: usize,
     /// Each with the numbers of its sequences.
-    pub tasks: Vec<(Measurement<T>, Range<usize>)>,
+    pub(super) tasks: Vec<(Measurement<T>, Range<usize>)>,
 }
 
 impl<T> Clone for Boundary<T> {
@@ -139,6 +139,13 @@ pub(super) fn divide(
         Window { parts: parts.clone(), name, turn, start }
     };
     ranges.iter().enumerate().map(window).collect()
+}
+
+/// The states after the last block.
+pub(super) fn last_states(network: &Arc<Network>, batch: &Batch, name: &str) -> Boundary<()> {
+    let (part, name) = (network.layers(), format!("{name}-last"));
+    let task = states(network.clone(), batch.clone(), vec![part], &name, None);
+    Boundary { part, tasks: vec![(task, 0..batch.sequences().len())] }
 }
 
 /// Runs the batch from the embedding, and stores its states before each of these parts.

@@ -179,6 +179,13 @@ impl Node {
         Ok(Matrix { width, values })
     }
 
+    /// The same in its own encoding, for rows that start and end as a tile does.
+    pub fn encoded_rows(&self, rows: Range<usize>) -> Result<Vec<u8>> {
+        let bytes = Tiles::new(rows.clone()).get(self)?.bytes().into();
+        self.root().1.extents(rows).iter().for_each(|extent| extent.with_neighbours().release());
+        Ok(bytes)
+    }
+
     pub fn row_multiple(&self) -> usize {
         self.maps().map(|(_, map)| map.row_multiple()).fold(GROUP_ROWS, least_common_multiple)
     }

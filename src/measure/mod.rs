@@ -1,6 +1,6 @@
 //! Measures a model: its tensors' statistics, and how far its predictions are from another's.
 
-mod outcome;
+pub(crate) mod outcome;
 pub(crate) mod pooled;
 pub(crate) mod scores;
 pub(crate) mod stats;

@@ -5,7 +5,7 @@ use crate::numeric::simd::dispatch;
 
 /// It covers some of the vocabulary. Each pair has the model's value, and then the reference's.
 #[derive(Clone, Copy, Default, serde::Serialize, serde::Deserialize)]
-pub(super) struct Outcome {
+pub(crate) struct Outcome {
     /// KL(reference ‖ model) among those tokens, in nats.
     pub divergence: f64,
     /// log Σ exp(logit).
@@ -63,6 +63,11 @@ impl Outcome {
                 self.tops[model] = later.tops[model];
             }
         }
+    }
+
+    /// The probability that one model gives to a slice with this log Σ exp(logit).
+    pub fn share(&self, model: usize, total: f32) -> f32 {
+        libm::exp(f64::from(total) - self.totals[model]) as f32
     }
 
     pub fn agrees(&self) -> bool {

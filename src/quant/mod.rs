@@ -1,5 +1,6 @@
 //! Block types: their layouts, decoding, and the search that encodes them.
 
+mod block_scales;
 mod codes;
 mod encoding;
 mod factor;

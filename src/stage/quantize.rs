@@ -9,6 +9,7 @@ use crate::error::{Fault, Result, fault};
 use crate::model::Model;
 use crate::model::matching::{Layers, Match, Matcher};
 use crate::quant::Effort;
+use crate::transform::tune;
 
 /// Picks a type for each tensor and rounds to it. It takes one of `type`, `preset` and `target`.
 #[derive(Debug, serde::Deserialize, schemars::JsonSchema)]
@@ -31,6 +32,9 @@ pub(super) struct Quantize {
     fallback: Fallback,
     #[serde(default)]
     effort: Effort,
+    /// Whether to tune the blocks' scales and the norms against the float model's predictions on the text
+    /// of `calibrate`. It loses less and takes longer. By default, only with `effort = "max"`.
+    tune: Option<bool>,
 }
 
 /// Gives some tensors a type of their own.
@@ -95,7 +99,14 @@ impl Stage for Quantize {
         let mut model =
             allocate::round_all(input, &choices, limits, self.effort, &binder.ancestors);
         allocate::set_file_type(&mut model.metadata, &choices, file_type);
-        Ok(model)
+        let for_folder = limits.map(|_| fault!("only the types of GGUF are tuned"));
+        match (self.tune, for_folder.or_else(|| tune::obstacle(&model))) {
+            (Some(true), Some(obstacle)) => Err(obstacle.at("/tune")),
+            (wish, None) if wish.unwrap_or(matches!(self.effort, Effort::Max)) => {
+                allocate::tuned(model, self.effort, &binder.ancestors)
+            }
+            _ => Ok(model),
+        }
     }
 }
 

@@ -52,3 +52,4 @@ mod support;
 mod target;
 mod texts;
 mod transforms;
+mod tuning;

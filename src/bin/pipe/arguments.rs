@@ -86,6 +86,9 @@ pub struct Wishes {
     /// Measure importance only, on less text, and do not evaluate
     #[arg(long)]
     fast: bool,
+    /// Also tune each GGUF against the source's predictions: it loses less, and takes longer
+    #[arg(long, conflicts_with_all = ["fast", "imatrix"])]
+    tune: bool,
     /// The name of the model and its files [default: the source's]
     #[arg(long)]
     name: Option<String>,
@@ -219,7 +222,7 @@ pub struct Submit {
 
 impl Wishes {
     pub fn starter(&self) -> Starter {
-        let starter = Starter::new(&self.source).fast(self.fast);
+        let starter = Starter::new(&self.source).fast(self.fast).tune(self.tune);
         let starter = self.presets.iter().chain(&self.size).fold(starter, Starter::size);
         let starter = self.text.iter().fold(starter, Starter::text);
         let starter = self.imatrix.iter().fold(starter, Starter::imatrix);

@@ -21,6 +21,7 @@ pub(super) struct Method {
     /// The keys of `evaluate`, if it is to run.
     evaluation: Option<String>,
     pub has_divergence: bool,
+    pub tunes: bool,
 }
 
 /// The network at the longest chunks that it takes, if pipe can run it on text.
@@ -48,6 +49,11 @@ impl Method {
             }
             found => found.ok(),
         };
+        if wishes.tunes
+            && (wishes.imatrix.is_some() || network.as_ref().is_none_or(Network::is_pooled))
+        {
+            return Err(fault!("`--tune` needs a language model that pipe calibrates itself"));
+        }
         let most = if wishes.is_fast { FAST_CONTEXT } else { 512 };
         let context = network.as_ref().map(|it| it.context.min(most)).filter(|&it| it != 512);
         let context = context.map_or(String::new(), |it| format!("context = {it}\n"));
@@ -89,6 +95,7 @@ impl Method {
         Ok(Self {
             stages,
             last,
+            tunes: wishes.tunes,
             evaluation: network.as_ref().map(|_| context),
             has_divergence: network.is_some_and(|it| !it.is_pooled()),
         })

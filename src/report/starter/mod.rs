@@ -29,6 +29,7 @@ pub(crate) struct Wishes {
     pub texts: Vec<String>,
     pub imatrix: Option<String>,
     pub is_fast: bool,
+    pub tunes: bool,
     pub name: Option<String>,
     pub repository: Option<String>,
 }
@@ -180,6 +181,7 @@ fn mixed(model: &Model, sizes: &[String], method: &Method) -> (String, &'static 
         }
         false => "",
     };
-    let keys = format!("for_each = {{ {variable} = {} }}\n{key}\n", list(sizes));
+    let tuning = if method.tunes { "tune = true\n" } else { "" };
+    let keys = format!("for_each = {{ {variable} = {} }}\n{key}\n{tuning}", list(sizes));
     (stage(&format!("{about}{warning}"), ["quantized", "quantize", method.last], &keys), variable)
 }

@@ -105,7 +105,7 @@ impl Llama {
             model.set(&format!("llama.{key}"), Value::U32(size as u32));
         }
         let tokens = (0..self.vocabulary).map(|id| match id.checked_sub(3) {
-            Some(byte) if self.vocabulary == Self::READER.vocabulary => {
+            Some(byte @ ..256) if self.vocabulary >= Self::READER.vocabulary => {
                 Value::String(format!("<0x{byte:02X}>"))
             }
             _ => Value::String(format!("<{id}>")),
