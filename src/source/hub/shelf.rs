@@ -28,6 +28,17 @@ struct State {
     here: IndexMap<String, Option<Result<Arc<Arrival>>>>,
     held: IndexSet<String>,
     threads: usize,
+    downloading: usize,
+}
+
+impl State {
+    /// A file that can make way for this one: one that is not held, or else the one that was fetched
+    /// ahead, if this one is read out of turn.
+    fn dispensable(&self, url: &str) -> Option<String> {
+        let ahead = self.held.last().filter(|_| self.held.len() > 1 && !self.held.contains(url));
+        let idle = self.here.keys().filter(|it| !self.held.contains(*it));
+        idle.chain(ahead).find(|it| self.here.get(*it).is_some_and(Option::is_some)).cloned()
+    }
 }
 
 impl Shelf {
@@ -63,17 +74,25 @@ impl Shelf {
     }
 
     fn fetch(&self, mut state: MutexGuard<'_, State>, weights: &Weights) -> Result<Arc<Arrival>> {
-        let State { here, held, .. } = &mut *state;
-        while weights.is_streamed()
-            && here.len() >= STREAMED_AT_ONCE
-            && let Some(at) = here.iter().position(|(url, it)| it.is_some() && !held.contains(url))
-        {
-            here.shift_remove_index(at);
+        let url = weights.url();
+        state.here.insert(url.into(), None);
+        while weights.is_streamed() && state.here.len() > STREAMED_AT_ONCE.max(state.held.len()) {
+            match state.dispensable(url) {
+                Some(other) => {
+                    _ = (state.here.shift_remove(&other), state.held.shift_remove(&other))
+                }
+                None if state.downloading > 0 => {
+                    state = self.arrival.wait(state).unwrap_or_else(PoisonError::into_inner);
+                }
+                None => break,
+            }
         }
-        here.insert(weights.url().into(), None);
+        state.downloading += 1;
         drop(state);
         let file = weights.download().map(Arc::new);
-        self.state().here.insert(weights.url().into(), Some(file.clone()));
+        let mut state = self.state();
+        state.here.insert(url.into(), Some(file.clone()));
+        state.downloading -= 1;
         self.arrival.notify_all();
         file
     }
