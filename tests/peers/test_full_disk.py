@@ -31,7 +31,13 @@ version = 1
 [stages]
 model = { kind = "load", source = "hf:owner/name" }
 quantized = { kind = "quantize", input = "model", preset = "Q2_K" }
-release = { kind = "encode", input = "quantized", format = "gguf", path = "m.gguf", bare = true }
+
+[stages.release]
+kind = "encode"
+input = "quantized"
+format = "gguf"
+path = "m.gguf"
+metadata = { "tokenizer.ggml.model" = "none" }
 """
 PAGE = 4096
 
