@@ -49,7 +49,8 @@ pub(crate) fn write(
     execute(pool, files.iter().flat_map(PartialFile::jobs).collect(), files, hasher)
 }
 
-fn execute(
+/// `jobs` includes those of the files.
+pub(super) fn execute(
     pool: &WorkerPool<'_>,
     jobs: Vec<Job>,
     files: &[PartialFile<'_>],

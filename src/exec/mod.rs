@@ -3,7 +3,7 @@
 //! | Module | Step |
 //! |---|---|
 //! | `folder`, `cleanup`, `upkeep` | Lock the output folder and the cache, and free what no run needs |
-//! | `partial`, `resume`, `donors` | Open each output's partial file, with the pieces that earlier runs finished |
+//! | `partial`, `resume`, `donors`, `folds` | Open each output's partial file, with what shards and earlier runs finished |
 //! | `execute` | Schedule the jobs that are left, in passes |
 //! | `workers`, `tasks`, `prefetch` | Run each pass's tiles, then its tasks, and download and hash meanwhile |
 //! | `tracker`, `journal` | Record each finished piece for the next run |
@@ -15,6 +15,7 @@ mod execute;
 mod failures;
 mod file_lock;
 mod folder;
+mod folds;
 mod hashing;
 mod journal;
 mod observer;

@@ -11,7 +11,7 @@ use super::donors::Donors;
 use super::folder::OutputFolder;
 use super::journal::Entry;
 use super::piece::Piece;
-use super::{held, journal, resume};
+use super::{folds, held, journal, resume};
 use crate::error::{Fault, Result};
 use crate::flow::{Destination, Job, Listed, Size};
 use crate::plan::Artifact;
@@ -43,6 +43,7 @@ struct Finalizing {
 impl<'a> PartialFile<'a> {
     /// Opens the whole output, with all that shards and earlier runs have finished of it.
     pub fn open(folder: &OutputFolder, artifact: &'a Artifact, donors: &Donors) -> Result<Self> {
+        folds::restore(folder, artifact);
         let pieces = Piece::all_of(artifact);
         let in_pieces: BTreeSet<_> = pieces.iter().flat_map(|it| &it.jobs).map(Job::id).collect();
         let mut other_jobs = artifact.jobs();

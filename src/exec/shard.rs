@@ -6,13 +6,13 @@ use std::fmt;
 use std::str::FromStr;
 
 use super::donors::Donors;
-use super::execute::{Counts, measure, write};
+use super::execute::{Counts, execute, measure};
 use super::file_lock::{Access, lock_file};
 use super::folder::OutputFolder;
 use super::partial::PartialFile;
 use super::piece::Piece;
 use super::pool::WorkerPool;
-use super::resume;
+use super::{folds, resume};
 use crate::error::Result;
 use crate::flow::Job;
 use crate::plan::{Artifact, schedule, with_needs};
@@ -49,8 +49,8 @@ impl fmt::Display for Shard {
     }
 }
 
-/// Writes the shard's share of the artifacts' pieces, except those that the assembly can copy.
-/// With none left to write, it shares the evaluations.
+/// Writes the shard's share of the artifacts' pieces, except those that the assembly can copy, and
+/// takes the reports' sums over them. With none left to write, it shares the evaluations.
 pub(crate) fn write_shard(
     pool: &WorkerPool<'_>,
     folder: &OutputFolder,
@@ -58,12 +58,16 @@ pub(crate) fn write_shard(
     shard: Shard,
     donors: &Donors,
 ) -> Result<Counts> {
-    let (share, name) = (share(artifacts, shard), format!("{}-of-{}", shard.index, shard.count));
+    let (mut sums, name) =
+        (folds::of_reports(artifacts), format!("{}-of-{}", shard.index, shard.count));
+    let share = share(artifacts, &sums, shard);
+    sums.retain(|job| share.contains(&job.id()));
     // Slurm may restart a shard while its first attempt still runs.
     let turn = folder.work().join(format!("{name}.turn"));
     let _lock = lock_file(&turn, Access::Exclusive, &folder.out, pool.observer)?;
     let mut files = Vec::new();
     for artifact in artifacts {
+        folds::restore(folder, artifact);
         let mut pieces = Piece::all_of(artifact);
         let donated = donors.of(artifact).iter().flat_map(|(_, entries)| entries);
         let donated: HashSet<_> = donated.map(|entry| &entry.tensor).collect();
@@ -78,8 +82,10 @@ pub(crate) fn write_shard(
             )?);
         }
     }
-    let execution = write(pool, &files, None);
+    let jobs = files.iter().flat_map(PartialFile::jobs).chain(sums.iter().cloned());
+    let execution = execute(pool, jobs.collect(), &files, None);
     execution.fault.map_or(Ok(()), Err)?;
+    artifacts.iter().try_for_each(|artifact| folds::save(folder, artifact, &sums, &name))?;
     if execution.counts.tensors_computed == 0 {
         evaluate(pool, folder, artifacts, donors)?;
     }
@@ -110,11 +116,11 @@ fn evaluate(
 }
 
 /// The ids of a shard's jobs: a contiguous range of the source, with about 1/N of the cost. All
-/// quantizations of one tensor go to one shard, so that the shards together read the source once.
-fn share(artifacts: &[&Artifact], shard: Shard) -> HashSet<usize> {
+/// quantizations and sums of one tensor go to one shard, so that the shards together read the source once.
+fn share(artifacts: &[&Artifact], sums: &[Job], shard: Shard) -> HashSet<usize> {
     let pieces = artifacts.iter().flat_map(|artifact| Piece::all_of(artifact));
-    let writers: Vec<_> = pieces.map(|piece| piece.writer().clone()).collect();
-    let groups = schedule(writers).pop().map(|pass| pass.groups).unwrap_or_default();
+    let jobs = pieces.map(|piece| piece.writer().clone()).chain(sums.iter().cloned());
+    let groups = schedule(jobs).pop().map(|pass| pass.groups).unwrap_or_default();
     let total = groups.iter().map(|group| group.cost).sum::<f64>().max(1.0);
     let (mut before, mut share) = (0.0, HashSet::new());
     for group in groups {

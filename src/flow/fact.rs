@@ -4,13 +4,18 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::{Arc, LazyLock, Mutex};
 
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::job::Total;
 use super::{GROUP_ROWS, Job, Node, Sink, Tile};
 use crate::error::Result;
 
 /// Reduces a tensor to a fact. Groups of rows are fixed and merge in order, so the result depends
 /// on neither the threads nor the tiles.
 pub(crate) trait Fold: Send + Sync + 'static {
-    type Part: Default + Send + Sync + 'static;
+    type Part: Default + Serialize + DeserializeOwned + Send + Sync + 'static;
 
     /// `values` holds `rows` of each input: [`GROUP_ROWS`] of them, or the last few.
     fn group(&self, rows: Range<usize>, values: &[&[f32]]) -> Result<Self::Part>;
@@ -52,10 +57,11 @@ impl<T: Send + Sync + 'static> Fact<T> {
     where
         T: Default,
     {
-        let state = Merging { total: T::default(), next_row: 0, early: BTreeMap::new() };
-        let sink = Arc::new(FoldSink { fold, state: Mutex::new(state) });
+        let state = Merging { total: Some(T::default()), ..Merging::default() };
+        let rows = inputs[0].shape().rows();
+        let sink = Arc::new(FoldSink { fold, rows, state: Mutex::new(state) });
         let job = Job::new(tensor, inputs, sink.clone());
-        Self::after(vec![job], move || std::mem::take(&mut sink.lock().total))
+        Self::after(vec![job], move || sink.lock().total.take().unwrap_or_default())
     }
 
     pub fn map<U: Send + Sync + 'static>(
@@ -78,11 +84,15 @@ impl<T: Send + Sync + 'static> Fact<T> {
 
 struct FoldSink<F: Fold> {
     fold: F,
+    rows: usize,
     state: Mutex<Merging<F::Part>>,
 }
 
+#[derive(Default)]
 struct Merging<Part> {
-    total: Part,
+    /// The fact takes it when it is first read.
+    total: Option<Part>,
+    is_restored: bool,
     next_row: usize,
     /// The groups that finished before an earlier one did, by first row.
     early: BTreeMap<usize, Part>,
@@ -109,7 +119,7 @@ impl<F: Fold> Sink for FoldSink<F> {
             let state = &mut *self.lock();
             state.early.insert(first, part);
             while let Some(part) = state.early.remove(&state.next_row) {
-                self.fold.merge(&mut state.total, part);
+                self.fold.merge(state.total.get_or_insert_default(), part);
                 state.next_row += GROUP_ROWS;
             }
         }
@@ -118,5 +128,27 @@ impl<F: Fold> Sink for FoldSink<F> {
 
     fn needs(&self) -> Vec<Job> {
         self.fold.needs()
+    }
+
+    fn total(&self) -> Option<&dyn Total> {
+        Some(self)
+    }
+}
+
+impl<F: Fold> Total for FoldSink<F> {
+    fn save(&self) -> Option<Value> {
+        let state = self.lock();
+        serde_json::to_value(state.total.as_ref().filter(|_| state.next_row >= self.rows)?).ok()
+    }
+
+    fn restore(&self, saved: Value) {
+        if let Ok(total) = serde_json::from_value(saved) {
+            let (total, next_row) = (Some(total), self.rows);
+            *self.lock() = Merging { total, is_restored: true, next_row, early: BTreeMap::new() };
+        }
+    }
+
+    fn is_restored(&self) -> bool {
+        self.lock().is_restored
     }
 }

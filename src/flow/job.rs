@@ -3,6 +3,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use serde_json::Value;
+
 use super::{Node, Task, Tile, Tiles};
 use crate::error::Result;
 
@@ -26,6 +28,22 @@ pub(crate) trait Sink: Send + Sync {
     fn is_verbatim(&self) -> bool {
         false
     }
+
+    /// Present for a fold.
+    fn total(&self) -> Option<&dyn Total> {
+        None
+    }
+}
+
+/// A fold's result, which one process can hand to another.
+pub(crate) trait Total {
+    /// It is absent until all rows are folded, and once the fact has been read.
+    fn save(&self) -> Option<Value>;
+
+    /// Takes a saved result in place of running. One that JSON could not hold is ignored.
+    fn restore(&self, saved: Value);
+
+    fn is_restored(&self) -> bool;
 }
 
 #[derive(Clone)]
@@ -77,6 +95,10 @@ impl Job {
 
     pub fn region(&self) -> Option<Range<u64>> {
         self.sink()?.region()
+    }
+
+    pub fn total(&self) -> Option<&dyn Total> {
+        self.sink()?.total()
     }
 
     /// The node whose bytes the job writes to its region unchanged, if there is one.

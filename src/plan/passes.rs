@@ -80,7 +80,9 @@ pub(super) fn schedule_without(
     is_made: &dyn Fn(&dyn Task) -> bool,
     jobs: impl IntoIterator<Item = Job>,
 ) -> Vec<Pass> {
-    let is_made = |job: &Job| job.task().is_some_and(is_made);
+    let is_made = |job: &Job| {
+        job.task().is_some_and(is_made) || job.total().is_some_and(|it| it.is_restored())
+    };
     let jobs = Vec::from_iter(jobs.into_iter().filter(|job| !is_made(job)));
     let (writers, used) = (writers(&jobs), RefCell::new(HashMap::<usize, Vec<Job>>::new()));
     let needs = |job: &Job| {

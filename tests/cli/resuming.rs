@@ -187,6 +187,28 @@ fn other_formats_are_shared_out_too() {
 }
 
 #[test]
+fn shards_take_the_reports_sums_and_the_assembly_reads_no_tensor() {
+    let project = Project::with_model(&Llama::TINY.build());
+    project.recipe(
+        "version = 1
+        [stages]
+        model = { kind = 'load', source = 'model.gguf' }
+        floats = { kind = 'stats', input = 'model', json = 'floats.json' }
+        rounded = { kind = 'quantize', input = 'model', type = 'Q4_0' }
+        errors = { kind = 'stats', input = 'rounded', reference = 'model', json = 'errors.json', html = 'errors.html' }
+        file = { kind = 'encode', input = 'rounded', format = 'gguf', path = 'm.gguf' }",
+    );
+    project.run(&["--out", "plain"]).succeeds();
+    for (out, shards, passes) in
+        [("all", &["3/3", "1/3", "2/3", "1/3"][..], 0), ("some", &["2/3"], 1)]
+    {
+        shards.iter().for_each(|it| drop(project.run(&["--out", out, "--shard", it]).succeeds()));
+        assert_eq!(project.run(&["--out", out, "--json"]).succeeds().json()["passes"], passes);
+        assert!(release(&project, out) == release(&project, "plain"), "{out}");
+    }
+}
+
+#[test]
 fn reports_read_the_shards_tensors_instead_of_rounding_again() {
     let project = Project::with_text(&Llama { layers: 1, ..Llama::READER }.build());
     project.recipe(crate::support::chain(&[
@@ -199,6 +221,9 @@ fn reports_read_the_shards_tensors_instead_of_rounding_again() {
     project.run(&["--out", "plain"]).succeeds();
     for out in ["dist", "altered"] {
         project.run(&["--out", out, "--shard", "1/1"]).succeeds();
+    }
+    for sums in project.files("altered").into_iter().filter(|name| name.ends_with(".folds")) {
+        project.write(&format!("altered/{sums}"), "damaged");
     }
     let part = project.files("altered").into_iter().find(|name| name.ends_with(".part")).unwrap();
     let lock = project.json("plain/recipe.lock");

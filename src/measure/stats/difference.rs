@@ -64,7 +64,7 @@ struct Comparing {
     importance: Option<Fact<Importance>>,
 }
 
-#[derive(Default)]
+#[derive(Default, serde::Serialize, serde::Deserialize)]
 struct Sums {
     count: usize,
     max: f64,

@@ -14,7 +14,7 @@ pub(crate) struct Summary {
 }
 
 /// Sums of powers about a centre near the data, so that a large mean costs no precision.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 pub(super) struct Moments {
     pub count: u64,
     pub min: f64,

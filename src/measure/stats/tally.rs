@@ -20,7 +20,7 @@ pub(super) struct Tallying {
     pub big: Big,
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 pub(super) struct Tally {
     pub value: Moments,
     pub magnitude: Moments,
