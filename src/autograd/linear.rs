@@ -78,7 +78,7 @@ impl Slab {
     fn of(rows: View<'_>, options: &LinearOptions<'_>) -> Self {
         let square = |row| dispatch!(simd => dot(simd, rows.row(row), rows.row(row)));
         let backward = (options.backward)
-            .then(|| (Vectors::of(rows.transposed().view()), (0..rows.rows).map(square).collect()));
+            .then(|| (Vectors::of_columns(rows), (0..rows.rows).map(square).collect()));
         let remainder = options.refine_first_token.then(|| Vectors::of_remainder(rows));
         Self { rows: Vectors::of(rows), remainder, backward }
     }

@@ -10,7 +10,7 @@ use crate::error::Result;
 use crate::flow::{Measurement, Memory, TaskSpec};
 use crate::numeric::cholesky::Factor;
 use crate::quant::RowFactor;
-use crate::runner::{in_order, within};
+use crate::runner::collected;
 
 /// Without held-out chunks, the last is taken.
 const CANDIDATES: [f32; 5] = [0.03, 0.1, 0.3, 1.0, 3.0];
@@ -83,11 +83,10 @@ pub(super) fn task(statistics: Arc<Statistics>) -> Measurement<Dampings> {
             let damping = of_inputs(&statistics, owner)?;
             found.inputs.extend(members.iter().map(|&index| (index, damping)));
         }
-        let work =
-            |_, index: &mut usize| Ok(of_outputs(&statistics, *index)?.map(|it| (*index, it)));
-        let keep = |_, chosen: Result<_>| chosen.map(|chosen| found.outputs.extend(chosen));
-        let mut indices = Vec::from_iter(sums.keys().copied());
-        in_order(&mut indices, &within(context.progress, 1, 2), work, keep)?;
+        let work = |&index: &usize| Ok(of_outputs(&statistics, index)?.map(|it| (index, it)));
+        let (indices, progress) =
+            (Vec::from_iter(sums.keys().copied()), |done| (context.progress)(0.5 + 0.5 * done));
+        found.outputs.extend(collected(&indices, &progress, work)?.into_iter().flatten());
         Ok(found)
     })
 }

@@ -74,7 +74,7 @@ impl Spans {
         sums.par_chunks_mut(self.part_length()).zip(parts).for_each(|(sums, part)| {
             let bands: Vec<_> = Vec::from_iter(stretches(part, side))
                 .into_par_iter()
-                .map(|band| Vectors::of(vectors.view().columns(band).transposed().view()))
+                .map(|band| Vectors::of_columns(vectors.view().columns(band)))
                 .collect();
             sums.par_chunks_mut(side * side).zip(self.tiles()).for_each(|(tile, (row, column))| {
                 bands.get(row).inspect(|band| band.add_dots(&bands[column], tile, side));
@@ -85,19 +85,23 @@ impl Spans {
     /// The whole symmetric matrix of one of the parts.
     pub fn unpack(self, sums: &[f32], part: &Range<usize>) -> Matrix {
         let (side, size) = (self.side(), part.len());
-        let (mut whole, bands) =
-            (Matrix::zeros(size, size), Vec::from_iter(stretches(0..size, side)));
-        let mut put = |tile: View<'_>, row: usize, column: usize| {
-            for (at, row) in bands[row].clone().enumerate() {
-                whole.row_mut(row)[bands[column].clone()]
-                    .copy_from_slice(&tile.row(at)[..bands[column].len()]);
-            }
+        let (mut whole, first) =
+            (Matrix::zeros(size, size), part.start / self.span * self.part_length());
+        let tile = |row: usize, column: usize| {
+            View::of(
+                &sums[first + (row * (row + 1) / 2 + column) * side * side..][..side * side],
+                side,
+            )
         };
-        let tiles = sums[part.start / self.span * self.part_length()..].chunks(side * side);
-        for (tile, (row, column)) in tiles.zip(self.tiles()).filter(|it| it.1.0 < bands.len()) {
-            put(View::of(tile, side).transposed().view(), column, row);
-            put(View::of(tile, side), row, column);
-        }
+        whole.values.par_chunks_mut(side * size).enumerate().for_each(|(row, band)| {
+            for (column, columns) in stretches(0..size, side).enumerate() {
+                let mirrored = (column > row).then(|| tile(column, row).transposed());
+                let tile = mirrored.as_ref().map_or_else(|| tile(row, column), Matrix::view);
+                for (at, line) in band.chunks_mut(size).enumerate() {
+                    line[columns.clone()].copy_from_slice(&tile.row(at)[..columns.len()]);
+                }
+            }
+        });
         whole
     }
 }
@@ -109,10 +113,10 @@ pub(super) fn damped(mut covariance: Matrix, damping: f32) -> Matrix {
     let mut diagonal: Vec<_> = entries.filter(|it| it.is_normal()).collect();
     diagonal.sort_by(f32::total_cmp);
     let median = diagonal.get(diagonal.len() / 2).copied().unwrap_or(1.0);
-    for (at, row) in covariance.each_row_mut().enumerate() {
+    covariance.values.par_chunks_mut(covariance.width).enumerate().for_each(|(at, row)| {
         row.iter_mut().for_each(|value| *value /= median);
         row[at] += damping * (1.0 + 0.3 * row[at]);
-    }
+    });
     covariance
 }
 

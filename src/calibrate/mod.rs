@@ -62,7 +62,7 @@ pub(crate) struct Measured {
     pub calibration: Arc<Calibration>,
     /// Its index among the tensors of the model that was run.
     pub index: usize,
-    pub window: usize,
+    window: usize,
 }
 
 impl Calibration {
@@ -156,6 +156,11 @@ impl Measured {
     /// Absent unless `calibrate` gave the tensor its importance.
     pub fn of(tensor: &Tensor) -> Option<&Self> {
         (tensor.measured.as_deref()? as &dyn Any).downcast_ref()
+    }
+
+    /// The number of the window in which the tensor was measured, or else 0.
+    pub fn window_of(tensor: &Tensor) -> usize {
+        Self::of(tensor).map_or(0, |it| it.window)
     }
 
     pub fn statistics(&self) -> &Statistics {

@@ -7,10 +7,15 @@ use rayon::prelude::*;
 
 use super::matrix::{Matrix, View, add_multiple, add_product, stretches};
 
-/// The rows that one thread updates at a time.
+/// The most rows that one thread updates at a time.
 const BAND: usize = 128;
 
 const FEWEST_ROWS: usize = 8;
+
+/// Few rows are cut finer, so that each thread has some. No sum depends on it.
+fn band(rows: usize) -> usize {
+    (rows / rayon::current_num_threads()).next_multiple_of(FEWEST_ROWS).clamp(FEWEST_ROWS, BAND)
+}
 
 /// A covariance as Lᵀ·diag(pivots)·L.
 pub(crate) struct Factor {
@@ -33,7 +38,7 @@ impl Factor {
     pub fn inverse(&self) -> Matrix {
         let width = self.lower.width;
         let mut inverse = Matrix::zeros(width, width);
-        (0..width).for_each(|row| inverse.row_mut(row)[row] = 1.0);
+        inverse.values.par_chunks_mut(width).enumerate().for_each(|(at, row)| row[at] = 1.0);
         invert(&self.lower, &mut inverse, 0..width);
         inverse
     }
@@ -73,9 +78,10 @@ fn eliminate(matrix: &mut Matrix, pivots: &mut [f32], rows: Range<usize>) {
     eliminate(matrix, pivots, middle..rows.end);
     let (earlier, done) = matrix.values[..rows.end * width].split_at_mut(middle * width);
     let (done, done_pivots) = (View::of(done, width), &pivots[middle..]);
-    let bands = earlier[rows.start * width..].par_chunks_mut(BAND * width).enumerate();
+    let height = band(middle - rows.start);
+    let bands = earlier[rows.start * width..].par_chunks_mut(height * width).enumerate();
     bands.with_max_len(1).for_each(|(band, out)| {
-        let first = rows.start + band * BAND;
+        let first = rows.start + band * height;
         let end = first + out.len() / width;
         let mut left = done.columns(first..end).transposed();
         for row in left.each_row_mut() {
@@ -101,9 +107,9 @@ fn invert(lower: &Matrix, inverse: &mut Matrix, rows: Range<usize>) {
     let middle = rows.start.midpoint(rows.end);
     invert(lower, inverse, rows.start..middle);
     let (done, later) = inverse.values[..rows.end * width].split_at_mut(middle * width);
-    let done = View::of(done, width);
-    later.par_chunks_mut(BAND * width).enumerate().for_each(|(band, out)| {
-        let first = middle + band * BAND;
+    let (done, height) = (View::of(done, width), band(rows.end - middle));
+    later.par_chunks_mut(height * width).enumerate().for_each(|(band, out)| {
+        let first = middle + band * height;
         for terms in stretches(rows.start..middle, BAND) {
             let left = lower.view().part(first..first + out.len() / width, terms.clone());
             add_product(out, width, left, done.part(terms.clone(), 0..terms.end), -1.0);

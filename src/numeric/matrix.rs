@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use fearless_simd::f32x4;
 use fearless_simd::prelude::*;
 
 use super::functions::dot;
@@ -107,21 +108,71 @@ impl<'a> View<'a> {
 
     pub fn transposed(self) -> Matrix {
         let mut out = Matrix::zeros(self.width, self.rows);
-        let mut square = [[0.0; LANES]; LANES];
-        for columns in stretches(0..self.width, LANES) {
-            for rows in stretches(0..self.rows, LANES) {
-                for (at, row) in rows.clone().enumerate() {
-                    for (line, value) in square.iter_mut().zip(&self.row(row)[columns.clone()]) {
-                        line[at] = *value;
+        dispatch!(simd => {
+            let mut lines = [F32s::splat(simd, 0.0); 4 * LANES];
+            for columns in stretches(0..self.width, lines.len()) {
+                for rows in stretches(0..self.rows, LANES) {
+                    self.part(rows.clone(), columns.clone()).columns_in_lanes(simd, &mut lines);
+                    for (column, line) in columns.clone().zip(&lines) {
+                        let out = &mut out.row_mut(column)[rows.clone()];
+                        match out.try_into() {
+                            Ok(whole) => line.store_array(whole),
+                            Err(_) => out.copy_from_slice(&line.as_array()[..rows.len()]),
+                        }
                     }
                 }
-                for (column, line) in columns.clone().zip(&square) {
-                    out.row_mut(column)[rows.clone()].copy_from_slice(&line[..rows.len()]);
+            }
+        });
+        out
+    }
+
+    /// Puts each row, of up to 16 values, into a vector. The other lanes are zero.
+    #[inline(always)]
+    pub fn rows_in_lanes<S: Simd>(self, simd: S, out: &mut [F32s<S>]) {
+        for (row, vector) in out[..self.rows].iter_mut().enumerate() {
+            *vector = lanes_of(simd, self.row(row));
+        }
+    }
+
+    /// Puts each column, of up to 16 values, into a vector. The other lanes are zero.
+    #[inline(always)]
+    pub fn columns_in_lanes<S: Simd>(self, simd: S, out: &mut [F32s<S>]) {
+        let out = &mut out[..self.width];
+        if self.rows < LANES || !self.width.is_multiple_of(4) {
+            out.fill(F32s::splat(simd, 0.0));
+            for lane in 0..self.rows {
+                for (column, value) in out.iter_mut().zip(self.row(lane)) {
+                    column.as_mut_array()[lane] = *value;
+                }
+            }
+            return;
+        }
+        for lane in (0..LANES).step_by(4) {
+            let quads = |row: usize| self.row(lane + row).as_chunks::<4>().0;
+            let sources = quads(0).iter().zip(quads(1)).zip(quads(2).iter().zip(quads(3)));
+            for (columns, ((a, b), (c, d))) in out.as_chunks_mut::<4>().0.iter_mut().zip(sources) {
+                let (ac_low, ac_high) =
+                    f32x4::load_array_ref(simd, a).interleave(f32x4::load_array_ref(simd, c));
+                let (bd_low, bd_high) =
+                    f32x4::load_array_ref(simd, b).interleave(f32x4::load_array_ref(simd, d));
+                let ((p, q), (r, s)) = (ac_low.interleave(bd_low), ac_high.interleave(bd_high));
+                for (column, quad) in columns.iter_mut().zip(&[p, q, r, s]) {
+                    quad.store_slice(&mut column.as_mut_array()[lane..lane + 4]);
                 }
             }
         }
-        out
     }
+}
+
+/// The first 16 values, or all of them and then zeros.
+#[inline(always)]
+fn lanes_of<S: Simd>(simd: S, values: &[f32]) -> F32s<S> {
+    if let Some(whole) = values.first_chunk() {
+        return F32s::load_array_ref(simd, whole);
+    }
+    let mut padded = [0.0; LANES];
+    padded[..values.len()].copy_from_slice(values);
+    F32s::load_array(simd, padded)
 }
 
 /// Splits a range into parts of this length. The last may be shorter.
@@ -145,13 +196,14 @@ pub(crate) fn add_product(
 ) {
     assert_eq!(left.width, right.rows);
     dispatch!(simd => match has_many_registers(simd) {
-        true => by_strips::<_, 4>(simd, out, stride, left, right, factor),
-        false => by_strips::<_, 1>(simd, out, stride, left, right, factor),
+        true => by_strips::<_, 4, 4>(simd, out, stride, left, right, factor),
+        false => by_strips::<_, 6, 1>(simd, out, stride, left, right, factor),
     })
 }
 
+/// The sums of `ROWS` rows and `VECTORS` vectors stay in registers.
 #[inline(always)]
-fn by_strips<S: Simd, const VECTORS: usize>(
+fn by_strips<S: Simd, const ROWS: usize, const VECTORS: usize>(
     simd: S,
     out: &mut [f32],
     stride: usize,
@@ -164,43 +216,61 @@ fn by_strips<S: Simd, const VECTORS: usize>(
     for terms in stretches(0..left.width, DEPTH) {
         let strip = &mut strip[..terms.len()];
         for columns in stretches(0..right.width, VECTORS * LANES) {
-            for (vectors, term) in strip.iter_mut().zip(terms.clone()) {
-                let values = right.row(term)[columns.clone()].chunks(LANES);
-                for (vector, values) in vectors.iter_mut().zip(values) {
-                    match values.try_into() {
-                        Ok(whole) => *vector = F32s::load_array_ref(simd, whole),
-                        Err(_) => vector.as_mut_array()[..values.len()].copy_from_slice(values),
-                    }
+            let part = right.part(terms.clone(), columns.clone());
+            for (term, vectors) in strip.iter_mut().enumerate() {
+                for (at, vector) in vectors.iter_mut().enumerate() {
+                    *vector = lanes_of(simd, part.row(term).get(at * LANES..).unwrap_or_default());
                 }
             }
-            for rows in stretches(0..left.rows, 4) {
-                let row = |at: usize| &left.row((rows.start + at).min(rows.end - 1))[terms.clone()];
-                let factors = row(0).iter().zip(row(1)).zip(row(2).iter().zip(row(3)));
-                let mut sums = [zeros; 4];
-                for (vectors, ((a, b), (c, d))) in strip.iter().zip(factors) {
-                    for (at, factor) in [*a, *b, *c, *d].into_iter().enumerate() {
-                        for vector in 0..VECTORS {
-                            sums[at][vector] += vectors[vector] * factor;
+            for rows in stretches(0..left.rows, ROWS) {
+                let mut factors = [&[][..]; ROWS];
+                for (at, factors) in factors.iter_mut().enumerate() {
+                    let row = left.row((rows.start + at).min(rows.end - 1));
+                    *factors = &row[terms.start..][..strip.len()];
+                }
+                let mut sums = [zeros; ROWS];
+                for term in 0..strip.len() {
+                    for (sums, factors) in sums.iter_mut().zip(factors) {
+                        for (sum, vector) in sums.iter_mut().zip(strip[term]) {
+                            *sum += vector * factors[term];
                         }
                     }
                 }
-                for (row, sums) in rows.zip(sums) {
-                    let out = out[row * stride..][columns.clone()].chunks_mut(LANES);
-                    for (out, sum) in out.zip(sums) {
-                        add_lanes(out, sum * factor);
-                    }
+                for sum in sums.as_flattened_mut() {
+                    *sum *= factor;
                 }
+                let out = &mut out[rows.start * stride + columns.start..];
+                add_tile(out, stride, (rows.len(), columns.len()), sums);
             }
         }
     }
 }
 
-/// Adds the first lanes to the values, which may be fewer than 16.
+/// Adds a tile to `out`, or as much of it as lies within this many rows and columns.
 #[inline(always)]
-pub(super) fn add_lanes<S: Simd>(values: &mut [f32], lanes: F32s<S>) {
-    match values.first_chunk_mut() {
-        Some(whole) => (F32s::load_array_ref(lanes.simd, whole) + lanes).store_array(whole),
-        None => values.iter_mut().zip(lanes.to_array()).for_each(|(value, lane)| *value += lane),
+pub(super) fn add_tile<S: Simd, const ROWS: usize, const VECTORS: usize>(
+    out: &mut [f32],
+    stride: usize,
+    (rows, columns): (usize, usize),
+    tile: [[F32s<S>; VECTORS]; ROWS],
+) {
+    // Loops of fixed lengths leave a whole tile in registers.
+    if rows >= ROWS && columns == VECTORS * LANES {
+        for row in 0..ROWS {
+            let out = out[row * stride..][..VECTORS * LANES].as_chunks_mut().0;
+            for (out, sum) in out.iter_mut().zip(tile[row]) {
+                (F32s::load_array_ref(sum.simd, out) + sum).store_array(out);
+            }
+        }
+        return;
+    }
+    let mut values = [[[0.0; LANES]; VECTORS]; ROWS];
+    for (values, sum) in values.as_flattened_mut().iter_mut().zip(tile.as_flattened()) {
+        sum.store_array(values);
+    }
+    for (row, values) in (0..rows).zip(&values) {
+        let out = &mut out[row * stride..][..columns];
+        out.iter_mut().zip(values.as_flattened()).for_each(|(out, value)| *out += value);
     }
 }
 
@@ -220,7 +290,7 @@ mod tests {
             let (floats, integers) = same_at_every_level(|| {
                 let (mut floats, mut integers) = (vec![1.0; rows * width], vec![1.0; rows * width]);
                 add_product(&mut floats, width, left.view(), right.view(), 1.0);
-                let columns = Vectors::of(right.view().transposed().view());
+                let columns = Vectors::of_columns(right.view());
                 Vectors::of(left.view()).add_dots(&columns, &mut integers, width);
                 (floats, integers)
             });

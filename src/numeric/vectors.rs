@@ -6,8 +6,8 @@
 use fearless_simd::prelude::*;
 use fearless_simd::{i16x32, i32x16};
 
-use super::functions::{ROUNDER, dot, peak};
-use super::matrix::{View, add_lanes, stretches};
+use super::functions::ROUNDER;
+use super::matrix::{View, add_tile, stretches};
 use super::simd::{F32s, LANES, dispatch, has_many_registers};
 
 const RUN: usize = 256;
@@ -32,6 +32,14 @@ pub(crate) struct Vectors {
     scales: Vec<[f32; LANES]>,
 }
 
+/// Which vectors of a matrix are packed.
+#[derive(Clone, Copy, PartialEq)]
+enum Side {
+    Rows,
+    Columns,
+    Remainders,
+}
+
 /// One run of one panel.
 #[derive(Clone, Copy)]
 struct Run<'a> {
@@ -41,39 +49,54 @@ struct Run<'a> {
 
 impl Vectors {
     pub fn of(rows: View<'_>) -> Self {
-        let (count, length, panels) = (rows.rows, rows.width, rows.rows.div_ceil(LANES));
-        let (lines_each, runs) = (length.div_ceil(2), length.div_ceil(RUN));
-        let mut lines = vec![Line([0; LANES]); panels * lines_each];
-        let mut scales = vec![[0.0; LANES]; panels * runs];
-        dispatch!(simd => for (panel, members) in stretches(0..count, LANES).enumerate() {
-            for (run, columns) in stretches(0..length, RUN).enumerate() {
-                let lines = &mut lines[panel * lines_each + columns.start / 2..];
-                for (lane, row) in members.clone().enumerate() {
-                    let (pairs, scale) = rounded(simd, &rows.row(row)[columns.clone()]);
-                    scales[panel * runs + run][lane] = scale;
-                    for (line, pair) in lines.iter_mut().zip(&pairs[..columns.len().div_ceil(2)]) {
-                        line.0[lane % LANES] = *pair;
-                    }
-                }
-            }
-        });
-        Self { count, length, lines, scales }
+        Self::packed(rows, Side::Rows)
+    }
+
+    pub fn of_columns(matrix: View<'_>) -> Self {
+        Self::packed(matrix, Side::Columns)
     }
 
     /// The residual that [`of`](Self::of) leaves in these rows, itself quantized to 16 bits.
     pub fn of_remainder(rows: View<'_>) -> Self {
-        let mut remainder = rows.to_matrix();
-        dispatch!(simd => for run in remainder.each_row_mut().flat_map(|row| row.chunks_mut(RUN)) {
-            let (pairs, scale) = rounded(simd, run);
-            let (first, second) = run.split_at_mut(run.len().div_ceil(2));
-            for (value, pair) in first.iter_mut().zip(&pairs) {
-                *value -= (pair << 16 >> 16) as f32 * scale;
-            }
-            for (value, pair) in second.iter_mut().zip(&pairs) {
-                *value -= (pair >> 16) as f32 * scale;
+        Self::packed(rows, Side::Remainders)
+    }
+
+    fn packed(matrix: View<'_>, side: Side) -> Self {
+        let (count, length) = match side {
+            Side::Columns => (matrix.width, matrix.rows),
+            _ => (matrix.rows, matrix.width),
+        };
+        let mut lines = Vec::with_capacity(count.div_ceil(LANES) * length.div_ceil(2));
+        let mut scales = Vec::new();
+        dispatch!(simd => {
+            let mut buffer = [F32s::splat(simd, 0.0); RUN + 1];
+            for members in stretches(0..count, LANES) {
+                for run in stretches(0..length, RUN) {
+                    let (length, members) = (run.len(), members.clone());
+                    // A last value without a partner is paired with this.
+                    buffer[length] = F32s::splat(simd, 0.0);
+                    let values = &mut buffer[..length];
+                    match side {
+                        Side::Columns => matrix.part(run, members).rows_in_lanes(simd, values),
+                        _ => matrix.part(members, run).columns_in_lanes(simd, values),
+                    }
+                    if side == Side::Remainders {
+                        let (scale, inverse) = scale_of(simd, values);
+                        for value in &mut *values {
+                            *value -= (*value * inverse + ROUNDER - ROUNDER) * scale;
+                        }
+                    }
+                    let (scale, inverse) = scale_of(simd, values);
+                    for [even, odd] in buffer[..=length].as_chunks().0 {
+                        let low = (*even * inverse + ROUNDER).to_bits() & 0xffff;
+                        let pair = low | (*odd * inverse + ROUNDER).to_bits() << 16;
+                        lines.push(Line(pair.bitcast::<i32x16<_>>().to_array()));
+                    }
+                    scales.push(scale.to_array());
+                }
             }
         });
-        Self::of(remainder.view())
+        Self { count, length, lines, scales }
     }
 
     /// Adds the dot product of vector i of these and vector j of `others` to `out[i·stride + j]`.
@@ -98,16 +121,20 @@ impl Vectors {
                 let panel = |at: usize| (columns.start + at * LANES).min(columns.end - 1) / LANES;
                 let theirs: [Run<'_>; PANELS] =
                     std::array::from_fn(|at| others.run(panel(at), run));
-                for rows in stretches(0..self.count, 4) {
-                    let (ours, quad) = (self.run(rows.start / LANES, run), rows.start % LANES / 4);
-                    let sums = four_by_panels(simd, ours, quad, theirs);
-                    for (row, sums) in rows.zip(sums) {
-                        let out = out[row * stride..][columns.clone()].chunks_mut(LANES);
-                        for ((out, sum), theirs) in out.zip(sums).zip(theirs) {
-                            let scales = F32s::load_array_ref(simd, theirs.scales)
-                                * ours.scales[row % LANES];
-                            add_lanes(out, sum.to_float::<F32s<S>>() * scales);
-                        }
+                for (panel, members) in stretches(0..self.count, LANES).enumerate() {
+                    let (ours, rows) = (self.run(panel, run), members.len());
+                    let out = &mut out[members.start * stride + columns.start..];
+                    let mut tile = Tile { ours, theirs, out, stride, rows, columns: columns.len() };
+                    // As many sums as the registers hold: 16 of 32, or 12 of 16.
+                    if has_many_registers(simd) {
+                        tile.add::<S, 0, 4>(simd);
+                        tile.add::<S, 4, 4>(simd);
+                        tile.add::<S, 8, 4>(simd);
+                        tile.add::<S, 12, 4>(simd);
+                    } else {
+                        tile.add::<S, 0, 6>(simd);
+                        tile.add::<S, 6, 5>(simd);
+                        tile.add::<S, 11, 5>(simd);
                     }
                 }
             }
@@ -124,51 +151,84 @@ impl Vectors {
     }
 }
 
-#[inline(always)]
-fn four_by_panels<S: Simd, const PANELS: usize>(
-    simd: S,
-    ours: Run<'_>,
-    quad: usize,
-    theirs: [Run<'_>; PANELS],
-) -> [[i32x16<S>; PANELS]; 4] {
-    let mut sums = [[i32x16::splat(simd, 0); PANELS]; 4];
-    let mut lines = [ours.lines; PANELS];
-    for panel in 0..PANELS {
-        lines[panel] = &theirs[panel].lines[..ours.lines.len()];
-    }
-    for (index, line) in ours.lines.iter().enumerate() {
-        for (at, sums) in sums.iter_mut().enumerate() {
-            let pair: i16x32<S> = i32x16::splat(simd, line.0[quad % 4 * 4 + at]).bitcast();
-            for panel in 0..PANELS {
-                let pairs: i16x32<S> =
-                    i32x16::load_array_ref(simd, &lines[panel][index].0).bitcast();
-                sums[panel] += pairs.pairwise_dot_product(pair);
-            }
-        }
-    }
-    sums
+/// One run of one of our panels and of some of theirs, and where their dot products go.
+struct Tile<'a, const PANELS: usize> {
+    ours: Run<'a>,
+    theirs: [Run<'a>; PANELS],
+    out: &'a mut [f32],
+    stride: usize,
+    rows: usize,
+    columns: usize,
 }
 
-/// Quantizes a run. Returns pairs of one value from each of its halves, and their scale.
+impl<const PANELS: usize> Tile<'_, PANELS> {
+    /// Adds those of `ROWS` of our vectors, from `FIRST` on.
+    #[inline(always)]
+    fn add<S: Simd, const FIRST: usize, const ROWS: usize>(&mut self, simd: S) {
+        if FIRST >= self.rows {
+            return;
+        }
+        let (mut sums, length) = ([[i32x16::splat(simd, 0); PANELS]; ROWS], self.ours.lines.len());
+        let ours = &self.ours.lines[..length];
+        let mut lines = [self.ours.lines; PANELS];
+        for (lines, theirs) in lines.iter_mut().zip(self.theirs) {
+            *lines = &theirs.lines[..length];
+        }
+        // Taking the first panel from the iterator leaves the loop without a bounds check.
+        for (index, (line, first)) in ours.iter().zip(lines[0]).enumerate() {
+            for (at, sums) in sums.iter_mut().enumerate() {
+                let pair = i32x16::splat(simd, line.0[FIRST + at]);
+                for panel in 0..PANELS {
+                    let theirs = if panel == 0 { first } else { &lines[panel][index] };
+                    let pairs: i16x32<S> = i32x16::load_array_ref(simd, &theirs.0).bitcast();
+                    sums[panel] += pairs.pairwise_dot_product(pair.bitcast::<i16x32<S>>());
+                }
+            }
+        }
+        let mut dots = [[F32s::splat(simd, 0.0); PANELS]; ROWS];
+        for panel in 0..PANELS {
+            let scales = F32s::load_array_ref(simd, self.theirs[panel].scales);
+            for at in 0..ROWS {
+                let scales = scales * self.ours.scales[FIRST + at];
+                dots[at][panel] = sums[at][panel].to_float::<F32s<S>>() * scales;
+            }
+        }
+        let size = (self.rows - FIRST, self.columns);
+        add_tile(&mut self.out[FIRST * self.stride..], self.stride, size, dots);
+    }
+}
+
+/// The step that each lane's run is rounded to, and its inverse. It is NaN for a run that is not finite.
 #[inline(always)]
-fn rounded<S: Simd>(simd: S, values: &[f32]) -> ([i32; RUN / 2], f32) {
-    let (mut pairs, length) = ([0; RUN / 2], dot(simd, values, values).sqrt());
-    if !length.is_finite() {
-        return (pairs, f32::NAN);
+fn scale_of<S: Simd>(simd: S, values: &[F32s<S>]) -> (F32s<S>, F32s<S>) {
+    let zero = F32s::splat(simd, 0.0);
+    // The squares are summed as `dot` does it: in 16 sums, and then by halves.
+    let ((whole, rest), mut sums, mut peak) = (values.as_chunks::<LANES>(), [zero; LANES], zero);
+    for (at, sums) in sums.as_chunks_mut::<4>().0.iter_mut().enumerate() {
+        let mut own = [zero; 4];
+        for values in whole {
+            let [a, b, c, d] = values.as_chunks().0[at];
+            own = [own[0] + a * a, own[1] + b * b, own[2] + c * c, own[3] + d * d];
+            peak = peak.max(a.abs().max(b.abs()).max(c.abs().max(d.abs())));
+        }
+        *sums = own;
     }
-    let peak = peak(simd, values);
-    if peak < NEGLIGIBLE {
-        return (pairs, 0.0);
+    for half in [8, 4] {
+        for at in 0..half {
+            sums[at] += sums[at + half];
+        }
     }
+    let mut squares = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+    for value in rest {
+        (squares, peak) = (squares + *value * *value, peak.max(value.abs()));
+    }
+    let length = squares.sqrt();
     let scale = (length / LENGTH).max(peak / f32::from(i16::MAX));
-    let (inverse, (first, second)) = (1.0 / scale, values.split_at(values.len().div_ceil(2)));
-    for (pair, value) in pairs.iter_mut().zip(first) {
-        *pair = (value * inverse + ROUNDER).to_bits() as i32 & 0xffff;
-    }
-    for (pair, value) in pairs.iter_mut().zip(second) {
-        *pair |= ((value * inverse + ROUNDER).to_bits() << 16) as i32;
-    }
-    (pairs, scale)
+    let (is_finite, is_large) = (length.simd_lt(f32::INFINITY), peak.simd_ge(NEGLIGIBLE));
+    (
+        is_finite.select(is_large.select(scale, zero), F32s::splat(simd, f32::NAN)),
+        (is_finite & is_large).select(F32s::splat(simd, 1.0) / scale, zero),
+    )
 }
 
 #[cfg(test)]

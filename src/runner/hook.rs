@@ -1,5 +1,8 @@
 //! What watches a pass, and the order in which it sees the sequences.
 
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
 use rayon::prelude::*;
 
 use crate::autograd::Matmul;
@@ -43,6 +46,26 @@ pub(crate) fn in_order<I: Send, T: Send>(
         progress((first + some.len()) as f64 / count as f64)?;
     }
     Ok(())
+}
+
+/// The results of `work` on each item, or the first item's fault. No thread waits for another's item.
+pub(crate) fn collected<I: Sync, T: Send + Sync>(
+    items: &[I],
+    progress: &(dyn Fn(f64) -> Result<()> + Sync),
+    work: impl Fn(&I) -> Result<T> + Sync,
+) -> Result<Vec<T>> {
+    let (next, results) =
+        (AtomicUsize::new(0), Vec::from_iter(items.iter().map(|_| OnceLock::new())));
+    (0..rayon::current_num_threads().min(MOST_AT_ONCE)).into_par_iter().for_each(|_| {
+        let taken = std::iter::repeat_with(|| next.fetch_add(1, Relaxed));
+        for (at, item) in taken.map_while(|at| Some((at, items.get(at)?))) {
+            let result = progress(at as f64 / items.len() as f64).and_then(|()| work(item));
+            if results[at].get_or_init(|| result).is_err() {
+                next.store(items.len(), Relaxed);
+            }
+        }
+    });
+    results.into_iter().map_while(OnceLock::into_inner).collect()
 }
 
 /// The progress of step `at` of `steps` equal ones.

@@ -16,7 +16,7 @@ use std::ops::Range;
 
 pub(crate) use batch::{Batch, Sequence};
 pub(crate) use footprint::BAND;
-pub(crate) use hook::{Hook, Progress, in_order, within};
+pub(crate) use hook::{Hook, Progress, collected, in_order, within};
 pub(crate) use loading::Loaded;
 
 use crate::arch::{self, role::Role};

@@ -14,7 +14,7 @@ use crate::flow::{Fact, Job, Memory, TaskSpec, in_groups};
 use crate::model::{Group, Model, OpenGroup, Tensor};
 use crate::numeric::functions::median;
 use crate::quant::{Covariance, Effort, Encoding, Loss, Request, Weights};
-use crate::runner::in_order;
+use crate::runner::collected;
 
 pub(super) const GREATEST: f64 = 0.3;
 
@@ -40,10 +40,7 @@ pub(crate) fn choose(input: &Model, types: &[Encoding], fingerprint: &str) -> Mo
         ..TaskSpec::default()
     };
     let shares = in_groups(trials.clone(), Trial::window, spec, |trials, context| {
-        let mut shares = Vec::new();
-        let keep = |_, share: Result<f32>| share.map(|share| shares.push(share));
-        in_order(&mut Vec::from_iter(trials), context.progress, |_, it| it.best_share(), keep)?;
-        Ok(shares)
+        collected(trials, context.progress, Trial::best_share)
     });
     for (Trial { group, factors, .. }, share) in trials.into_iter().zip(shares) {
         let correction = Fact::after([share.needs(), factors.needs()].concat(), move || {
@@ -115,7 +112,7 @@ impl Trial {
 
     /// The window of blocks in which its matrices were calibrated.
     fn window(&self) -> usize {
-        Measured::of(&self.matrices[0].0).map_or(0, |it| it.window)
+        Measured::window_of(&self.matrices[0].0)
     }
 
     fn memory(&self) -> Memory {

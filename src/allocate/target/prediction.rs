@@ -14,7 +14,7 @@ use crate::numeric::matrix::{Matrix, add_multiple};
 use crate::numeric::simd::dispatch;
 use crate::numeric::vectors::Vectors;
 use crate::quant::{Encoding, Loss};
-use crate::runner::in_order;
+use crate::runner::collected;
 use crate::tensor::Shape;
 
 const PHASE: &str = "choosing types";
@@ -253,13 +253,10 @@ pub(super) fn task(
         memory: subjects.iter().map(memory).fold(Memory::default(), Memory::max),
         ..TaskSpec::default()
     };
-    let window = |subject: &Subject| Measured::of(&subject.tensor).map_or(0, |it| it.window);
+    let window = |subject: &Subject| Measured::window_of(&subject.tensor);
     let each = in_groups(subjects, window, spec, move |subjects, context| {
         let sensitivities = sensitivities.as_ref().map(|it| &it.get().value);
-        let (mut all, mut subjects) = (Vec::new(), Vec::from_iter(subjects));
-        let keep = |_, costs: Result<_>| costs.map(|costs| all.push(costs));
-        in_order(&mut subjects, context.progress, |_, it| it.costs(sensitivities), keep)?;
-        Ok(all)
+        collected(subjects, context.progress, |subject| subject.costs(sensitivities))
     });
     // Its name is the same however the calibration was divided, so any later run finds it.
     let (needs, disk) = (each.iter().flat_map(Fact::needs).collect(), 512 * each.len());

@@ -48,7 +48,7 @@ impl Budget {
     #[inline(always)]
     pub fn for_heaviness(self, relative_importance: f32) -> Self {
         let share = relative_importance.sqrt().clamp(0.7, 8.0);
-        let scaled = |count: usize| (count as f32 * share + 0.5) as usize;
+        let scaled = |count: usize| (count as f32 * share + 0.5) as u16 as usize;
         let neighbours = scaled(self.neighbours);
         Self {
             starts: scaled(self.starts).max(1),

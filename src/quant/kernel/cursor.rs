@@ -1,11 +1,12 @@
 //! Rounds the columns of 16 rows from left to right, with error feedback to the later columns.
 
+use fearless_simd::f32x4;
 use fearless_simd::prelude::*;
 
 use super::dense::Dense;
 use super::feedback::Feedback;
-use super::lanes::transpose;
 use super::splat;
+use crate::numeric::matrix::View;
 use crate::numeric::simd::{F32s, vectorize};
 use crate::quant::{CholeskyFactor, Covariance, Weights};
 
@@ -59,7 +60,8 @@ impl<'a, S: Simd> Cursor<'a, S> {
         };
         // Typical importance is (mean √h)². The plain mean can be dominated by a few columns, which
         // a fit matches so closely that most of the error lies in the others.
-        let root = weights.iter().map(|weight| weight.sqrt()).sum::<f32>() / width as f32;
+        let roots = Vec::from_iter(weights.iter().map(|weight| weight.sqrt()));
+        let root = roots.iter().sum::<f32>() / width as f32;
         let mut window = block.max(rotation.unwrap_or(1));
         while window < 128 && width.is_multiple_of(2 * window) {
             window *= 2;
@@ -83,7 +85,8 @@ impl<'a, S: Simd> Cursor<'a, S> {
         if column == 0 || column == self.window_start + self.values.len() {
             self.window_start = column;
             let (simd, width) = (self.simd, self.weights.len());
-            vectorize!(simd, transpose(simd, rows, width, column, &mut self.values));
+            let window = View::of(rows, width).columns(column..column + self.values.len());
+            vectorize!(simd, window.columns_in_lanes(simd, &mut self.values));
             if let Feed::Dense(dense) = &self.feed {
                 dense.catch_up(simd, column, &mut self.values);
             }
@@ -99,10 +102,12 @@ impl<'a, S: Simd> Cursor<'a, S> {
     /// The importance of columns with these weights, relative to the typical importance.
     #[inline(always)]
     pub fn relative_importance(&self, weights: &[f32]) -> f32 {
-        let mut sums = [0.0; 4];
-        for weights in weights.chunks(4) {
-            sums.iter_mut().zip(weights).for_each(|(sum, weight)| *sum += weight);
+        let ((quads, rest), mut sums) = (weights.as_chunks(), f32x4::splat(self.simd, 0.0));
+        for quad in quads {
+            sums += f32x4::load_array_ref(self.simd, quad);
         }
+        let mut sums = sums.to_array();
+        sums.iter_mut().zip(rest).for_each(|(sum, weight)| *sum += weight);
         sums.iter().sum::<f32>() / (weights.len() as f32 * self.typical_weight)
     }
 

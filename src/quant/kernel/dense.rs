@@ -3,11 +3,8 @@
 use fearless_simd::prelude::*;
 
 use super::splat;
-use crate::numeric::simd::{F32s, vectorize};
+use crate::numeric::simd::{F32s, has_many_registers, vectorize};
 use crate::quant::CholeskyFactor;
-
-/// This many columns accumulate their updates together, which hides the latency of each sum.
-const TOGETHER: usize = 8;
 
 pub(super) struct Dense<'a, S: Simd> {
     factor: &'a CholeskyFactor<'a>,
@@ -25,25 +22,34 @@ impl<'a, S: Simd> Dense<'a, S> {
     /// their span.
     #[inline(never)]
     pub fn catch_up(&self, simd: S, first: usize, values: &mut [F32s<S>]) {
+        vectorize!(
+            simd,
+            match has_many_registers(simd) {
+                true => self.add_shifts::<8>(simd, first, values),
+                false => self.add_shifts::<6>(simd, first, values),
+            }
+        )
+    }
+
+    /// `TOGETHER` columns keep their sums in registers, which hides the latency of each.
+    #[inline(always)]
+    fn add_shifts<const TOGETHER: usize>(&self, simd: S, first: usize, values: &mut [F32s<S>]) {
         let errors = &self.errors[first - self.factor.gains_into(first).len()..first];
-        vectorize!(simd, {
-            for (values, column) in values.chunks_mut(TOGETHER).zip((first..).step_by(TOGETHER)) {
-                let mut rows = [&[][..]; TOGETHER];
-                for (at, row) in rows.iter_mut().enumerate() {
-                    *row =
-                        &self.factor.gains_into(column + at.min(values.len() - 1))[..errors.len()];
-                }
-                let mut shifts = [splat(simd, 0.0); TOGETHER];
-                for (earlier, error) in errors.iter().enumerate() {
-                    for at in 0..TOGETHER {
-                        shifts[at] += *error * rows[at][earlier];
-                    }
-                }
-                for (at, (value, shift)) in values.iter_mut().zip(shifts).enumerate() {
-                    *value += shift * self.factor.scale(column + at);
+        for (values, column) in values.chunks_mut(TOGETHER).zip((first..).step_by(TOGETHER)) {
+            let mut rows = [&[][..]; TOGETHER];
+            for (at, row) in rows.iter_mut().enumerate() {
+                *row = &self.factor.gains_into(column + at.min(values.len() - 1))[..errors.len()];
+            }
+            let mut shifts = [splat(simd, 0.0); TOGETHER];
+            for (earlier, error) in errors.iter().enumerate() {
+                for at in 0..TOGETHER {
+                    shifts[at] += *error * rows[at][earlier];
                 }
             }
-        })
+            for (at, (value, shift)) in values.iter_mut().zip(shifts).enumerate() {
+                *value += shift * self.factor.scale(column + at);
+            }
+        }
     }
 
     /// Feeds the errors of the columns from `column` on into the values after them, of which there

@@ -3,9 +3,9 @@
 
 use fearless_simd::prelude::*;
 
-use super::lanes::{ROUNDER, clamp_rounded};
+use super::lanes::{ROUNDER, clamp_bits};
 use super::{FromZero, Grid, Levels, nearest_half, reciprocal, splat};
-use crate::numeric::simd::{F32s, vectorize};
+use crate::numeric::simd::{F32s, has_many_registers, vectorize};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Fit<S: Simd> {
@@ -18,7 +18,12 @@ pub(crate) struct Fit<S: Simd> {
 #[inline(always)]
 fn range<S: Simd>(values: &[F32s<S>]) -> (F32s<S>, F32s<S>) {
     let (mut least, mut greatest) = (values[0], values[0]);
-    for value in values {
+    let (quads, rest) = values.as_chunks();
+    for [a, b, c, d] in quads {
+        least = least.min(a.min(*b).min(c.min(*d)));
+        greatest = greatest.max(a.max(*b).max(c.max(*d)));
+    }
+    for value in rest {
         (least, greatest) = (least.min(*value), greatest.max(*value));
     }
     (least + 0.0, greatest + 0.0)
@@ -44,31 +49,57 @@ pub(super) fn scale<S: Simd>(
         let extreme = (-least).simd_gt(greatest).select(least, greatest);
         let per_extreme = reciprocal(extreme);
         let (low, high) = levels.ends();
-        let (mut best_scale, mut best_gain) = (zero, zero);
-        for attempt in 0..starts.len() + refits {
-            let inverse = match starts.get(attempt) {
-                Some(&(side, past)) => {
-                    per_extreme * if side < 0.0 { low - past } else { high + past }
-                }
-                None => reciprocal(best_scale),
-            };
-            let (mut xl, mut ll) = (zero, splat(simd, NEGLIGIBLE));
-            for (x, weight) in values.iter().zip(weights) {
-                let level = levels.nearest(*x, inverse, zero).1;
-                let weighted = level * *weight;
-                (xl, ll) = (weighted.mul_add_precise(*x, xl), weighted.mul_add_precise(level, ll));
-            }
-            let scale = xl / ll;
-            // The weighted squared error is Σwx² minus this.
-            let gain = scale * xl;
-            best_scale = gain.simd_gt(best_gain).select(scale, best_scale);
-            best_gain = best_gain.max(gain);
+        let mut search = Scales { levels, values, weights, scale: zero, gain: zero };
+        let inverse = |(side, past): (f32, f32)| if side < 0.0 { low - past } else { high + past };
+        let (pairs, rest) = starts.as_chunks();
+        for &[first, second] in pairs {
+            search.try_all([per_extreme * inverse(first), per_extreme * inverse(second)]);
         }
+        for attempt in 0..rest.len() + refits {
+            search.try_all([match rest.get(attempt) {
+                Some(&start) => per_extreme * inverse(start),
+                None => reciprocal(search.scale),
+            }]);
+        }
+        let mut scale = search.scale;
         if (low, high) == (-8.0, 7.0) {
-            best_scale = trained_scale(levels, values, extreme, per_extreme, best_scale);
+            scale = trained_scale(levels, values, extreme, per_extreme, scale);
         }
-        Fit { grid: Grid { scale: best_scale, offset: zero }, mean_level: zero }
+        Fit { grid: Grid { scale, offset: zero }, mean_level: zero }
     })
+}
+
+/// The search for a scale, with the best so far.
+struct Scales<'a, S: Simd, L> {
+    levels: L,
+    values: &'a [F32s<S>],
+    weights: &'a [f32],
+    scale: F32s<S>,
+    /// The weighted squared error is Σwx² minus this.
+    gain: F32s<S>,
+}
+
+impl<S: Simd, L: Levels> Scales<'_, S, L> {
+    /// One trial's sums would wait for each other, so several run side by side.
+    #[inline(always)]
+    fn try_all<const N: usize>(&mut self, inverses: [F32s<S>; N]) {
+        let zero = splat(self.scale.simd, 0.0);
+        let (mut xl, mut ll) = ([zero; N], [zero + NEGLIGIBLE; N]);
+        for (x, weight) in self.values.iter().zip(self.weights) {
+            for at in 0..N {
+                let level = self.levels.nearest(*x, inverses[at], zero).1;
+                let weighted = level * *weight;
+                xl[at] = weighted.mul_add_precise(*x, xl[at]);
+                ll[at] = weighted.mul_add_precise(level, ll[at]);
+            }
+        }
+        for at in 0..N {
+            let scale = xl[at] / ll[at];
+            let gain = scale * xl[at];
+            self.scale = gain.simd_gt(self.gain).select(scale, self.scale);
+            self.gain = self.gain.max(gain);
+        }
+    }
 }
 
 /// Quantization-aware training leaves weights on a 4-bit grid, which the starts may miss because a
@@ -127,47 +158,26 @@ pub(super) fn scale_and_offset<S: Simd>(
 
         // Every fitted grid has the weighted mean at the weighted mean level.
         let mean_share = (mean - least) * per_range;
-        let mut best = Best {
+        let best = Best {
             scale: (greatest - least) * (1.0 / top),
             gain: zero,
             mean_level: mean_share * top,
             spread: zero,
         };
-        for attempt in 0..starts.len() + refits {
-            let (inverse, mean_level) = match starts.get(attempt) {
-                Some(&(below, above)) => {
-                    (per_range * (top + below + above), mean_share * (top + below + above) - below)
-                }
-                None => (reciprocal(best.scale), best.mean_level),
-            };
-            // Levels are centred near their mean, or one important column would cost the sums their
-            // precision.
-            let origin = mean_level + ROUNDER - ROUNDER;
-            let shift = mean_level - origin - mean * inverse;
-            let (low, high) = (-origin + ROUNDER, -origin + (top + ROUNDER));
-            let (mut l, mut ll, mut xl) = (zero, splat(simd, NEGLIGIBLE), zero);
-            for (x, weight) in values.iter().zip(weights) {
-                let level = clamp_rounded(x.mul_add_precise(inverse, shift) + ROUNDER, low, high);
-                let weighted = level * *weight;
-                (l, ll, xl) = (
-                    l + weighted,
-                    weighted.mul_add_precise(level, ll),
-                    weighted.mul_add_precise(*x, xl),
-                );
-            }
-            // The floor keeps a block of one level from fitting a scale to rounding noise.
-            let spread = (ll - l * l * per_total).max(ll * 1e-3);
-            let covariance = (xl - l * mean).max(zero);
-            let scale = covariance / spread;
-            let gain = scale * covariance;
-            let better = gain.simd_gt(best.gain);
-            best = Best {
-                scale: better.select(scale, best.scale),
-                gain: best.gain.max(gain),
-                mean_level: better.select(l * per_total + origin, best.mean_level),
-                spread: better.select(spread, best.spread),
-            };
+        let mut search = Grids { values, weights, top, per_total, mean, best };
+        let side_by_side = if has_many_registers(simd) { starts.len() } else { 0 };
+        let (pairs, _) = starts[..side_by_side].as_chunks();
+        let shares = (per_range, mean_share);
+        for &[first, second] in pairs {
+            search.try_all([start(first, top, shares), start(second, top, shares)]);
         }
+        for attempt in 2 * pairs.len()..starts.len() + refits {
+            search.try_all([match starts.get(attempt) {
+                Some(&margins) => start(margins, top, shares),
+                None => (reciprocal(search.best.scale), search.best.mean_level),
+            }]);
+        }
+        let best = search.best;
         let offset = mean - best.scale * best.mean_level;
         if !levels.negative_offset || !offset.simd_gt(zero).any_true() {
             return Fit { grid: Grid { scale: best.scale, offset }, mean_level: best.mean_level };
@@ -178,6 +188,70 @@ pub(super) fn scale_and_offset<S: Simd>(
         let scale = best.scale + excess * best.mean_level * reciprocal(mean_square);
         Fit { grid: Grid { scale, offset: offset - excess }, mean_level: best.mean_level }
     })
+}
+
+/// The inverse of a start's scale, and its level at the mean. `mean_share` places that in the range.
+#[inline(always)]
+fn start<S: Simd>(
+    (below, above): (f32, f32),
+    top: f32,
+    (per_range, mean_share): (F32s<S>, F32s<S>),
+) -> (F32s<S>, F32s<S>) {
+    (per_range * (top + below + above), mean_share * (top + below + above) - below)
+}
+
+/// The search for a scale and an offset.
+struct Grids<'a, S: Simd> {
+    values: &'a [F32s<S>],
+    weights: &'a [f32],
+    /// The highest level.
+    top: f32,
+    /// 1 over the sum of the weights, and the values' weighted mean.
+    per_total: f32,
+    mean: F32s<S>,
+    best: Best<S>,
+}
+
+impl<S: Simd> Grids<'_, S> {
+    /// Each trial is the inverse of a scale, and the level at the mean.
+    #[inline(always)]
+    fn try_all<const N: usize>(&mut self, trials: [(F32s<S>, F32s<S>); N]) {
+        let Self { top, per_total, mean, .. } = *self;
+        let zero = splat(mean.simd, 0.0);
+        let [mut origins, mut shifts, mut lows, mut highs] = [[zero; N]; 4];
+        for (at, (inverse, mean_level)) in trials.into_iter().enumerate() {
+            // Levels are centred near their mean, or one important column would cost the sums their
+            // precision.
+            origins[at] = mean_level + ROUNDER - ROUNDER;
+            shifts[at] = mean_level - origins[at] - mean * inverse;
+            (lows[at], highs[at]) = (-origins[at] + ROUNDER, -origins[at] + (top + ROUNDER));
+        }
+        let (mut l, mut ll, mut xl) = ([zero; N], [zero + NEGLIGIBLE; N], [zero; N]);
+        for (x, weight) in self.values.iter().zip(self.weights) {
+            for at in 0..N {
+                let rounded = x.mul_add_precise(trials[at].0, shifts[at]) + ROUNDER;
+                let level = clamp_bits(rounded, lows[at], highs[at]) - ROUNDER;
+                let weighted = level * *weight;
+                l[at] += weighted;
+                ll[at] = weighted.mul_add_precise(level, ll[at]);
+                xl[at] = weighted.mul_add_precise(*x, xl[at]);
+            }
+        }
+        for at in 0..N {
+            // The floor keeps a block of one level from fitting a scale to rounding noise.
+            let spread = (ll[at] - l[at] * l[at] * per_total).max(ll[at] * 1e-3);
+            let covariance = (xl[at] - l[at] * mean).max(zero);
+            let scale = covariance / spread;
+            let (gain, best) = (scale * covariance, &self.best);
+            let better = gain.simd_gt(best.gain);
+            self.best = Best {
+                scale: better.select(scale, best.scale),
+                gain: best.gain.max(gain),
+                mean_level: better.select(l[at] * per_total + origins[at], best.mean_level),
+                spread: better.select(spread, best.spread),
+            };
+        }
+    }
 }
 
 struct Best<S: Simd> {

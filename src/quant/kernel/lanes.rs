@@ -1,10 +1,10 @@
 //! Small lane-wise operations that every kernel needs.
 
+use fearless_simd::i32x16;
 use fearless_simd::prelude::*;
-use fearless_simd::{f32x4, i32x16};
 
 pub(super) use crate::numeric::functions::ROUNDER;
-use crate::numeric::simd::{F32s, LANES, U32s};
+use crate::numeric::simd::{F32s, U32s};
 
 pub(crate) const LARGEST_HALF: f32 = 65504.0;
 
@@ -22,16 +22,15 @@ pub(crate) fn reciprocal<S: Simd>(x: F32s<S>) -> F32s<S> {
 /// The integer in `low..=high` nearest to x.
 #[inline(always)]
 pub(crate) fn nearest_integer<S: Simd>(x: F32s<S>, low: f32, high: f32) -> F32s<S> {
-    clamp_rounded(x + ROUNDER, splat(x.simd, low + ROUNDER), splat(x.simd, high + ROUNDER))
+    clamp_bits(x + ROUNDER, splat(x.simd, low + ROUNDER), splat(x.simd, high + ROUNDER)) - ROUNDER
 }
 
-/// Clamps a value and subtracts [`ROUNDER`], which the value and the bounds include. Comparing the
-/// bits as integers leaves the floating-point units free.
+/// Clamps to positive bounds. Comparing the bits as integers leaves the floating-point units free.
 #[inline(always)]
-pub(super) fn clamp_rounded<S: Simd>(x: F32s<S>, low: F32s<S>, high: F32s<S>) -> F32s<S> {
+pub(super) fn clamp_bits<S: Simd>(x: F32s<S>, low: F32s<S>, high: F32s<S>) -> F32s<S> {
     let clamped =
         x.bitcast::<i32x16<S>>().max(low.bitcast::<i32x16<S>>()).min(high.bitcast::<i32x16<S>>());
-    clamped.bitcast::<F32s<S>>() - ROUNDER
+    clamped.bitcast()
 }
 
 /// The low 16 bits of a whole number, in two's complement.
@@ -60,48 +59,13 @@ pub(crate) fn half_bits<S: Simd>(x: F32s<S>) -> U32s<S> {
         | (x.to_bits() >> 16 & 0x8000)
 }
 
-/// Fills `columns` with the columns from `first` on of up to 16 rows. Missing rows are zero.
-#[inline(always)]
-pub(super) fn transpose<S: Simd>(
-    simd: S,
-    rows: &[f32],
-    width: usize,
-    first: usize,
-    columns: &mut [F32s<S>],
-) {
-    let count = columns.len();
-    if rows.len() < LANES * width || !count.is_multiple_of(4) {
-        columns.fill(splat(simd, 0.0));
-        for (lane, row) in rows.chunks_exact(width).enumerate() {
-            for (column, value) in columns.iter_mut().zip(&row[first..]) {
-                column.as_mut_array()[lane] = *value;
-            }
-        }
-        return;
-    }
-    for lane in (0..LANES).step_by(4) {
-        let quads = |row: usize| rows[(lane + row) * width + first..][..count].as_chunks::<4>().0;
-        let sources = quads(0).iter().zip(quads(1)).zip(quads(2).iter().zip(quads(3)));
-        for (columns, ((a, b), (c, d))) in columns.as_chunks_mut::<4>().0.iter_mut().zip(sources) {
-            let (ac_low, ac_high) =
-                f32x4::load_array_ref(simd, a).interleave(f32x4::load_array_ref(simd, c));
-            let (bd_low, bd_high) =
-                f32x4::load_array_ref(simd, b).interleave(f32x4::load_array_ref(simd, d));
-            let ((p, q), (r, s)) = (ac_low.interleave(bd_low), ac_high.interleave(bd_high));
-            for (column, quad) in columns.iter_mut().zip(&[p, q, r, s]) {
-                quad.store_slice(&mut column.as_mut_array()[lane..lane + 4]);
-            }
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use half::f16;
 
     use super::*;
     use crate::numeric::random::Random;
-    use crate::numeric::simd::{dispatch, same_at_every_level};
+    use crate::numeric::simd::{LANES, dispatch, same_at_every_level};
 
     #[test]
     fn halves_round_like_the_half_crate() {

@@ -4,8 +4,8 @@ use fearless_simd::prelude::*;
 use fearless_simd::{i32x16, u8x16, u8x64};
 
 use super::fit::Fit;
-use super::lanes::{ROUNDER, clamp_rounded};
-use super::{Bias, Cursor, fit, nearest_integer, reciprocal, splat, starts, to_code};
+use super::lanes::{ROUNDER, clamp_bits};
+use super::{Bias, Cursor, fit, reciprocal, splat, starts};
 use crate::numeric::simd::{F32s, U32s, vectorize};
 
 /// A sub-block's scale and offset, called its grid. A value is level · scale + offset.
@@ -122,10 +122,11 @@ impl Levels for Signed {
     #[inline(always)]
     fn nearest<S: Simd>(self, x: F32s<S>, inverse: F32s<S>, _: F32s<S>) -> (U32s<S>, F32s<S>) {
         let (low, high) = self.ends();
-        let rounded = x.mul_add_precise(inverse, ROUNDER);
-        let level =
-            clamp_rounded(rounded, splat(x.simd, low + ROUNDER), splat(x.simd, high + ROUNDER));
-        (to_code(level + (high + 1.0)), level)
+        // With this for level 0, the sum's low bits are the code.
+        let zero = ROUNDER + (high + 1.0);
+        let ends = (splat(x.simd, zero + low), splat(x.simd, zero + high));
+        let sum = clamp_bits(x.mul_add_precise(inverse, zero), ends.0, ends.1);
+        (sum.to_bits() & 0xffff, sum - zero)
     }
 
     #[inline(always)]
@@ -166,8 +167,9 @@ impl Levels for FromZero {
 
     #[inline(always)]
     fn nearest<S: Simd>(self, x: F32s<S>, inverse: F32s<S>, shift: F32s<S>) -> (U32s<S>, F32s<S>) {
-        let level = nearest_integer(x.mul_add_precise(inverse, shift), 0.0, self.ends().1);
-        (to_code(level), level)
+        let ends = (splat(x.simd, ROUNDER), splat(x.simd, ROUNDER + self.ends().1));
+        let sum = clamp_bits(x.mul_add_precise(inverse, shift) + ROUNDER, ends.0, ends.1);
+        (sum.to_bits() & 0xffff, sum - ROUNDER)
     }
 
     #[inline(always)]

@@ -58,15 +58,19 @@ pub(crate) fn encode(
     request: Request<'_>,
     bytes: &mut [u8],
 ) -> Result<(), Overflow> {
-    all_below(request.values, kernel.limit())?;
-    if !bytes.is_empty() {
-        dispatch!(simd => encode_rows(simd, kernel, request, bytes));
+    match bytes.is_empty() {
+        true => Ok(()),
+        false => dispatch!(simd => encode_rows(simd, kernel, request, bytes)),
     }
-    Ok(())
 }
 
 #[inline(always)]
-fn encode_rows<S: Simd>(simd: S, kernel: &impl Kernel, request: Request<'_>, bytes: &mut [u8]) {
+fn encode_rows<S: Simd>(
+    simd: S,
+    kernel: &impl Kernel,
+    request: Request<'_>,
+    bytes: &mut [u8],
+) -> Result<(), Overflow> {
     let kind = kernel.kind();
     let row_bytes = kind.bytes(request.width);
     let mut cursor = Cursor::new(simd, request.width, request.weights, kind.block(), kernel.step());
@@ -74,6 +78,8 @@ fn encode_rows<S: Simd>(simd: S, kernel: &impl Kernel, request: Request<'_>, byt
     for (rows, bytes) in
         request.values.chunks(LANES * request.width).zip(bytes.chunks_mut(LANES * row_bytes))
     {
+        // The check brings these rows into the cache. The whole request gives the place of a fault.
+        all_below(rows, kernel.limit()).or_else(|_| all_below(request.values, kernel.limit()))?;
         for block in 0..request.width / kind.block() {
             cursor.reach(rows, block * kind.block());
             kernel.block(simd, &mut cursor, request.effort, &mut packed);
@@ -85,4 +91,5 @@ fn encode_rows<S: Simd>(simd: S, kernel: &impl Kernel, request: Request<'_>, byt
             );
         }
     }
+    Ok(())
 }

@@ -1,10 +1,10 @@
-//! One epoch of Adam over the deltas, and the check on the held-out chunks.
+//! One epoch of Adam over the deltas, and the choice of how far to follow it, on the held-out chunks.
 
 use std::sync::Arc;
 
+use super::Lesson;
 use super::knob::{Kind, Knob};
 use super::loss::Comparison;
-use super::{Lesson, Tuned};
 use crate::autograd::{Matmul, Record};
 use crate::error::Result;
 use crate::flow::{Carry, TaskContext};
@@ -19,6 +19,10 @@ pub(super) const BATCH: usize = 2;
 /// rounding error.
 const RATE: f64 = 0.04;
 
+/// The shares of the deltas that are tried, while the divergence keeps falling. Part of each step is
+/// noise, whose cost falls with the square of the share.
+const SHARES: [f32; 4] = [1.0, 0.6, 0.35, 0.2];
+
 /// Adam's β₁ and β₂.
 const DECAYS: [f32; 2] = [0.8, 0.99];
 
@@ -26,6 +30,14 @@ pub(super) struct Descent {
     pub model: Model,
     pub knobs: Vec<Knob>,
     pub lesson: Lesson,
+}
+
+/// The mean KL divergence on the held-out chunks, without the deltas and with the best share of them.
+#[derive(Clone, Copy, Default, serde::Serialize, serde::Deserialize)]
+struct Tuned {
+    before: f64,
+    after: f64,
+    share: f32,
 }
 
 /// Sums the gradient at the deltas of each matrix.
@@ -53,7 +65,7 @@ impl Hook for Slopes<'_> {
 impl Descent {
     /// The parts are the steps, and then the check. They pass on a matrix for each knob, whose rows
     /// are the deltas and Adam's two moments.
-    pub fn run(&self, context: &TaskContext<'_>) -> Result<Tuned> {
+    pub fn run(&self, context: &TaskContext<'_>) -> Result<()> {
         let steps = Vec::from_iter(self.lesson.fitted.chunks(BATCH));
         let start = || {
             let zeros = |knob: &Knob| Matrix::zeros(3, knob.count().max(1));
@@ -61,13 +73,10 @@ impl Descent {
         };
         let rates = self.rates();
         let carry = context.in_parts(steps.len() + 1, start, |step, carry, progress| {
-            let student = self.student(&carry.matrices)?;
             let Some(chunks) = steps.get(step) else {
-                let before = self.held_out(&self.student(&start()?.matrices)?, progress)?;
-                carry.value = Tuned { before, after: self.held_out(&student, progress)? };
-                return Ok(());
+                return self.choose_share(&carry.matrices, progress).map(|it| carry.value = it);
             };
-            let slopes = self.slopes(&student, chunks, progress)?;
+            let slopes = self.slopes(&self.student(&carry.matrices, 1.0)?, chunks, progress)?;
             let pace =
                 ((step + 1) as f32 / 2.0).min(1.0) * (1.0 - step as f32 / steps.len() as f32);
             for ((state, slopes), rate) in carry.matrices.iter_mut().zip(slopes).zip(&rates) {
@@ -75,17 +84,29 @@ impl Descent {
             }
             Ok(())
         })?;
-        let Tuned { before, after } = carry.value;
+        let Tuned { before, after, share } = carry.value;
         (context.note)(&match after < before {
             true => format!("tuning took the held-out divergence from {before:.5} to {after:.5}"),
             false => format!("tuning is not kept: the held-out divergence stays at {before:.5}"),
         });
         for (knob, state) in self.knobs.iter().zip(carry.matrices).filter(|it| it.0.count() > 0) {
-            let kept = if after < before { state } else { Matrix::zeros(1, knob.count()) };
-            context.write_floats(&knob.index.to_string(), [kept.row(0)])?;
+            context.write_floats(&knob.index.to_string(), [&deltas(&state, share)[..]])?;
         }
-        // JSON holds no NaN.
-        Ok(Tuned { before, after: after.min(before) })
+        Ok(())
+    }
+
+    fn choose_share(&self, states: &[Matrix], progress: Progress<'_>) -> Result<Tuned> {
+        let divergence = |share| self.held_out(&self.student(states, share)?, progress);
+        let before = divergence(0.0)?;
+        let mut best = Tuned { before, after: before, share: 0.0 };
+        for share in SHARES {
+            match divergence(share)? {
+                after if after < best.after => best = Tuned { before, after, share },
+                _ if best.share > 0.0 => break,
+                _ => {}
+            }
+        }
+        Ok(best)
     }
 
     /// A norm has the rate of all blocks together.
@@ -100,10 +121,10 @@ impl Descent {
         self.knobs.iter().map(|it| if has_blocks(&it) { rate(&[it]) } else { usual }).collect()
     }
 
-    fn student(&self, states: &[Matrix]) -> Result<Network> {
+    fn student(&self, states: &[Matrix], share: f32) -> Result<Network> {
         let mut model = self.model.clone();
         for (knob, state) in self.knobs.iter().zip(states) {
-            model.tensors[knob.index].node = knob.node_at(Arc::from(state.row(0)));
+            model.tensors[knob.index].node = knob.node_at(deltas(state, share));
         }
         Network::of(&model, self.lesson.teacher().context)
     }
@@ -154,6 +175,11 @@ impl Descent {
         }
         Ok(slopes.sums)
     }
+}
+
+/// A share of 0 also undoes a descent that is no longer finite.
+fn deltas(state: &Matrix, share: f32) -> Arc<[f32]> {
+    state.row(0).iter().map(|delta| if share > 0.0 { share * delta } else { 0.0 }).collect()
 }
 
 fn adam(state: &mut Matrix, slopes: &[f32], step: usize, rate: f32) {

@@ -10,7 +10,7 @@ use crate::autograd::Matmul;
 use crate::error::Result;
 use crate::flow::{Extent, Node, Read, Tile};
 use crate::numeric::functions::dot;
-use crate::numeric::matrix::{Matrix, View};
+use crate::numeric::matrix::Matrix;
 use crate::numeric::simd::dispatch;
 use crate::numeric::vectors::Vectors;
 use crate::quant::{Encoding, GgmlType};
@@ -80,13 +80,13 @@ impl Knob {
             return Ok(());
         };
         let (width, places) = (matmul.input.width, kind.scale_places().len());
-        let by_channel = |matrix: View<'_>| Vectors::of(matrix.transposed().view());
-        let (inputs, first) = (by_channel(matmul.input.view()), matmul.matrix * gradient.width);
+        let (inputs, first) =
+            (Vectors::of_columns(matmul.input.view()), matmul.matrix * gradient.width);
         let own = &mut total[self.deltas_of(&(first..first + gradient.width))];
         own.par_chunks_mut(BAND * self.per_row).enumerate().try_for_each(|(band, total)| {
             let rows = band * BAND..band * BAND + total.len() / self.per_row;
             let mut at_weights = Matrix::zeros(rows.len(), width);
-            let outputs = by_channel(gradient.view().columns(rows.clone()));
+            let outputs = Vectors::of_columns(gradient.view().columns(rows.clone()));
             outputs.add_dots(&inputs, &mut at_weights.values, width);
             let bytes = stored.read(self.bytes_of(&(first + rows.start..first + rows.end)))?;
             let mut part = vec![0.0; at_weights.values.len()];

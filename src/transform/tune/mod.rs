@@ -21,13 +21,6 @@ use crate::model::Model;
 use crate::quant::Encoding;
 use crate::runner::Network;
 
-/// The mean KL divergence on the held-out chunks. Tuning is kept only if it falls.
-#[derive(Clone, Copy, Default, serde::Serialize, serde::Deserialize)]
-struct Tuned {
-    before: f64,
-    after: f64,
-}
-
 /// Why the model cannot be tuned, if it cannot.
 pub(crate) fn obstacle(model: &Model) -> Option<Fault> {
     let Some(calibration) = Calibration::of(model) else {
@@ -111,7 +104,7 @@ fn spec(network: &Network, knobs: &[Knob], lesson: &Lesson, name: &str) -> TaskS
 
 struct Final {
     knob: Knob,
-    task: Measurement<Tuned>,
+    task: Measurement<()>,
 }
 
 impl Map for Final {

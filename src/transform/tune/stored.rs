@@ -4,12 +4,12 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::calibrate::Measured;
-use crate::error::Result;
+use crate::error::{Fault, Result};
 use crate::flow::{Fact, Job, Measurement, Memory, Node, TaskContext, TaskSpec};
 use crate::model::{Model, Tensor};
 use crate::numeric::matrix::stretches;
 use crate::quant::Encoding;
-use crate::runner::{in_order, within};
+use crate::runner::in_order;
 
 /// About so many values are rounded by one thread at a time.
 const TILE_VALUES: usize = 1 << 20;
@@ -42,8 +42,7 @@ fn is_rounded(tensor: &Tensor) -> bool {
 pub(super) fn store(model: &Model, name: &str) -> Vec<Option<Stored>> {
     let mut windows = indexmap::IndexMap::<usize, Vec<(usize, Tensor)>>::new();
     for (index, tensor) in model.tensors.iter().enumerate().filter(|it| is_rounded(it.1)) {
-        let window = Measured::of(tensor).map_or(0, |it| it.window);
-        windows.entry(window).or_default().push((index, tensor.clone()));
+        windows.entry(Measured::window_of(tensor)).or_default().push((index, tensor.clone()));
     }
     let mut all = vec![None; model.tensors.len()];
     for tensors in windows.into_values().map(Arc::new) {
@@ -79,18 +78,28 @@ fn tile_rows(node: &Node) -> usize {
     (TILE_VALUES / width).clamp(1, node.shape().rows() / 8 + 1).next_multiple_of(multiple)
 }
 
+/// The threads share the tiles of all tensors, since one with feedback between rows has only a few.
 fn round(tensors: &[(usize, Tensor)], context: &TaskContext<'_>) -> Result<()> {
-    for (done, (index, Tensor { name, node, .. })) in tensors.iter().enumerate() {
-        let mut file = context.create(&index.to_string())?;
-        let mut tiles = Vec::from_iter(stretches(0..node.shape().rows(), tile_rows(node)));
-        // A tile has a multiple of 16 rows, so only the last is padded to whole floats.
-        let append = |_, bytes: Result<Vec<u8>>| {
-            let bytes = bytes.map_err(|fault| fault.about(format_args!("tensor `{name}`")))?;
-            file.append(&bytemuck::pod_collect_to_vec(&bytes))
-        };
-        let progress = within(context.progress, done, tensors.len());
-        in_order(&mut tiles, &progress, |_, rows| node.encoded_rows(rows.clone()), append)?;
-        file.finish()?;
+    let mut tiles = Vec::new();
+    for (index, tensor) in tensors {
+        let all = stretches(0..tensor.shape().rows(), tile_rows(&tensor.node));
+        tiles.extend(all.map(|rows| (*index, tensor, rows)));
     }
-    Ok(())
+    let mut open = None;
+    let append = |_, (index, is_last, bytes): (usize, bool, Result<Vec<u8>>)| {
+        let mut file = open.take().map_or_else(|| context.create(&index.to_string()), Ok)?;
+        // A tile has a multiple of 16 rows, so only the last is padded to whole floats.
+        file.append(&bytemuck::pod_collect_to_vec(&bytes?))?;
+        if is_last {
+            return file.finish();
+        }
+        open = Some(file);
+        Ok(())
+    };
+    let work = |_, (index, tensor, rows): &mut (usize, &Tensor, Range<usize>)| {
+        let about = |fault: Fault| fault.about(format_args!("tensor `{}`", tensor.name));
+        let bytes = tensor.node.encoded_rows(rows.clone()).map_err(about);
+        (*index, rows.end == tensor.shape().rows(), bytes)
+    };
+    in_order(&mut tiles, context.progress, work, append)
 }
