@@ -141,7 +141,7 @@ def measure(command: list[str], cache: Path) -> tuple[dict[str, Phase], int, int
     with log.open("w") as file:
         process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=file)
     phases: dict[str, Phase] = defaultdict(Phase)
-    scratch, clock, used = 0, time.perf_counter(), 0.0
+    memory, scratch, clock, used = 0, 0, time.perf_counter(), 0.0
     while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
         phase = phases[["planning", *re.findall(r"(?m)^(.*): \d+% of the run", log.read_text())][-1]]
         time.sleep(0.2)
@@ -150,10 +150,13 @@ def measure(command: list[str], cache: Path) -> tuple[dict[str, Phase], int, int
         phase.seconds += now - clock
         phase.processor_seconds += busy - used
         phase.memory = max(phase.memory, int(fields[21]) * os.sysconf("SC_PAGE_SIZE"))
+        # The child's ru_maxrss would count this process too, from before the exec.
+        peaks = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
+        memory = max([memory, *(1024 * int(it) for it in peaks)])
         scratch, clock, used = max(scratch, bytes_under(cache)), now, busy
     if ended[1]:
         raise SystemExit(log.read_text()[-2000:])
-    return phases, ended[2].ru_maxrss * 1024, scratch
+    return phases, memory, scratch
 
 
 def main() -> None:
