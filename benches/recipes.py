@@ -15,12 +15,14 @@ weighted = { kind = "imatrix-weight", input = "model", file = "${imatrix}" }
 quantized = { kind = "quantize", input = "weighted", preset = "${type}" }
 release = { kind = "encode", input = "quantized", format = "gguf", path = "${name}.gguf" }
 """
+LADDER = ["Q2_K", "Q3_K_S", "Q3_K_M", "IQ4_XS", "Q4_K_S", "Q4_K_M", "Q5_K_S", "Q5_K_M", "Q6_K", "Q8_0"]
 TUNED_KEY = {"any-runtime": "strength", "hadamard-runtime": "block_size", "hadamard-equalized": "block_size"}
 
 
 @dataclass(frozen=True)
 class Job:
-    """`Q4_K_M` is that preset. `any-runtime:Q4_K` is that recipe of `pipelines/` at that type, beside
+    """`Q4_K_M` is that preset, and `ladder` is ten presets in one run beside llama-quantize's Q4_K_M alone.
+    `any-runtime:Q4_K` is that recipe of `pipelines/` at that type, beside
     llama-quantize at the same types. A third part sets the equalizing strength, as in `any-runtime:Q2_K:0.15`,
     or the rotation's block size, as in `hadamard-runtime:Q4_K:256`.
     `sized:Q4_K_M:any` is that stage of `pipelines/sized.toml`, in the bytes of llama-quantize's preset, and
@@ -38,6 +40,8 @@ class Job:
 
     @property
     def their_arguments(self) -> tuple[str, ...]:
+        if self.name == "ladder":
+            return ("Q4_K_M",)
         if len(self.parts) == 1 or self.calibrates:
             return (self.parts[:2][-1],)
         return ("--pure", "--token-embedding-type", "q8_0", self.parts[1])
@@ -76,6 +80,9 @@ class Job:
 
     def weighted(self, fixture: Path) -> tuple[str, dict[str, object]]:
         text, kind = PRESET_RECIPE, self.name
+        if self.name == "ladder":
+            text = text.replace('preset = "${type}"', f'for_each = {{ rung = {LADDER} }}, preset = "${{rung}}"')
+            text = text.replace("${name}.gguf", "${name}-${rung}.gguf")
         if len(self.parts) > 1:
             recipe, kind, *tuning = self.parts
             text = (peers.ROOT / f"pipelines/{recipe}.toml").read_text()

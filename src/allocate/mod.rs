@@ -21,5 +21,5 @@ pub(crate) use label::{label_of, set_file_type};
 pub(crate) use limits::Limits;
 pub(crate) use names::{Aim, PresetName, Type, TypeName};
 pub(crate) use presets::Preset;
-pub(crate) use rounding::{Rounder, round_all, tuned};
+pub(crate) use rounding::{Rounder, Roundings, round_all, tuned};
 pub(crate) use target::{Budget, Planning, SizeTarget, TargetStatus};

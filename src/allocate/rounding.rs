@@ -1,5 +1,7 @@
 //! Quantizes tiles to their tensors' types, and measures the quantization error.
 
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::ops::Range;
 
 use super::choice::{Choice, Decider};
@@ -16,6 +18,13 @@ use crate::tensor::Shape;
 use crate::transform::strength;
 use crate::transform::tune::tune;
 
+/// The rounded tensors of a plan. The presets of a ladder have many in common, and each is computed once.
+pub(crate) type Roundings = BTreeMap<Key, Rounded>;
+
+/// The input model with the effort and the tensor's name, the exact node's id, and the type.
+type Key = (String, usize, Encoding);
+type Rounded = (Node, Fact<Loss>);
+
 /// The model with each tensor in its chosen type.
 pub(crate) fn round_all(
     input: &Model,
@@ -23,6 +32,7 @@ pub(crate) fn round_all(
     limits: Option<&Limits>,
     effort: Effort,
     ancestors: &Provenance,
+    roundings: &mut Roundings,
 ) -> Model {
     let types: Vec<_> = choices.iter().map(|choice| choice.encoding).collect();
     let fingerprint = ancestors.fingerprint(&format!("{types:?}").into());
@@ -30,8 +40,14 @@ pub(crate) fn round_all(
     let mut rounders = Rounder::for_each(&model, effort, ancestors);
     let peaks = limits.iter().flat_map(|limits| Peaks::for_each(&model, choices, limits));
     rounders.iter_mut().zip(peaks).for_each(|(rounder, peaks)| rounder.peaks = peaks);
+    // A folder's peaks and a chosen strength depend on the other tensors' types.
+    let is_shared = limits.is_none() && input.open_groups.is_empty();
+    let (own, key) = (&mut Roundings::new(), ancestors.fingerprint(&format!("{effort:?}").into()));
+    let roundings = if is_shared { roundings } else { own };
     for ((tensor, choice), rounder) in model.tensors.iter_mut().zip(choices).zip(rounders) {
-        *tensor = apply(tensor, choice, rounder);
+        let known =
+            roundings.entry((format!("{key} {}", tensor.name), tensor.node.id(), choice.encoding));
+        *tensor = apply(tensor, choice, rounder, known);
         if let Some(limits) = limits.filter(|_| choice.by == Decider::Exemption) {
             tensor.node = as_stored(input, tensor, limits);
         }
@@ -65,7 +81,12 @@ fn as_stored(model: &Model, tensor: &Tensor, limits: &Limits) -> Node {
     }
 }
 
-fn apply(tensor: &Tensor, choice: &Choice<'_>, rounder: Rounder) -> Tensor {
+fn apply(
+    tensor: &Tensor,
+    choice: &Choice<'_>,
+    rounder: Rounder,
+    known: Entry<'_, Key, Rounded>,
+) -> Tensor {
     let Choice { encoding, fell_back_from, .. } = *choice;
     let (exact, reason) = (tensor.node.clone(), choice.reason.clone());
     let rows = Rows { shape: tensor.shape().clone(), importance: tensor.importance.clone() };
@@ -76,8 +97,11 @@ fn apply(tensor: &Tensor, choice: &Choice<'_>, rounder: Rounder) -> Tensor {
         let node = exact.map(encoding, CheckedCopy(rows.shape));
         return Tensor { node, rounding, reason, ..tensor.clone() };
     }
-    let node = exact.map(encoding, Round { rounder: rounder.for_type(encoding), encoding });
-    let loss = Fact::fold(&tensor.name, vec![exact.clone(), node.clone()], rows);
+    let round = || {
+        let node = exact.map(encoding, Round { rounder: rounder.for_type(encoding), encoding });
+        (node.clone(), Fact::fold(&tensor.name, vec![exact.clone(), node], rows))
+    };
+    let (node, loss) = known.or_insert_with(round).clone();
     let rounding = Some(Rounding { exact, loss, fell_back_from });
     Tensor { node, rounding, reason, ..tensor.clone() }
 }

@@ -40,7 +40,9 @@ fn quantize(tensor: Tensor, kind: GgmlType) -> Tensor {
     let policy = Policy { rules: Vec::new(), basis: Basis::Type(Some(Encoding::Ggml(kind))) };
     let model = Model { tensors: vec![tensor], ..Model::default() };
     let choices = policy.choose(&model, None);
-    round_all(&model, &choices, None, Effort::Default, &Default::default()).tensors.remove(0)
+    round_all(&model, &choices, None, Effort::Default, &Default::default(), &mut Default::default())
+        .tensors
+        .remove(0)
 }
 
 fn bytes(tensor: &Tensor, rows: std::ops::Range<usize>) -> Result<Vec<u8>> {

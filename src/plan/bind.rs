@@ -9,7 +9,7 @@ use super::{
     Artifact, Plan, PlannedStage, ReleaseFiles, Setup, Source, listing, only, paths, warnings,
     with_needs,
 };
-use crate::allocate::TargetStatus;
+use crate::allocate::{Roundings, TargetStatus};
 use crate::error::{Fault, Result};
 use crate::flow::{Given, Provenance, Step};
 use crate::model::Model;
@@ -36,6 +36,7 @@ struct Binding<'a> {
     /// By instance, as in [`Binder::downstream`].
     downstream: Vec<Option<Loader>>,
     ladders: Ladders,
+    roundings: Roundings,
     towers: Towers,
     /// By instance. Absent where it failed, follows a failure or is left out.
     bound: Vec<Option<Bound>>,
@@ -80,6 +81,7 @@ pub(super) fn bind(
         overheads,
         downstream: downstream(graph.instances()),
         ladders: Ladders::default(),
+        roundings: Roundings::new(),
         towers: Towers::default(),
         bound: Vec::new(),
         warnings: Vec::new(),
@@ -119,6 +121,7 @@ impl<'a> Binding<'a> {
             baseline: (&baseline.model, &baseline.provenance),
             overhead: self.overheads.get(&label).copied(),
             ladders: &mut self.ladders,
+            roundings: &mut self.roundings,
             towers: &mut self.towers,
             texts: &self.setup.texts,
             aim: None,

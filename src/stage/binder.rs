@@ -7,7 +7,7 @@ use std::sync::Arc;
 use sha2::{Digest, Sha256};
 
 use super::{Texts, Towers};
-use crate::allocate::TargetStatus;
+use crate::allocate::{Roundings, TargetStatus};
 use crate::error::{Fault, Result};
 use crate::flow::{Division, Job, Output, Provenance};
 use crate::format::InputFile;
@@ -46,6 +46,7 @@ pub(crate) struct Binder<'a> {
     pub is_mixed: bool,
     pub catalogue: &'a Catalogue,
     pub ladders: &'a mut Ladders,
+    pub roundings: &'a mut Roundings,
     pub texts: &'a Texts,
     pub towers: &'a mut Towers,
     /// The stages that made the input model.

@@ -96,8 +96,14 @@ impl Stage for Quantize {
         binder.warnings.extend(diagnostics::warnings(&choices, preset, self.fallback));
         binder.faults.extend(limits.iter().flat_map(|it| it.faults(&choices)));
         binder.warnings.extend(limits.and_then(|it| it.warning(&choices)));
-        let mut model =
-            allocate::round_all(input, &choices, limits, self.effort, &binder.ancestors);
+        let mut model = allocate::round_all(
+            input,
+            &choices,
+            limits,
+            self.effort,
+            &binder.ancestors,
+            binder.roundings,
+        );
         allocate::set_file_type(&mut model.metadata, &choices, file_type);
         let for_folder = limits.map(|_| fault!("only the types of GGUF are tuned"));
         match (self.tune, for_folder.or_else(|| tune::obstacle(&model))) {

@@ -54,6 +54,28 @@ fn the_plan_gives_each_file_and_tensor_as_it_will_be_and_writes_nothing() {
 }
 
 #[test]
+fn rungs_share_a_tensor_only_where_they_round_it_alike() {
+    let project = ladder_project();
+    let [alike, unlike] = ["'default'", "'fast'"].map(|effort| {
+        project.recipe(format!(
+            "version = 1
+            [stages]
+            model = {{ kind = 'load', source = 'model.gguf' }}
+            a = {{ kind = 'quantize', input = 'model', type = 'Q4_K' }}
+            b = {{ kind = 'quantize', input = 'model', type = 'Q4_K', effort = {effort} }}
+            first = {{ kind = 'encode', input = 'a', format = 'gguf', path = 'a.gguf' }}
+            second = {{ kind = 'encode', input = 'b', format = 'gguf', path = 'b.gguf' }}"
+        ));
+        let seconds = project.plan(&["--json"]).succeeds().json()["seconds"].as_f64().unwrap();
+        project.run(&[]).succeeds();
+        let data = |path| Vec::from_iter(project.gguf(path).tensors.into_iter().map(|it| it.data));
+        (seconds, data("dist/a.gguf") == data("dist/b.gguf"))
+    });
+    assert!(alike.1 && !unlike.1);
+    assert!(alike.0 < unlike.0, "{} against {}", alike.0, unlike.0);
+}
+
+#[test]
 fn a_rung_of_a_ladder_has_the_bytes_that_it_has_alone() {
     let project = ladder_project();
     project.run(&[]).succeeds();
