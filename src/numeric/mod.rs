@@ -3,6 +3,7 @@
 pub(crate) mod cholesky;
 pub(crate) mod functions;
 pub(crate) mod hadamard;
+mod lanes;
 pub(crate) mod matrix;
 pub(crate) mod random;
 pub(crate) mod simd;

@@ -7,9 +7,10 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use petgraph::unionfind::UnionFind;
 
 use super::Group;
-use crate::flow::{Job, Task, TaskSpec};
+use crate::flow::{Job, MOST_AT_ONCE, Task, TaskSpec};
 
-/// The memory that all workers' tiles may take. Wide rows on many cores get fewer workers.
+/// The memory that all workers' tiles may take. Wide rows on many cores get fewer workers, but no fewer
+/// than a task has: one tile with feedback between its rows can be this large.
 const TILE_BUDGET: usize = 256 << 20;
 
 /// Mapped input not yet released, headers, importance and the program itself.
@@ -171,7 +172,7 @@ impl Pass {
     /// How many threads take its tiles.
     pub fn workers(&self, capacity: Capacity) -> usize {
         let room = capacity.room() / (self.tile_bytes() + self.map_bytes());
-        (TILE_BUDGET / self.tile_bytes()).min(room).clamp(1, capacity.threads)
+        (TILE_BUDGET / self.tile_bytes()).max(MOST_AT_ONCE).min(room).clamp(1, capacity.threads)
     }
 
     /// An estimate of the resident bytes.
@@ -264,6 +265,14 @@ mod tests {
         let group = &ladder.groups[0];
         assert_eq!((group.rows_of(1), group.rows_of(group.tiles() - 1)), (240..480, 9840..10_000));
         assert_eq!(ladder.memory(on(2)), schedule([rung(15)])[0].memory(on(2)));
+    }
+
+    #[test]
+    fn tall_tiles_keep_the_threads_busy_where_the_memory_allows() {
+        let pass =
+            &schedule([job("t", &[&root(4096, 16_384).map(Encoding::F32, Mixing(1024))], &[])])[0];
+        assert_eq!([2, 16].map(|threads| pass.workers(on(threads))), [2, 16]);
+        assert_eq!(pass.workers(Capacity { threads: 16, memory: 1 << 30 }), 2);
     }
 
     #[test]

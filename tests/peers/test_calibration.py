@@ -104,3 +104,20 @@ def test_a_sized_model_beats_the_preset_and_evaluate_agrees_with_llama_cpp(run_r
     ours = divergence(expected, out / "ours.gguf", text)
     assert ours < 0.8 * divergence(expected, theirs, text)
     assert json.loads((out / "ours.json").read_text())["kld"] == pytest.approx(ours, rel=0.1)
+
+
+def test_llama_cpp_finds_what_tuning_gains(run_recipe, tmp_path):
+    checkpoints.save("llama", tmp_path / "hf")
+    rungs = "for_each = { tune = [false, true] }, tune = '${tune}'"
+    out = run_recipe(f"""version = 1
+    [stages]
+    model = {{ kind = "load", source = '{tmp_path / "hf"}' }}
+    floats = {{ kind = "encode", input = "model", format = "gguf", path = "floats.gguf" }}
+    calibrated = {{ kind = "calibrate", input = "model", chunks = 40, context = 128, gradients = false }}
+    small = {{ kind = "quantize", input = "calibrated", type = "Q4_0", {rungs} }}
+    release = {{ kind = "encode", input = "small", format = "gguf", path = "${{tune}}.gguf" }}
+    """)
+    text = Text.named(str(EVALUATION))
+    expected = list(predictions(out / "floats.gguf", text, 8))
+    plain, tuned = (divergence(expected, out / f"{tune}.gguf", text) for tune in ("false", "true"))
+    assert tuned < 0.97 * plain, (tuned, plain)

@@ -26,6 +26,7 @@ vars = { model = "" }
 model = { kind = "load", source = "${model}" }
 calibrated = { kind = "calibrate", input = "model", context = 64, chunks = 6, covariance = false }
 quantized = { kind = "quantize", input = "calibrated", target = { bpw = 5 }, types = ["Q4_K", "Q8_0"] }
+errors = { kind = "stats", input = "quantized", json = "stats.json" }
 checked = { kind = "evaluate", input = "quantized", context = 64, chunks = 4, json = "scores.json" }
 release = { kind = "encode", input = "quantized", format = "gguf", path = "m.gguf" }
 """
@@ -96,6 +97,7 @@ def test_calibration_and_evaluation_are_shared_to_the_bytes_of_a_plain_run(clust
     )
     for phase, log in [("calibrating", first), ("measuring gradients", first), ("evaluating", second)]:
         assert phase in log and phase not in assembly
+    assert "reading the tensors" not in assembly and "writing the tensors" not in assembly
     assert (tmp_path / "dist/recipe.lock").read_text() == (tmp_path / "plain/recipe.lock").read_text()
 
 

@@ -5,6 +5,13 @@ use std::ops::Add;
 /// A task works on at most this many things at once. Further threads share that work.
 pub(crate) const MOST_AT_ONCE: usize = 16;
 
+/// Returns what the pool's threads have freed to the system. Each would keep it for blocks of the same
+/// size, beside what the next step takes.
+pub(super) fn release_freed() {
+    #[cfg(feature = "mimalloc")]
+    rayon::broadcast(|_| mimalloc::collect(true));
+}
+
 /// An estimate, in bytes.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Memory {

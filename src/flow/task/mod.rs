@@ -85,7 +85,10 @@ where
     }
 
     fn run(&self, context: &TaskContext<'_>) -> Result<()> {
-        context.write_result(&(self.work)(context)?)
+        memory::release_freed();
+        context.write_result(&(self.work)(context)?)?;
+        memory::release_freed();
+        Ok(())
     }
 
     fn load(&self, cache: &Path) -> bool {

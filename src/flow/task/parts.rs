@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::TaskContext;
 use super::context::read_matrices;
+use super::memory::release_freed;
 use super::result::Record;
 use crate::error::Result;
 use crate::numeric::matrix::Matrix;
@@ -68,6 +69,7 @@ impl TaskContext<'_> {
             run(part, &mut carry, &|within| {
                 if may_stop { report(within) } else { report(within).or(Ok(())) }
             })?;
+            release_freed();
             let done = part + 1;
             if done == parts {
                 break;

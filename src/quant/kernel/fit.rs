@@ -165,6 +165,7 @@ pub(super) fn scale_and_offset<S: Simd>(
             spread: zero,
         };
         let mut search = Grids { values, weights, top, per_total, mean, best };
+        // Two trials at once take 28 vectors of 8 lanes, which only wide registers can hold.
         let side_by_side = if has_many_registers(simd) { starts.len() } else { 0 };
         let (pairs, _) = starts[..side_by_side].as_chunks();
         let shares = (per_range, mean_share);
