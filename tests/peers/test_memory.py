@@ -4,6 +4,7 @@ import json
 import struct
 import sys
 
+import checkpoints
 import peers
 
 # Measured from a small parent, because a child's peak starts at its parent's size.
@@ -31,11 +32,29 @@ def write_sparse_model(folder, rows):
     (folder / "recipe.toml").write_text(RECIPE)
 
 
+def peak_and_plan(pipe, folder):
+    plan = json.loads(peers.run(pipe, "plan", "recipe.toml", "--json", cwd=folder))
+    peak = int(peers.run(sys.executable, "-c", PEAK, pipe, "run", "recipe.toml", "--quiet", cwd=folder))
+    return peak, plan["memory"]
+
+
+def test_factoring_does_not_add_to_what_the_gradients_have_freed(pipe, tmp_path):
+    checkpoints.save("llama", tmp_path / "hf", dict(intermediate_size=6144, num_hidden_layers=1))
+    (tmp_path / "recipe.toml").write_text("""version = 1
+    [stages]
+    model = { kind = "load", source = "hf" }
+    calibrated = { kind = "calibrate", input = "model", chunks = 4, context = 1024, covariance = true }
+    quantized = { kind = "quantize", input = "calibrated", type = "Q4_0" }
+    release = { kind = "encode", input = "quantized", format = "gguf", path = "out.gguf" }
+    """)
+    peak, planned = peak_and_plan(pipe, tmp_path)
+    assert peak <= planned
+
+
 def test_one_tensor_of_512_mib_takes_no_more_memory_than_the_plan_says(pipe, tmp_path):
     write_sparse_model(tmp_path, rows=2**16)
-    plan = json.loads(peers.run(pipe, "plan", "recipe.toml", "--json", cwd=tmp_path))
-    peak = int(peers.run(sys.executable, "-c", PEAK, pipe, "run", "recipe.toml", "--quiet", cwd=tmp_path))
-    assert peak <= plan["memory"] < 512e6
+    peak, planned = peak_and_plan(pipe, tmp_path)
+    assert peak <= planned < 512e6
 
 
 def test_sizes_are_right_beyond_2_to_the_32_elements(pipe, tmp_path):
