@@ -92,7 +92,7 @@ fn outcomes(
         reads: networks.iter().flat_map(|it| it.nodes()).collect(),
         cost: networks.iter().map(|it| it.head_cost(scored)).sum(),
         phase: PHASE,
-        memory: memory(&networks[0]) + memory(&networks[1]),
+        memory: memory(&networks[0]) + memory(&networks[1]) + networks[0].held_memory(),
         disk: 256 * scored,
         ..TaskSpec::default()
     };

@@ -12,6 +12,10 @@ use crate::nn::{Kind, Module, Param};
 const PRODUCT_COST: f64 = 0.015;
 const LOADING_COST: f64 = 1.5;
 
+/// What a run holds to its end for each input channel of each matrix: its sums, its importance, and the
+/// factors of `equalize`.
+const CHANNEL_BYTES: usize = 24;
+
 /// The tokens whose logits a thread holds at once.
 pub(crate) const BAND: usize = 128;
 
@@ -103,7 +107,13 @@ impl Network {
             }
         };
         let blocks = parts.filter_map(|part| self.tower.blocks.get(part));
-        blocks.map(of_block).fold(Memory::fixed(2 * states), Memory::max)
+        blocks.map(of_block).fold(Memory::fixed(2 * states), Memory::max) + self.held_memory()
+    }
+
+    /// Of the results that stay in memory beside every later task. It counts only with many experts.
+    pub fn held_memory(&self) -> Memory {
+        let shapes = self.matrices().map(|index| self.model.tensors[index].shape());
+        Memory::fixed(shapes.map(|it| CHANNEL_BYTES * it.matrices() * it.width()).sum())
     }
 
     /// Of one slice of the head at work.
