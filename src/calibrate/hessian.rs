@@ -22,6 +22,10 @@ const STACK_NUMBERS: usize = 1 << 26;
 /// A taller matrix is a head, whose rows are tokens.
 const MOST_OUTPUTS: usize = 1 << 16;
 
+/// The weight of a chunk's first token in the Hessian of the values, as a share of the whole chunk's.
+/// Queries and keys have the same Hessian, and more would cost them.
+const SINK_SHARE: f32 = 0.125;
+
 #[derive(Clone, Copy)]
 pub(super) struct Spans {
     pub width: usize,
@@ -106,6 +110,15 @@ impl Spans {
     }
 }
 
+/// A chunk's first input, scaled to `SINK_SHARE` of the squares of all. Many heads attend to that token
+/// (Xiao et al., 2023), so an error in its values reaches every later one.
+pub(super) fn attention_sink(inputs: &Matrix) -> Matrix {
+    let (squares, mut first) = (inputs.row_squares(), inputs.gather([0]));
+    let gain = (SINK_SHARE * squares.iter().sum::<f32>() / squares[0]).sqrt();
+    first.values.iter_mut().for_each(|it| *it *= if gain.is_finite() { gain } else { 0.0 });
+    first
+}
+
 /// A covariance overfits its text. So each diagonal entry h grows by `damping` times the sum of the
 /// median entry and 0.3·h. The result is in units of that median.
 pub(super) fn damped(mut covariance: Matrix, damping: f32) -> Matrix {
@@ -124,6 +137,14 @@ pub(super) fn damped(mut covariance: Matrix, damping: f32) -> Matrix {
 mod tests {
     use super::*;
     use crate::numeric::random::Random;
+
+    #[test]
+    fn a_sink_keeps_its_direction_and_has_its_share_of_the_squares() {
+        let sink = |values: &[f32]| attention_sink(&Matrix { width: 2, values: values.into() });
+        // The squares add up to 800, of which an eighth is 100.
+        assert_eq!(sink(&[3.0, -4.0, 25.0, 10.0, 5.0, 5.0]).values, [6.0, -8.0]);
+        assert_eq!(sink(&[0.0, 0.0, 25.0, 10.0]).values, [0.0, 0.0]);
+    }
 
     #[test]
     fn sums_follow_the_definition_across_tiles_and_spans() {

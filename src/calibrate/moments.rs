@@ -7,9 +7,10 @@ use std::sync::Arc;
 
 use rayon::prelude::*;
 
-use super::hessian::Spans;
+use super::hessian::{Spans, attention_sink};
 use super::split::Uses;
 use super::windows::Window;
+use crate::arch::role::Role;
 use crate::autograd::Matmul;
 use crate::error::{Result, some_of};
 use crate::flow::{Carry, FloatFile, Measurement, TaskContext};
@@ -167,7 +168,8 @@ impl Hook for Summing<'_> {
         let squares: Vec<_> =
             matmuls.par_iter().map(|matmul| matmul.input.column_squares()).collect();
         let has_hessian = self.uses[sequence].hessian;
-        let shape = |matmul: &Matmul| self.network.model.tensors[matmul.tensor].shape();
+        let tensor = |matmul: &Matmul| &self.network.model.tensors[matmul.tensor];
+        let shape = |matmul: &Matmul| tensor(matmul).shape();
         for (matmul, squares) in matmuls.iter().zip(squares) {
             let (experts, width) = (shape(matmul).matrices(), matmul.input.width);
             let empty = || Sums {
@@ -194,7 +196,12 @@ impl Hook for Summing<'_> {
             if *sums.hessian.get_or_insert(first) == matmul.tensor {
                 let spans = Spans::of_inputs(shape(matmul));
                 let own = self.hessians.entry((first, expert));
-                spans.add(own.or_insert_with(|| vec![0.0; spans.length()]), &matmul.input);
+                let own = own.or_insert_with(|| vec![0.0; spans.length()]);
+                spans.add(own, &matmul.input);
+                let gives_values = |it: &Matmul| Role::of(&tensor(it).name) == Role::Value;
+                if matmuls.iter().filter(shares_input).any(gives_values) {
+                    spans.add(own, &attention_sink(&matmul.input));
+                }
             }
         }
     }
