@@ -25,8 +25,8 @@ class Job:
     `any-runtime:Q4_K` is that recipe of `pipelines/` at that type, beside
     llama-quantize at the same types. A third part sets the equalizing strength, as in `any-runtime:Q2_K:0.15`,
     or the rotation's block size, as in `hadamard-runtime:Q4_K:256`.
-    `sized:Q4_K_M:any` is that stage of `pipelines/sized.toml`, in the bytes of llama-quantize's preset, and
-    `calibrated:Q4_K_M` is its stage `any` with the preset's own types. Both read pipe's built-in text."""
+    `sized:Q4_K_M:any` is that stage of `pipelines/sized.toml`, in the bytes of llama-quantize's preset.
+    It reads pipe's built-in text."""
 
     name: str
 
@@ -36,7 +36,7 @@ class Job:
 
     @property
     def calibrates(self) -> bool:
-        return self.parts[0] in ("sized", "calibrated")
+        return self.parts[0] == "sized"
 
     @property
     def their_arguments(self) -> tuple[str, ...]:
@@ -74,8 +74,6 @@ class Job:
     def calibrating(self, fixture: Path) -> tuple[str, dict[str, object]]:
         text = (peers.ROOT / "pipelines/sized.toml").read_text()
         text = text.replace('kind = "calibrate"', 'kind = "calibrate"\nsave = "imatrix.gguf"')
-        if self.parts[0] == "calibrated":
-            text = re.sub(r"(?m)^target = .*", f'preset = "{self.parts[1]}"', text)
         return text, {"size": f"{self.their_file(fixture).stat().st_size}B"}
 
     def weighted(self, fixture: Path) -> tuple[str, dict[str, object]]:

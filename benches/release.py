@@ -1,10 +1,12 @@
 """`pipe quantize` beside llama.cpp's converter, llama-imatrix and llama-quantize: time, bytes and KL divergence.
 
+The mode `own-types` runs the default's recipe with the preset's own types in place of a target.
 llama.cpp is timed on as many tokens as pipe calibrates on. Its divergence is that of `divergence.py`'s file.
 """
 
 import argparse
 import os
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -15,7 +17,7 @@ from recipes import Job
 from speed import measure
 
 # The tokens that pipe calibrates on, in llama-imatrix's chunks of 512.
-CHUNKS = {"default": 64, "tune": 64, "fast": 5}
+CHUNKS = {"default": 64, "tune": 64, "own-types": 64, "fast": 5}
 
 
 def their_seconds(fixture: Path, text: Path, chunks: int, preset: str, threads: int) -> float:
@@ -28,6 +30,16 @@ def their_seconds(fixture: Path, text: Path, chunks: int, preset: str, threads: 
             [peers.LLAMA / "llama-quantize", "--imatrix", imatrix, floats, quantized, preset, threads],
         ]
         return sum(measure(command)[0] for command in commands)
+
+
+def our_command(pipe: Path, source: Path, presets: list[str], folder: Path, mode: str) -> list[object]:
+    arguments = [source, *presets, "--name", "ours", "--out", folder]
+    if mode != "own-types":
+        return [pipe, "quantize", *arguments, *[f"--{mode}"] * (mode != "default")]
+    folder.mkdir()
+    recipe = folder / "recipe.toml"
+    recipe.write_text(re.sub(r"target = \{ size = (.*) \}", r"preset = \1", peers.run(pipe, "init", *arguments)))
+    return [pipe, "run", recipe, "--out", folder]
 
 
 def main() -> None:
@@ -43,8 +55,8 @@ def main() -> None:
         folder = fixture / f"release-{mode}"
         shutil.rmtree(folder, ignore_errors=True)
         os.environ["PIPE_CACHE"] = str(folder / "cache")
-        flags = ["--name", "ours", "--out", folder, "--threads", args.threads, *[f"--{mode}"] * (mode != "default")]
-        seconds, _ = measure([pipe, "quantize", fixture / "hf", *args.presets, *flags])
+        command = our_command(pipe, fixture / "hf", args.presets, folder, mode)
+        seconds, _ = measure([*command, "--threads", args.threads])
         print(f"{mode}: {seconds:.1f} s", flush=True)
         for preset in args.presets:
             if args.time:
