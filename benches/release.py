@@ -57,6 +57,8 @@ def main() -> None:
         os.environ["PIPE_CACHE"] = str(folder / "cache")
         command = our_command(pipe, fixture / "hf", args.presets, folder, mode)
         seconds, _ = measure([*command, "--threads", args.threads])
+        # No later run reads the cache, which is several times the model's size.
+        shutil.rmtree(folder / "cache")
         print(f"{mode}: {seconds:.1f} s", flush=True)
         for preset in args.presets:
             if args.time:
