@@ -19,7 +19,7 @@ use std::sync::Arc;
 
 pub(crate) use address::Address;
 pub(crate) use downloads::Downloads;
-pub(crate) use folder::{Folder, Member};
+pub(crate) use folder::{Folder, Member, without_byte_order_mark};
 
 use crate::arch::ReleasePart;
 use crate::error::{Fault, Result, fault, some_of};

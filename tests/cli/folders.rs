@@ -221,6 +221,23 @@ fn shards_and_threads_change_no_byte() {
 }
 
 #[test]
+fn copied_files_lose_an_editors_byte_order_mark() {
+    let project = project(&Checkpoint::llama(), "preset = 'w4a16'", COMPRESSED);
+    let files = [
+        ("tokenizer_config.json", "{}"),
+        ("generation_config.json", "{ }"),
+        ("chat_template.jinja", "{{ messages[0].content }}"),
+    ];
+    for (name, text) in files {
+        project.write(&format!("hf/{name}"), format!("\u{feff}{text}"));
+    }
+    project.run(&[]).succeeds();
+    for (name, text) in files {
+        assert_eq!(project.read(&format!("dist/folder/{name}")), text.as_bytes(), "{name}");
+    }
+}
+
+#[test]
 fn no_weights_of_another_model_stay_in_the_folder() {
     let project =
         project(&Checkpoint::llama(), "preset = 'MLX_4BIT'", &format!("{MLX}\nsplit = '9KB'"));

@@ -20,6 +20,7 @@ use crate::error::{Fault, Result, fault};
 use crate::format::parse_size;
 use crate::model::{Difference, Model};
 use crate::quant::Loader;
+use crate::source::without_byte_order_mark;
 
 type Config = Map<String, Value>;
 
@@ -83,8 +84,9 @@ pub(super) fn export(
         export.outputs.push(small_file(inside(export.path, name), format!("{text:#}\n").into()));
     }
     for (name, file) in &model.papers.companions {
-        let file = file.clone()?;
-        export.outputs.push(small_file(inside(export.path, name), file.bytes().into()));
+        // transformers refuses JSON with the mark, and would put a template's in every prompt.
+        let bytes = without_byte_order_mark(file.clone()?.bytes()).into();
+        export.outputs.push(small_file(inside(export.path, name), bytes));
     }
     for (name, text) in &model.papers.licences {
         export.outputs.push(small_file(inside(export.path, name), text.clone().into()));
