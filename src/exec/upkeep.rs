@@ -7,7 +7,7 @@ use std::time::SystemTime;
 
 use super::Observer;
 use super::cleanup::{entries, file_name};
-use super::file_lock::{Access, lock_file};
+use super::file_lock::{Access, lock_file, try_lock_file};
 use crate::error::{Fault, Result};
 use crate::flow::Cache;
 use crate::format::parse_size;
@@ -57,8 +57,7 @@ pub(crate) fn hold(cache: &Cache, observer: &dyn Observer) -> Option<File> {
 /// removes the entries that were used longest ago until the rest fits.
 pub(crate) fn trim(cache: &Cache, limit: u64, used: impl Iterator<Item = String>) {
     used.for_each(|name| drop(fs::write(cache.measurements().join(name).join(USED), "\n")));
-    let turn = File::options().append(true).open(turn(cache)).ok();
-    let Some(_turn) = turn.filter(|it| it.try_lock().is_ok()) else { return };
+    let Some(_turn) = try_lock_file(&turn(cache)) else { return };
     let mut all = listing(cache);
     all.sort_by_key(|it| (it.bytes <= SMALL, it.used));
     let mut total: u64 = all.iter().map(|it| it.bytes).sum();

@@ -47,10 +47,10 @@ pub(crate) fn remote_inputs(plan: &Plan) -> Vec<Arc<InputFile>> {
 
 /// The most bytes that downloads take on the disk during these passes.
 pub(crate) fn download_bytes(plan: &Plan, passes: &[Pass]) -> u64 {
-    let files = remote_inputs(plan);
+    let files = if passes.is_empty() { Vec::new() } else { remote_inputs(plan) };
     let mut sizes = Vec::from_iter(files.iter().map(|file| file.len() as u64));
-    if passes.is_empty() || !files.iter().filter_map(|it| it.remote()).any(|it| it.is_streamed()) {
-        return sizes.iter().filter(|_| !passes.is_empty()).sum();
+    if !files.iter().filter_map(|it| it.remote()).any(|it| it.is_streamed()) {
+        return sizes.iter().sum();
     }
     sizes.sort_by(|a, b| b.cmp(a));
     let of_pass = |pass: &Pass| {
