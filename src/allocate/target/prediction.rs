@@ -84,7 +84,8 @@ impl Subject {
             let (errors, loss) = self.errors(&rounder, kind, first, &exact)?;
             let weighted = loss.error / signal;
             let in_product = (product.zip(probe.as_ref())).map(|(product, probe)| {
-                product.sensitivity * probe.error(kind, &errors, share_left)
+                let excess = excess(Role::of(&self.tensor.name), kind);
+                product.sensitivity * excess * probe.error(kind, &errors, share_left)
             });
             Ok(match (lookup, &probe) {
                 (Some(lookup), Some(probe)) => {
@@ -118,6 +119,19 @@ impl Subject {
         add_multiple(&mut rounded.values, &exact.values, -1.0);
         Ok((rounded, loss))
     }
+}
+
+/// The true divergence over the second-order estimate. Attention loses more than that in GGUF's
+/// smallest types, by a share that follows the error's size, 2^−bits. The rates come from restoring
+/// one kind of matrix at a time in SmolLM2-1.7B. A folder's integers gain nothing from them.
+fn excess(role: Role, kind: Encoding) -> f64 {
+    let Encoding::Ggml(kind) = kind else { return 1.0 };
+    let rate = match role {
+        Role::Query | Role::Key => 4.0,
+        Role::Value | Role::Output => 10.0,
+        _ => 0.0,
+    };
+    1.0 + rate * libm::exp2(-8.0 * kind.bytes(kind.block()) as f64 / kind.block() as f64)
 }
 
 /// The KL divergence for a relative squared error of 1 in all tensors of a role, as measured on
