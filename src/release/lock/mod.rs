@@ -18,6 +18,7 @@ use crate::format::InputFile;
 use crate::plan::{Plan, outdated};
 use crate::quant::Loss;
 use crate::report::Mix;
+use crate::source::without_byte_order_mark;
 
 const VERSION: u64 = 1;
 
@@ -150,7 +151,7 @@ impl Lock {
         if bytes.len() > MAX_BYTES {
             return Err(fault!("this is not a lock: it is over {} MiB", MAX_BYTES >> 20));
         }
-        let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+        let bytes = without_byte_order_mark(bytes);
         let Versioned { version } = serde_json::from_slice(bytes).map_err(foreign)?;
         if version > VERSION {
             return Err(fault!("this lock is version {version}, and needs a newer pipe"));
